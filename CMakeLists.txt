@@ -1,0 +1,73 @@
+cmake_minimum_required(VERSION 3.24)
+project(braid VERSION 0.1.0 LANGUAGES CXX)
+
+set(BRAID_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for whenever nvcc is found")
+option(BRAID_PYTHON "Build the Python module" ${SKBUILD})
+option(BRAID_TESTS "Build the C++ tests" OFF)
+option(BRAID_STRICT "Treat warnings, register spills and serialised wgmma as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+
+# What Braid's own sources and tests are compiled with.
+add_library(braid_internal INTERFACE)
+target_include_directories(braid_internal INTERFACE include src)
+set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${BRAID_STRICT}>:-Werror>)
+target_compile_options(braid_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+
+add_library(braid STATIC
+  src/common/message.cpp
+  src/core/attention.cpp
+  src/core/braid.cpp
+  src/core/check.cpp
+  src/core/lower_problem.cpp
+  src/core/lower_transform.cpp
+  src/plan/planner.cpp)
+add_library(braid::braid ALIAS braid)
+target_include_directories(braid PUBLIC include)
+target_compile_features(braid INTERFACE cxx_std_20)
+target_link_libraries(braid PRIVATE braid_internal)
+target_compile_definitions(braid PRIVATE
+  BRAID_VERSION="${PROJECT_VERSION}" BRAID_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+
+include(cmake/cpu.cmake)
+
+if(BRAID_CUDA AND NOT CMAKE_CUDA_COMPILER)
+  find_program(BRAID_NVCC NAMES $ENV{CUDACXX} nvcc HINTS $ENV{CUDA_HOME}/bin PATHS /usr/local/cuda/bin)
+  if(BRAID_NVCC)
+    set(CMAKE_CUDA_COMPILER ${BRAID_NVCC})
+  elseif(NOT BRAID_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "BRAID_CUDA is on, but nvcc was not found. Put it on PATH or set CUDA_HOME.")
+  endif()
+endif()
+if(BRAID_CUDA AND CMAKE_CUDA_COMPILER)
+  include(cmake/cuda.cmake)
+  message(STATUS "Braid: building for the CPU, and for sm_90a with CUDA ${CUDAToolkit_VERSION}")
+else()
+  message(STATUS "Braid: building for the CPU only (BRAID_CUDA is off, or nvcc was not found)")
+endif()
+
+if(BRAID_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_DOMAIN braid NB_SUPPRESS_WARNINGS NOMINSIZE src/bindings/module.cpp)
+  target_link_libraries(_native PRIVATE braid braid_internal)
+  # Keeps this module's CUDA runtime apart from torch's.
+  target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+  install(TARGETS _native LIBRARY DESTINATION braid_attn)
+endif()
+
+if(BRAID_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,10 @@
+#!/bin/sh
+# Runs nvcc, and fails if ptxas reports that it serialised wgmma. That halves the kernel's speed, yet it is
+# only a notice, which no flag turns into an error.
+report=$("$@" 2>&1)
+status=$?
+[ -z "$report" ] || printf '%s\n' "$report"
+case $report in
+  *"(C75"[0-9][0-9]")"*) exit 1 ;;
+esac
+exit $status

@@ -1,0 +1,41 @@
+// Braid's operations. Each checks its arguments, throws a braid::Error if they are bad, and is safe to call
+// from several threads. Outputs must not overlap inputs.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "braid/context.h"
+#include "braid/error.h"
+#include "braid/problem.h"
+#include "braid/tensor.h"
+
+namespace braid {
+
+/// Writes every query piece's `out` and `lse`. A row with no key gets 0 and -inf.
+void attention(const Problem& problem, const Context& context = {});
+
+/// Writes the transformed `x` to `out`. Both are [B,S,H,D].
+void norm_rope(const TensorView& x, const Transform& transform, const MutableView& out,
+               const Context& context = {});
+
+/// Combines results over disjoint sets of keys into the result over all of them. Where a part's LSE is
+/// -inf, its output is not read.
+void merge(std::span<const Partial> parts, const MutableView& out, const MutableView& lse,
+           const Context& context = {});
+
+/// Names, for people to read, the attention kernel that would run. Throws Unsupported if none would.
+std::string describe_kernel(Device device, DType dtype, int head_dim);
+
+struct BuildInfo {
+  std::string version;
+  std::string compiler;
+  std::string cuda_version;  ///< Empty in a build without CUDA.
+  std::vector<std::string> cpu_instruction_sets;
+  std::vector<std::string> gpu_architectures;
+};
+
+BuildInfo build_info();
+
+}  // namespace braid

@@ -1,0 +1,37 @@
+// Everything Braid throws. All but DeviceError are thrown before any output is written.
+#pragma once
+
+#include <stdexcept>
+
+namespace braid {
+
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// A shape, stride or value that makes no sense. Python sees ValueError.
+class InvalidArgument : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A dtype that is wrong, or differs from its neighbour's. Python sees TypeError.
+class InvalidType : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A sound request that this build cannot run on this device. Python sees NotImplementedError.
+class Unsupported : public Error {
+ public:
+  using Error::Error;
+};
+
+/// The CUDA runtime or driver failed. Python sees RuntimeError.
+class DeviceError : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace braid

@@ -1,0 +1,6 @@
+"""``python -m braid_attn info | demo | bench``."""
+
+from ._cli.main import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,69 @@
+"""Turns torch tensors into what the native module takes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from . import _encoding
+
+if TYPE_CHECKING:
+    from ._native import Context, Norm, Rope, Transform, View
+
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
+_NORM_KINDS = {_encoding.RMS_NORM: 0, _encoding.LAYER_NORM: 1}
+_LAYOUTS = {_encoding.INTERLEAVED: 0, _encoding.HALF: 1}
+
+
+class Call:
+    """One native call on one device. It keeps the call's scratch memory and copies alive."""
+
+    __slots__ = ("_device", "_kept")
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._kept: list[torch.Tensor] = []
+
+    def context(self) -> Context:
+        gpu = self._device.index
+        if self._device.type == "cpu":
+            return -1, 0, torch.get_num_threads(), self._allocate
+        return gpu, torch._C._cuda_getCurrentRawStream(gpu), 0, self._allocate
+
+    def view(self, name: str, tensor: torch.Tensor) -> View:
+        if tensor.device != self._device:
+            raise ValueError(f"{name}: is on {tensor.device}; expected {self._device}, like the first tensor")
+        dtype = DTYPES.get(tensor.dtype)
+        if dtype is None:
+            raise TypeError(f"{name}: is {tensor.dtype}; expected bfloat16, float16 or float32")
+        if tensor.is_neg():  # The imaginary part of a conjugate view: its sign is not in its memory.
+            tensor = self._keep(tensor.resolve_neg())
+        return tensor.data_ptr(), dtype, tensor.shape, tensor.stride()
+
+    def optional_view(self, name: str, tensor: torch.Tensor | None) -> View | None:
+        return None if tensor is None else self.view(name, tensor)
+
+    def transform(
+        self, norm_name: str, index: int, tables: _encoding.Tables, kinds: list[int], eps: list[float]
+    ) -> Transform:
+        """Decodes transform number ``index``."""
+        norm_kind, layout = kinds[index * _encoding.KINDS_EACH : (index + 1) * _encoding.KINDS_EACH]
+        weight, bias, cos, sin = tables[index * _encoding.TABLES_EACH : (index + 1) * _encoding.TABLES_EACH]
+        norm: Norm | None = None
+        if norm_kind != _encoding.ABSENT:
+            affine = self.optional_view(norm_name, weight), self.optional_view(norm_name, bias)
+            norm = _NORM_KINDS[norm_kind], *affine, eps[index]
+        return norm, None if cos is None or sin is None else self._rope(cos, sin, layout)
+
+    def _rope(self, cos: torch.Tensor, sin: torch.Tensor, layout: int) -> Rope:
+        if cos.stride() != sin.stride() or cos.is_neg() or sin.is_neg():
+            cos, sin = (self._keep(table.resolve_neg().contiguous()) for table in (cos, sin))
+        return self.view("rope", cos), self.view("rope", sin), _LAYOUTS[layout]
+
+    def _allocate(self, size: int) -> int:
+        return self._keep(torch.empty(size, dtype=torch.uint8, device=self._device)).data_ptr()
+
+    def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._kept.append(tensor)
+        return tensor

@@ -1,0 +1,97 @@
+"""Times Braid beside its peers, and checks every result in the same run."""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from .. import _native
+from . import info
+from .timing import median_ms
+from .workloads import BRAID, WORKLOADS, Contest
+
+
+@dataclass
+class Result:
+    """One contender's. If it did not run, ``skipped`` says why, and there are no figures."""
+
+    name: str
+    ms: float | None = None
+    tflops: float | None = None
+    braid_speedup: float | None = None
+    error: float | None = None
+    skipped: str | None = None
+
+
+def _judge(contest: Contest, device: torch.device, rounds: int, block_ms: float) -> list[Result]:
+    results = {name: Result(name) for name in contest.contenders}
+    ways: dict[tuple[str, int], Callable[[], object]] = {}
+    errors = {}
+    for name, calls in contest.contenders.items():
+        results[name].skipped = "not installed"
+        for index, call in enumerate(calls):
+            try:
+                errors[name, index] = contest.own_errors.get(name, contest.error)(call())
+            except RuntimeError as refusal:
+                if name == BRAID:
+                    raise
+                results[name].skipped = f"refused: {str(refusal).strip().splitlines()[0][:80]}"
+            else:
+                ways[name, index] = call
+
+    times = median_ms(ways, device, rounds, block_ms)
+    for way in sorted(times, key=times.__getitem__, reverse=True):  # A contender's fastest way is written last.
+        ms = times[way]
+        tflops = contest.flops / ms / 1e9 if contest.flops else None
+        results[way[0]] = Result(way[0], ms, tflops, ms / times[BRAID, 0], errors[way])
+    return list(results.values())
+
+
+def _print_table(title: str, results: list[Result]) -> None:
+    print(f"\n{title}\n  {'':<30}{'ms':>10}{'TFLOP/s':>10}{'Braid is':>10}{'error':>10}")
+    for result in results:
+        if result.skipped:
+            print(f"  {result.name:<30}{result.skipped}")
+            continue
+        rate = "" if result.tflops is None else f"{result.tflops:.3g}"
+        print(f"  {result.name:<30}{result.ms:>10.3f}{rate:>10}{result.braid_speedup:>9.3f}x{result.error:>10.1e}")
+    sys.stdout.flush()
+
+
+def run(names: list[str], rounds: int, block_ms: float, json_path: Path | None) -> int:
+    if not names:
+        device_type = info.best_device().type
+        names = [name for name, workload in WORKLOADS.items() if workload.device_type == device_type]
+    devices = {
+        kind: info.current_gpu() if kind == "cuda" else torch.device(kind)
+        for kind in {WORKLOADS[name].device_type for name in names}
+    }
+    if json_path:
+        json_path.open("a").close()  # A bad path should fail now, not after the run.
+
+    entries: list[dict[str, object]] = []
+    report = {"braid": _native.build_info()[0], "torch": torch.__version__, "rounds": rounds, "block_ms": block_ms}
+    failed = False
+    for number, name in enumerate(names, 1):
+        print(f"[{number}/{len(names)}] {name}", file=sys.stderr, flush=True)
+        workload = WORKLOADS[name]
+        device = devices[workload.device_type]
+        entry: dict[str, object] = {"name": name, "problem": workload.describe(), "device": info.device_name(device)}
+        torch.manual_seed(0)
+        try:
+            contest = workload.prepare(device)
+        except ModuleNotFoundError as missing:
+            print(f"\n{name}: skipped; {missing}")
+            continue
+        results = _judge(contest, device, rounds, block_ms)
+        _print_table(f"{name}: {entry['problem']}, on {entry['device']}", results)
+        if not (results[0].error or 0) <= contest.tolerance:
+            print(f"  Braid's error is above {contest.tolerance:.0e}")
+            failed = True
+        entries.append({**entry, "results": [asdict(result) for result in results]})
+        if json_path:
+            json_path.write_text(json.dumps({**report, "workloads": entries}, indent=1) + "\n")
+    return int(failed)

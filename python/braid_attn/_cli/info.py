@@ -1,0 +1,64 @@
+"""The build, the devices, and the kernels chosen for them."""
+
+import platform
+from pathlib import Path
+
+import torch
+
+from .. import _native
+from .._call import DTYPES
+
+
+def kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> str:
+    """Raises NotImplementedError, with the reason, if Braid has none."""
+    return _native.describe_kernel(-1 if device.type == "cpu" else device.index, DTYPES[dtype], head_dim)
+
+
+def current_gpu() -> torch.device:
+    """Raises NotImplementedError, with the reason, unless Braid can run on it."""
+    if not torch.cuda.is_available():
+        raise NotImplementedError("torch sees no GPU")
+    device = torch.device("cuda", torch.cuda.current_device())
+    kernel(device, torch.bfloat16, 128)
+    return device
+
+
+def best_device() -> torch.device:
+    try:
+        return current_gpu()
+    except NotImplementedError as reason:
+        print(f"Using the CPU: {reason}.")
+        return torch.device("cpu")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{next(models, platform.machine())}, {torch.get_num_threads()} threads"
+
+
+def run() -> int:
+    version, compiler, cuda, instruction_sets, architectures = _native.build_info()
+    print(f"Braid {version}")
+    print(f"  CPU build: {compiler}, for {', '.join(instruction_sets)}")
+    print(f"  GPU build: CUDA {cuda}, for {', '.join(architectures)}" if cuda else "  GPU build: none")
+    print(f"  running on: Python {platform.python_version()}, torch {torch.__version__}")
+
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    for device in (torch.device("cpu"), *gpus):
+        print(f"{device}: {device_name(device)}")
+        choices: dict[str, list[str]] = {}
+        for dtype in (torch.bfloat16, torch.float16, torch.float32):
+            for head_dim in (64, 128):
+                try:
+                    choice = kernel(device, dtype, head_dim)
+                except NotImplementedError as reason:
+                    choice = f"none ({reason})"
+                choices.setdefault(choice, []).append(f"{str(dtype).removeprefix('torch.')} x {head_dim}")
+        for choice, problems in choices.items():
+            print(f"  {', '.join(problems)}: {choice}")
+    if not gpus:
+        print("cuda: torch sees no GPU")
+    return 0

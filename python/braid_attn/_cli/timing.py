@@ -1,0 +1,50 @@
+"""Times rivals fairly.
+
+A GPU at its power limit runs at a rate that depends on what ran just before. So contenders take turns in short
+blocks, in a new order each round, and only their ratios within one run mean anything.
+"""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import torch
+
+Name = TypeVar("Name")
+
+
+def _block_ms(run: Callable[[], object], calls: int, device: torch.device) -> float:
+    """The mean time of a call, over ``calls`` in a row."""
+    if device.type == "cpu":
+        began = time.perf_counter()
+        for _ in range(calls):
+            run()
+        return (time.perf_counter() - began) * 1e3 / calls
+
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    run()  # The clock then starts on a busy GPU, as in a model.
+    start.record()
+    for _ in range(calls):
+        run()
+    stop.record()
+    stop.synchronize()
+    return float(start.elapsed_time(stop)) / calls
+
+
+def median_ms(
+    contenders: Mapping[Name, Callable[[], object]], device: torch.device, rounds: int, block_ms: float
+) -> dict[Name, float]:
+    """Each contender's median time for one call. They must have run once already."""
+    calls = {name: max(1, round(block_ms / _block_ms(run, 2, device))) for name, run in contenders.items()}
+    samples: dict[Name, list[float]] = {name: [] for name in contenders}
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(contenders), len(contenders)):
+            samples[name].append(_block_ms(contenders[name], calls[name], device))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    return float((got.double() - want.double()).norm() / want.double().norm())

@@ -1,0 +1,196 @@
+"""What the benchmark runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from .._attention import Stream, attention, joint_attention
+from .._transforms import RMSNorm, Rope
+from . import models
+from .peers import Attend, peers
+from .timing import relative_error
+
+BRAID = "Braid"
+_EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class Contest:
+    """A workload with its inputs made."""
+
+    # Each contender's ways of doing the work, of which its fastest counts. One that is not installed has none.
+    contenders: dict[str, list[Callable[[], Any]]]
+    error: Callable[[Any], float]  # Of a contender's result.
+    tolerance: float
+    flops: float | None = None
+    # Contenders that work on other inputs, and so have their own measure of error.
+    own_errors: dict[str, Callable[[Any], float]] = field(default_factory=dict)
+
+
+class Workload(Protocol):
+    @property
+    def device_type(self) -> str: ...
+    def describe(self) -> str: ...
+    def prepare(self, device: torch.device) -> Contest: ...
+
+
+def _error_against_float64(q: Tensor, k: Tensor, v: Tensor) -> Callable[[Tensor], float]:
+    """Checks a spread of some 200 rows, since all of them would not fit."""
+    rows = slice(None, None, max(1, q.shape[1] // 199))
+    logits = torch.einsum("bqhd,bkhd->bhqk", q[:, rows].double(), k.double()) * q.shape[-1] ** -0.5
+    want = torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1), v.double())
+    return lambda out: relative_error(out[:, rows], want)
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Attention alone."""
+
+    queries: int
+    keys: int
+    heads: int
+    head_dim: int
+    rising: bool = False  # Whether the logits climb so fast that each step of keys would overflow the last.
+    device_type: str = "cuda"
+    dtype: torch.dtype = torch.bfloat16
+
+    def describe(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        note = ", ever higher logits" if self.rising else ""
+        return f"{self.queries} x {self.keys} rows, {self.heads} x {self.head_dim}, {dtype}{note}"
+
+    def _inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (
+            torch.randn(1, rows, self.heads, self.head_dim, device=device, dtype=self.dtype)
+            for rows in (self.queries, self.keys, self.keys)
+        )
+        return q, k, v
+
+    def prepare(self, device: torch.device) -> Contest:
+        q, k, v = self._inputs(device)
+        contenders: dict[str, list[Callable[[], Any]]] = {BRAID: [partial(attention, q, k, v)]}
+        own_errors = {}
+        if self.rising:
+            ordinary = self._inputs(device)
+            contenders["Braid, ordinary logits"] = [partial(attention, *ordinary)]
+            own_errors["Braid, ordinary logits"] = _error_against_float64(*ordinary)
+            # Each run of 128 keys lies about 90 above the run before it, for every query.
+            q[..., 0] = 1024
+            k[..., 0] = (torch.arange(self.keys, device=device) // 128)[:, None]
+        heads_first = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v)]
+        for peer in peers(device):
+            layouts = [[q, k, v], heads_first] if peer.likes_heads_first else [[q, k, v]]
+            contenders[peer.name] = [partial(peer.attend, *layout) for layout in layouts] if peer.attend else []
+        flops = 4.0 * self.queries * self.keys * self.heads * self.head_dim
+        tolerance = {torch.bfloat16: 4e-3, torch.float16: 6e-4, torch.float32: 1e-5}[self.dtype]
+        return Contest(contenders, _error_against_float64(q, k, v), tolerance, flops, own_errors)
+
+
+def _unfused_steps(streams: list[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor, Tensor]:
+    """What a model does without Braid: norm, RoPE and concatenation."""
+
+    def prepare(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x = torch.nn.functional.rms_norm(x, x.shape[-1:], weight, _EPS)
+        even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+        turned = torch.stack([-odd, even], -1).flatten(-2)
+        return (x.float() * cos[:, None] + turned.float() * sin[:, None]).to(x.dtype)
+
+    return (
+        torch.cat([prepare(q, weight, cos, sin) for q, _, _, weight, _, cos, sin in streams], 1),
+        torch.cat([prepare(k, weight, cos, sin) for _, k, _, _, weight, cos, sin in streams], 1),
+        torch.cat([v for _, _, v, *_ in streams], 1),
+    )
+
+
+@dataclass(frozen=True)
+class Layer:
+    """All between a double block's projections: norm, RoPE, joining and attention."""
+
+    text_rows: int
+    image_rows: int
+    heads: int = 24
+    head_dim: int = 128
+    device_type: str = "cuda"
+
+    def describe(self) -> str:
+        return f"{self.text_rows} + {self.image_rows} rows, {self.heads} x {self.head_dim}, with norm and RoPE"
+
+    def _stream(self, rows: int, device: torch.device) -> tuple[Tensor, ...]:
+        """q, k, v, the two norm weights, and cos and sin with each value twice."""
+        qkv = [torch.randn(1, rows, self.heads, self.head_dim, device=device).bfloat16() for _ in range(3)]
+        weights = [(torch.rand(self.head_dim, device=device) + 0.5).bfloat16() for _ in range(2)]
+        angles = (torch.rand(rows, self.head_dim // 2, device=device) * 2 * torch.pi).repeat_interleave(2, -1)
+        return *qkv, *weights, angles.cos(), angles.sin()
+
+    def prepare(self, device: torch.device) -> Contest:
+        streams = [self._stream(rows, device) for rows in (self.text_rows, self.image_rows)]
+
+        def fused() -> tuple[Tensor, ...]:
+            return joint_attention(
+                Stream(q, k, v, q_norm=RMSNorm(wq, _EPS), k_norm=RMSNorm(wk, _EPS), rope=Rope(cos[:, ::2], sin[:, ::2]))
+                for q, k, v, wq, wk, cos, sin in streams
+            )
+
+        def unfused(steps: Callable[..., tuple[Tensor, Tensor, Tensor]], attend: Attend) -> tuple[Tensor, ...]:
+            return tuple(attend(*steps(streams)).split([self.text_rows, self.image_rows], 1))
+
+        contenders: dict[str, list[Callable[[], Any]]] = {BRAID: [fused]}
+        compiled = torch.compile(_unfused_steps, fullgraph=True, dynamic=False)
+        for mode, steps in (("eager", _unfused_steps), ("compiled", compiled)):
+            for peer in peers(device):
+                contenders[f"{mode} + {peer.name}"] = [partial(unfused, steps, peer.attend)] if peer.attend else []
+
+        error = _error_against_float64(*_unfused_steps([tuple(x.float() for x in stream) for stream in streams]))
+        flops = 4.0 * (self.text_rows + self.image_rows) ** 2 * self.heads * self.head_dim
+        return Contest(contenders, lambda outs: error(torch.cat(outs, 1)), 8e-3, flops)
+
+
+@dataclass(frozen=True)
+class ModelStep:
+    """One denoising step of a diffusers transformer. Errors are against the stock model in fp32."""
+
+    build: Callable[[models.Size, torch.device, torch.dtype], models.Step]
+    size: models.Size
+    compiled: bool = False
+    device_type: str = "cuda"
+
+    def describe(self) -> str:
+        size, mode = self.size, "compiled" if self.compiled else "eager"
+        return f"{size.text_rows} + {size.side**2} rows, {size.heads} x 128, {size.blocks} blocks of each kind, {mode}"
+
+    def prepare(self, device: torch.device) -> Contest:
+        stock = self.build(self.size, device, torch.bfloat16)
+        steps = {BRAID: models.on_braid(stock), "stock diffusers": stock}
+        want = models.in_float32(stock)()
+        if self.compiled:
+            for step in steps.values():
+                step.model.compile_repeated_blocks(fullgraph=True, dynamic=False)
+        return Contest({name: [step] for name, step in steps.items()}, partial(relative_error, want=want), 3e-2)
+
+
+_FLUX = models.Size(heads=24, blocks=2, text_rows=512, side=64)
+_QWEN = models.Size(heads=24, blocks=4, text_rows=77, side=83)
+
+WORKLOADS: dict[str, Workload] = {
+    "flux": Dense(4608, 4608, 24, 128),
+    "qwen": Dense(6966, 6966, 24, 128),
+    "wan": Dense(32_760, 32_760, 12, 128),
+    "wan-overflow": Dense(32_760, 32_760, 12, 128, rising=True),
+    "flux-fp16": Dense(4608, 4608, 24, 128, dtype=torch.float16),
+    "cross": Dense(32_760, 512, 12, 128),
+    "small": Dense(1101, 1101, 24, 128),
+    "cogvideo": Dense(17_776, 17_776, 30, 64),
+    "pixart": Dense(4096, 4096, 16, 72),
+    "lumina": Dense(4352, 4352, 24, 96),
+    "flux-layer": Layer(512, 4096),
+    "qwen-layer": Layer(77, 6889),
+    "flux-step": ModelStep(models.flux, _FLUX),
+    "flux-step-compiled": ModelStep(models.flux, _FLUX, compiled=True),
+    "qwen-step": ModelStep(models.qwen_image, _QWEN),
+    "qwen-step-compiled": ModelStep(models.qwen_image, _QWEN, compiled=True),
+    "cpu": Dense(2048, 2048, 8, 128, device_type="cpu", dtype=torch.float32),
+}

@@ -1,0 +1,48 @@
+"""How norms and rotations pass through a torch op, which takes only tensors and numbers.
+
+Exported programs store this encoding, so it may grow but never change. Each transform takes
+
+- four ``tables``: weight, bias, cos and sin, or ``None``;
+- two ``kinds``: the norm and the layout, from the constants below;
+- one ``eps``.
+"""
+
+from collections.abc import Iterable
+
+import torch
+
+from ._transforms import LayerNorm, Norm, Rope
+
+TABLES_EACH = 4
+KINDS_EACH = 2
+
+ABSENT = 0
+RMS_NORM, LAYER_NORM = 1, 2
+INTERLEAVED, HALF = 1, 2
+
+Tables = list[torch.Tensor | None]
+
+
+def encode(transforms: Iterable[tuple[Norm | None, Rope | None]]) -> tuple[Tables, list[int], list[float]]:
+    tables: Tables = []
+    kinds: list[int] = []
+    eps: list[float] = []
+    for norm, rope in transforms:
+        if norm is None:
+            tables += (None, None)
+            kinds.append(ABSENT)
+        elif isinstance(norm, LayerNorm):
+            tables += (norm.weight, norm.bias)
+            kinds.append(LAYER_NORM)
+        else:
+            tables += (norm.weight, None)
+            kinds.append(RMS_NORM)
+        eps.append(0.0 if norm is None else float(norm.eps))
+
+        if rope is None:
+            tables += (None, None)
+            kinds.append(ABSENT)
+        else:
+            tables += (rope.cos, rope.sin)
+            kinds.append(HALF if rope.layout == "half" else INTERLEAVED)
+    return tables, kinds, eps

@@ -1,0 +1,79 @@
+// The public entry points, and the choice of back end.
+#include "braid/braid.h"
+
+#include <memory>
+
+#include "common/message.h"
+#include "core/attention.h"
+#include "core/lower.h"
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+
+namespace braid {
+namespace {
+
+std::unique_ptr<Backend> open_backend(const Context& context) {
+  if (context.device.kind == DeviceKind::kCpu) return cpu::open_backend(context, cpu::usable_kernels().front());
+#ifdef BRAID_CUDA_VERSION
+  return cuda::open_backend(context);
+#else
+  throw Unsupported("device: got a GPU, but Braid was built without CUDA; reinstall it with nvcc on PATH");
+#endif
+}
+
+}  // namespace
+
+void attention(const Problem& problem, const Context& context) { attention_on(*open_backend(context), problem); }
+
+void norm_rope(const TensorView& x, const Transform& transform, const MutableView& out, const Context& context) {
+  const Extent extent = check_activations(x, {"x"});
+  check_like(out, {"out"}, x.dtype, extent);
+  const Rewrite job{.extent = extent,
+                    .source = strided(x),
+                    .transform = lower_transform(transform, extent, "norm", {"x"}),
+                    .target = strided(out)};
+  if (extent.elements() > 0) open_backend(context)->rewrite({&job, 1});
+}
+
+void merge(std::span<const Partial> parts, const MutableView& out, const MutableView& lse,
+           const Context& context) {
+  if (parts.empty()) throw InvalidArgument("outs: got no parts; expected at least one");
+  const DType dtype = parts[0].out.dtype;
+  Merge job{.extent = check_activations(parts[0].out, {"out", {"part", 0}})};
+  for (int index = 0; index < std::ssize(parts); ++index) {
+    const Partial& part = parts[index];
+    check_like(part.out, {"out", {"part", index}}, dtype, job.extent);
+    check_lse(part.lse, {"lse", {"part", index}}, job.extent);
+    job.parts.push_back({strided(part.out), strided_lse(part.lse)});
+  }
+  check_like(out, {"out"}, dtype, job.extent);
+  check_lse(lse, {"lse"}, job.extent);
+  job.out = strided(out);
+  job.lse = strided_lse(lse);
+  if (job.extent.positions() * job.extent.heads > 0) open_backend(context)->merge(job);
+}
+
+std::string describe_kernel(Device device, DType dtype, int head_dim) {
+  if (dtype == DType::kFloat64 || head_dim < 1 || head_dim > kMaxHeadDim) {
+    throw Unsupported(message("no kernel runs ", dtype, " with head dim ", head_dim));
+  }
+  const Context context{.device = device};
+  const Signature signature{.dtype = dtype, .head_dim = head_dim};
+  const std::unique_ptr<Backend> backend = open_backend(context);
+  backend->require_support(signature);
+  return backend->describe(signature);
+}
+
+BuildInfo build_info() {
+  BuildInfo info;
+  info.version = BRAID_VERSION;
+  info.compiler = BRAID_COMPILER;
+  for (const cpu::PanelKernel& kernel : cpu::built_kernels()) info.cpu_instruction_sets.emplace_back(kernel.isa);
+#ifdef BRAID_CUDA_VERSION
+  info.cuda_version = BRAID_CUDA_VERSION;
+  info.gpu_architectures = {"sm_90a"};
+#endif
+  return info;
+}
+
+}  // namespace braid

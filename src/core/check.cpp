@@ -1,0 +1,76 @@
+#include "core/check.h"
+
+#include <algorithm>
+
+#include "common/backend.h"
+#include "common/message.h"
+
+namespace braid {
+
+std::string to_text(const Owner& owner) {
+  return owner.index < 0 ? message(owner.noun) : message(owner.noun, " ", owner.index);
+}
+
+std::string to_text(const Argument& argument) {
+  return argument.owner.noun.empty() ? message(argument.name) : message(argument.name, " of ", argument.owner);
+}
+
+void check_view(const TensorView& view, const Argument& argument) {
+  if (view.rank < 0 || view.rank > kMaxRank) {
+    throw InvalidArgument(message(argument, ": has ", view.rank, " axes; at most ", kMaxRank, " are accepted"));
+  }
+  bool empty = false;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.shape[axis] < 0 || view.strides[axis] < 0) {
+      throw InvalidArgument(message(argument, ": axis ", axis, " has size ", view.shape[axis], " and stride ",
+                                    view.strides[axis], "; neither may be negative"));
+    }
+    empty = empty || view.shape[axis] == 0;
+  }
+  if (empty) return;
+  if (view.data == nullptr || reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
+    throw InvalidArgument(message(argument, ": data is null or not aligned for ", view.dtype));
+  }
+}
+
+Extent check_activations(const TensorView& view, const Argument& argument) {
+  check_view(view, argument);
+  if (view.rank != 4) {
+    throw InvalidArgument(message(argument, ": has shape ", shape_text(view), "; expected [B, S, H, D]"));
+  }
+  if (view.dtype == DType::kFloat64) {
+    throw InvalidType(message(argument, ": is ", view.dtype, "; expected bfloat16, float16 or float32"));
+  }
+  const auto [samples, rows, heads, channels] = view.shape;
+  if (channels > kMaxHeadDim) {
+    throw InvalidArgument(message(argument, ": has head dim ", channels, "; at most ", kMaxHeadDim,
+                                  " is accepted (tensors are [B, S, H, D])"));
+  }
+  // In this order, so that no product overflows.
+  if (std::max({samples, rows, heads}) > kMaxRows || samples * rows > kMaxRows ||
+      samples * rows * heads > kMaxSites) {
+    throw InvalidArgument(message(argument, ": has shape ", shape_text(view), "; B * S may be at most ",
+                                  kMaxRows, ", and B * S * H at most ", kMaxSites));
+  }
+  return extent_of(view);
+}
+
+void check_matches(const TensorView& view, const Argument& argument, DType dtype,
+                   std::initializer_list<std::int64_t> shape) {
+  check_view(view, argument);
+  if (view.dtype != dtype) throw InvalidType(message(argument, ": is ", view.dtype, "; expected ", dtype));
+  if (!std::equal(shape.begin(), shape.end(), view.shape.begin(), view.shape.begin() + view.rank)) {
+    throw InvalidArgument(message(argument, ": has shape ", shape_text(view), "; expected ",
+                                  shape_text(TensorView::contiguous(nullptr, dtype, shape))));
+  }
+}
+
+void check_like(const TensorView& view, const Argument& argument, DType dtype, const Extent& extent) {
+  check_matches(view, argument, dtype, {extent.samples, extent.rows, extent.heads, extent.channels});
+}
+
+void check_lse(const TensorView& view, const Argument& argument, const Extent& extent) {
+  check_matches(view, argument, DType::kFloat32, {extent.samples, extent.heads, extent.rows});
+}
+
+}  // namespace braid

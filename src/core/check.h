@@ -1,0 +1,48 @@
+// Checks that all operations share. Each throws with the argument's name, what came and what is accepted.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+#include "braid/tensor.h"
+#include "common/strided.h"
+
+namespace braid {
+
+/// Kernels count rows, and heads of rows, in 32 bits. Offsets are 64-bit.
+inline constexpr std::int64_t kMaxRows = std::int64_t{1} << 30;
+inline constexpr std::int64_t kMaxSites = (std::int64_t{1} << 31) - (1 << 20);
+
+/// Whose argument an error is about: "stream 1", "part 0", "x". The text is only built for an error.
+struct Owner {
+  std::string_view noun;
+  int index = -1;
+};
+
+std::string to_text(const Owner& owner);
+
+/// "q of stream 1", or "x" when there is no owner.
+struct Argument {
+  std::string_view name;
+  Owner owner{};
+};
+
+std::string to_text(const Argument& argument);
+
+/// Any rank and dtype, but no negative size or stride, and aligned data unless it is empty.
+void check_view(const TensorView& view, const Argument& argument);
+
+/// A [B,S,H,D] tensor in fp32, fp16 or bf16, within the size limits.
+Extent check_activations(const TensorView& view, const Argument& argument);
+
+/// Exactly this dtype and shape.
+void check_matches(const TensorView& view, const Argument& argument, DType dtype,
+                   std::initializer_list<std::int64_t> shape);
+
+/// The tensor that goes with activations of this extent: the same shape, or their [B,H,S] LSE.
+void check_like(const TensorView& view, const Argument& argument, DType dtype, const Extent& extent);
+void check_lse(const TensorView& view, const Argument& argument, const Extent& extent);
+
+}  // namespace braid

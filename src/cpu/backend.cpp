@@ -1,0 +1,80 @@
+#include "cpu/backend.h"
+
+#include <omp.h>
+
+#include "common/message.h"
+#include "cpu/forward.h"
+#include "cpu/rowwise.h"
+#include "plan/planner.h"
+
+namespace braid::cpu {
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const Context& context, const PanelKernel& kernel)
+      : context_(context), kernel_(kernel), threads_(context.threads > 0 ? context.threads : omp_get_max_threads()) {}
+
+  void require_support(const Signature& /*signature*/) const override {}
+
+  [[nodiscard]] std::string describe(const Signature& /*signature*/) const override {
+    return message("cpu ", kernel_.isa, ", panels of ", kernel_.width, " queries");
+  }
+
+  [[nodiscard]] bool addresses_directly(const Input& /*tensor*/) const override { return true; }
+
+  void* allocate(std::size_t bytes) override {
+    if (context_.allocate) return context_.allocate(bytes);
+    return owned_.emplace_back(std::make_unique_for_overwrite<std::byte[]>(bytes)).get();
+  }
+
+  void rewrite(std::span<const Rewrite> jobs) override {
+    for (const Rewrite& job : jobs) cpu::rewrite(job, threads_);
+  }
+
+  void attend(const Forward& problem) override {
+    const plan::Plan plan =
+        plan::plan_dense(plan::rows_of(problem.queries), plan::rows_of(problem.keys), kTileRows);
+    run_forward(problem, plan.view(), kernel_, threads_);
+  }
+
+  void merge(const Merge& job) override { cpu::merge(job, threads_); }
+
+ private:
+  const Context& context_;
+  PanelKernel kernel_;
+  int threads_;
+  std::vector<std::unique_ptr<std::byte[]>> owned_;
+};
+
+}  // namespace
+
+std::vector<PanelKernel> built_kernels() {
+#ifdef __x86_64__
+  return {kAvx512Kernel, kAvx2Kernel, kBaselineKernel};
+#else
+  return {kBaselineKernel};
+#endif
+}
+
+const std::vector<PanelKernel>& usable_kernels() {
+  static const std::vector<PanelKernel> kUsable = [] {
+    std::vector<PanelKernel> kernels;
+#ifdef __x86_64__
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+    if (avx2 && avx512) kernels.push_back(kAvx512Kernel);
+    if (avx2) kernels.push_back(kAvx2Kernel);
+#endif
+    kernels.push_back(kBaselineKernel);
+    return kernels;
+  }();
+  return kUsable;
+}
+
+std::unique_ptr<Backend> open_backend(const Context& context, const PanelKernel& kernel) {
+  return std::make_unique<CpuBackend>(context, kernel);
+}
+
+}  // namespace braid::cpu

@@ -1,0 +1,63 @@
+// A warp's 16 rows of a matrix, in the register layouts of the tensor cores.
+#pragma once
+
+#include "cuda/element.cuh"
+#include "cuda/ptx/warp.cuh"
+
+namespace braid::cuda {
+
+/// The four lanes of a quad share two rows: lane / 4, and 8 more.
+inline constexpr int kQuadLanes = 4;
+inline constexpr int kLaneRows = 2;
+
+/// Which of the warp's rows is this lane's `row`.
+__device__ __forceinline__ int warp_row(int row) { return ptx::fresh_lane_index() / kQuadLanes + 8 * row; }
+
+/// The left operand of a product.
+template <int kColumns>
+struct Operand {
+  ptx::Fragment fragments[kColumns / 16];
+};
+
+/// The result of a product. Of every 8 columns, a lane holds two neighbours.
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kPerRow = kColumns / kQuadLanes;
+
+  float values[kLaneRows * kPerRow];
+
+  __device__ float& at(int row, int index) { return values[index / 2 * 4 + row * 2 + index % 2]; }
+
+  /// The column of `at(row, index)`, counted from the lane's first.
+  __device__ static constexpr int column_offset(int index) { return index / 2 * 8 + index % 2; }
+  __device__ static int first_column() { return ptx::fresh_lane_index() % kQuadLanes * 2; }
+
+  __device__ void scale_rows(const float (&factors)[kLaneRows]) {
+#pragma unroll
+    for (int index = 0; index < kPerRow; ++index) {
+#pragma unroll
+      for (int row = 0; row < kLaneRows; ++row) at(row, index) *= factors[row];
+    }
+  }
+
+  /// Sixteen columns, each two rounded by `pack`. The layouts agree, so nothing moves between lanes.
+  template <typename Pack>
+  __device__ ptx::Fragment fragment(int index, Pack pack) const {
+    ptx::Fragment result;
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      result.registers[part] = pack(values[index * 8 + part * 2], values[index * 8 + part * 2 + 1]);
+    }
+    return result;
+  }
+
+  template <typename Element>
+  __device__ void round_into(Operand<kColumns>& operand) const {
+#pragma unroll
+    for (int index = 0; index < kColumns / 16; ++index) {
+      operand.fragments[index] = fragment(index, [](float low, float high) { return pack<Element>(low, high); });
+    }
+  }
+};
+
+}  // namespace braid::cuda

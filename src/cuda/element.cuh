@@ -1,0 +1,72 @@
+// Element types, and what all kernels need to know about warps.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "common/strided.h"
+
+namespace braid::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+/// The shuffle tells the compiler that all lanes agree, so what follows from this can use uniform registers.
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
+}
+
+/// Over each aligned group of kLanes lanes.
+template <int kLanes>
+__device__ __forceinline__ float lane_sum(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
+template <int kLanes>
+__device__ __forceinline__ float lane_max(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+/// Rounds two floats into one register of 16-bit elements.
+template <typename Element>
+__device__ __forceinline__ std::uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    const __half2_raw pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const std::uint32_t&>(pair);
+  } else {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const std::uint32_t&>(pair);
+  }
+}
+
+/// Calls `visit` with a value of the type of activations in `dtype`.
+template <typename Visit>
+void visit_activation_type(DType dtype, Visit visit) {
+  if (dtype == DType::kBFloat16) return visit(__nv_bfloat16{});
+  if (dtype == DType::kFloat16) return visit(__half{});
+  return visit(float{});
+}
+
+/// The same on the device, for weights and tables, which may have any dtype.
+template <typename Visit>
+__device__ __forceinline__ void visit_table_type(DType dtype, Visit visit) {
+  if (dtype == DType::kFloat32) return visit(float{});
+  if (dtype == DType::kBFloat16) return visit(__nv_bfloat16{});
+  if (dtype == DType::kFloat16) return visit(__half{});
+  return visit(double{});
+}
+
+}  // namespace braid::cuda

@@ -1,0 +1,55 @@
+// Barriers and fences.
+#pragma once
+
+#include <cstdint>
+
+namespace braid::ptx {
+
+__device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// An mbarrier in shared memory. A phase ends when it has all its arrivals and all the bytes it expects.
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  /// Waits for the phase of this parity to end. On a new barrier, parity 1 does not wait.
+  __device__ void wait(std::uint32_t parity) {
+    asm volatile(
+        "{\n"
+        ".reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry;\n"
+        "}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  [[nodiscard]] __device__ std::uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  std::uint64_t state_;
+};
+
+/// A hardware barrier among kThreads threads of the block. Number 0 belongs to __syncthreads.
+template <int kThreads>
+struct NamedBarrier {
+  int id;
+
+  __device__ void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); }
+  __device__ void arrive_and_wait() const { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); }
+};
+
+/// Orders this thread's ordinary accesses to shared memory with those of TMA and wgmma.
+__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace braid::ptx

@@ -1,0 +1,105 @@
+// Instructions of a single thread, warp or warpgroup.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/ptx/barrier.cuh"
+
+namespace braid::ptx {
+
+/// Read anew at each call. Were it hoisted, all that a loop's rare paths derive from it would hold registers
+/// throughout the loop.
+__device__ __forceinline__ int fresh_lane_index() {
+  int lane = 0;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < 32);
+  return lane;
+}
+
+/// True in one lane of a converged warp.
+__device__ __forceinline__ bool elect_one() {
+  std::uint32_t elected = 0;
+  asm volatile(
+      "{\n"
+      ".reg .pred elected;\n"
+      "elect.sync _|elected, 0xffffffff;\n"
+      "selp.u32 %0, 1, 0, elected;\n"
+      "}"
+      : "=r"(elected));
+  return elected != 0;
+}
+
+/// A warpgroup gives registers back to the block, or takes them.
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// One instruction each, good to 2 ulp, with subnormals flushed to zero.
+__device__ __forceinline__ float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Rounds two floats into one register. What would round to infinity becomes the largest finite value.
+template <typename Element>
+__device__ __forceinline__ std::uint32_t pack_finite(float low, float high) {
+  std::uint32_t packed = 0;
+  if constexpr (std::is_same_v<Element, __half>) {
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  }
+  return packed;
+}
+
+/// A predicated store to global memory. Around a C++ one the compiler puts a branch, and moves the load that
+/// feeds it inside, so that a series of them runs one after the other.
+__device__ __forceinline__ void store_if(bool wanted, void* target, uint4 value) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.b32 wanted, %0, 0;\n"
+      "@wanted st.global.v4.b32 [%1], {%2, %3, %4, %5};\n"
+      "}" ::"r"(static_cast<int>(wanted)),
+      "l"(target), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+/// A 16 x 16 matrix of 16-bit elements, spread over a warp as the tensor cores take their left operand.
+struct Fragment {
+  std::uint32_t registers[4];
+};
+
+/// Lane l gives the address of row l % 16, at column 8 * (l / 16).
+__device__ __forceinline__ Fragment load_fragment(const void* row) {
+  Fragment fragment;
+  auto& [a, b, c, d] = fragment.registers;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+               : "r"(shared_address(row))
+               : "memory");
+  return fragment;
+}
+
+__device__ __forceinline__ void store_fragment(void* row, const Fragment& fragment) {
+  const auto& [a, b, c, d] = fragment.registers;
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(a), "r"(b), "r"(c), "r"(d)
+               : "memory");
+}
+
+}  // namespace braid::ptx

@@ -1,0 +1,168 @@
+// Norm and RoPE, for a warp that holds one head of one row.
+//
+// Each lane holds whole pairs of channels, so a rotation needs no shuffle, whatever the layout and however many
+// pairs turn, and neighbouring lanes read neighbouring table entries. The key pre-pass uses this on global
+// memory and the attention kernel on its queries in shared memory.
+#pragma once
+
+#include "common/backend.h"
+#include "cuda/element.cuh"
+
+namespace braid::cuda {
+
+/// A lane's share of a head of up to 64 * kSlots channels. Channels beyond the head hold 0.
+template <int kSlots>
+struct Pairs {
+  float2 slots[kSlots];
+};
+
+__device__ __forceinline__ int pair_of(int slot) { return slot * kWarpSize + lane_index(); }
+
+/// Reads a lane's cosines and sines from tables of `Element`, for every `row_step`th row from `site` on.
+template <typename Element, int kSlots>
+class AngleReader {
+ public:
+  __device__ AngleReader(const RowTransform& transform, Site site, int row_step = 1)
+      : cos_(transform.cos.at<Element>(site) + lane_index() * transform.cos.channel_stride),
+        sin_(transform.sin.at<Element>(site) + lane_index() * transform.cos.channel_stride),
+        slot_stride_(kWarpSize * transform.cos.channel_stride),
+        step_(row_step * transform.cos.row_stride),
+        pairs_(transform.pairs) {}
+
+  /// Pairs that do not turn get an angle of 0, as do all of a row that does not exist.
+  __device__ Pairs<kSlots> next(bool row_exists = true) {
+    Pairs<kSlots> angles;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const bool turns = row_exists && pair_of(slot) < pairs_;
+      angles.slots[slot] = {turns ? static_cast<float>(__ldg(cos_ + slot * slot_stride_)) : 1.0F,
+                            turns ? static_cast<float>(__ldg(sin_ + slot * slot_stride_)) : 0.0F};
+    }
+    cos_ += step_;
+    sin_ += step_;
+    return angles;
+  }
+
+ private:
+  const Element* cos_;
+  const Element* sin_;
+  std::int64_t slot_stride_;
+  std::int64_t step_;
+  int pairs_;
+};
+
+template <int kSlots>
+class LaneTransform {
+ public:
+  using Row = Pairs<kSlots>;
+
+  __device__ LaneTransform(const RowTransform& transform, int head_dim) : transform_(transform), head_dim_(head_dim) {}
+
+  /// The two channels in a slot. Past the rotated pairs, they are neighbours in either layout.
+  [[nodiscard]] __device__ int2 channels(int slot) const {
+    const int pair = pair_of(slot);
+    const bool split = transform_.layout == RopeLayout::kHalf && pair < transform_.pairs;
+    return split ? int2{pair, pair + transform_.pairs} : int2{2 * pair, 2 * pair + 1};
+  }
+
+  /// Reads this lane's channels of one head, whatever their stride.
+  template <typename Element>
+  [[nodiscard]] __device__ Row gather(const Element* head, std::int64_t stride) const {
+    Row row;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const auto [first, second] = channels(slot);
+      row.slots[slot] = {first < head_dim_ ? static_cast<float>(head[first * stride]) : 0.0F,
+                         second < head_dim_ ? static_cast<float>(head[second * stride]) : 0.0F};
+    }
+    return row;
+  }
+
+  [[nodiscard]] __device__ Row load_angles(Site site) const {
+    Row angles;
+    visit_table_type(transform_.cos.dtype, [&]<typename Element>(Element) {
+      angles = AngleReader<Element, kSlots>(transform_, site).next();
+    });
+    return angles;
+  }
+
+  [[nodiscard]] __device__ Row load_weight(int head) const { return load_affine(transform_.weight, head, 1); }
+  [[nodiscard]] __device__ Row load_bias(int head) const { return load_affine(transform_.bias, head, 0); }
+
+  /// The moments of kRows rows, each over its own head. Their reductions overlap.
+  template <int kRows>
+  __device__ void measure(const Row (&rows)[kRows], Moments (&moments)[kRows]) const {
+    const float share = __fdividef(1.0F, static_cast<float>(head_dim_));
+    if (transform_.kind == NormKind::kLayer) {
+#pragma unroll
+      for (int index = 0; index < kRows; ++index) moments[index].mean = lane_sum<kWarpSize>(sum(rows[index])) * share;
+    }
+#pragma unroll
+    for (int index = 0; index < kRows; ++index) {
+      const float variance = lane_sum<kWarpSize>(squared_distance(rows[index], moments[index].mean)) * share;
+      moments[index].inverse_deviation = rsqrtf(variance + transform_.eps);
+    }
+  }
+
+  __device__ static void normalize(Row& row, Moments moments, const Row& weight, const Row& bias) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      auto& [x, y] = row.slots[slot];
+      x = fmaf((x - moments.mean) * moments.inverse_deviation, weight.slots[slot].x, bias.slots[slot].x);
+      y = fmaf((y - moments.mean) * moments.inverse_deviation, weight.slots[slot].y, bias.slots[slot].y);
+    }
+  }
+
+  __device__ static void scale(Row& row, float factor) {
+#pragma unroll
+    for (float2& pair : row.slots) pair = {pair.x * factor, pair.y * factor};
+  }
+
+  __device__ static void rotate(Row& row, const Row& angles) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const auto [x, y] = row.slots[slot];
+      const auto [cos, sin] = angles.slots[slot];
+      row.slots[slot] = {x * cos - y * sin, x * sin + y * cos};
+    }
+  }
+
+ private:
+  __device__ static float sum(const Row& row) {
+    float total = 0;
+#pragma unroll
+    for (const float2 pair : row.slots) total += pair.x + pair.y;
+    return total;
+  }
+
+  [[nodiscard]] __device__ float squared_distance(const Row& row, float mean) const {
+    float total = 0;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      // Only channels that pass through can lie beyond the head.
+      const int first = 2 * pair_of(slot);
+      const float x = row.slots[slot].x - mean;
+      const float y = row.slots[slot].y - mean;
+      if (first < head_dim_) total += x * x;
+      if (first + 1 < head_dim_) total += y * y;
+    }
+    return total;
+  }
+
+  [[nodiscard]] __device__ Row load_affine(const Input& table, int head, float absent) const {
+    Row row;
+#pragma unroll
+    for (float2& pair : row.slots) pair = {absent, absent};
+    if (table.present()) {
+      visit_table_type(table.dtype, [&]<typename Element>(Element) {
+        row = gather(table.at<Element>({.head = head}), table.channel_stride);
+      });
+    }
+    return row;
+  }
+
+  const RowTransform& transform_;
+  int head_dim_;
+};
+
+}  // namespace braid::cuda

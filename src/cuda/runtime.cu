@@ -1,0 +1,88 @@
+#include "cuda/runtime.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "braid/error.h"
+#include "common/host_device.h"
+#include "common/message.h"
+
+namespace braid::cuda {
+namespace {
+
+/// As much as fits in the 4 KB of arguments that launch at full speed.
+struct Parcel {
+  static constexpr int kWords = 248;
+  uint4 words[kWords];
+};
+
+__global__ void deliver(const __grid_constant__ Parcel parcel, uint4* target) {
+  target[threadIdx.x] = parcel.words[threadIdx.x];
+}
+
+}  // namespace
+
+void check(cudaError_t status, std::string_view action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next launch would report this error again.
+  throw DeviceError(message("CUDA failed to ", action, ": ", cudaGetErrorString(status)));
+}
+
+void check(CUresult status, std::string_view action) {
+  if (status == CUDA_SUCCESS) return;
+  throw DeviceError(message("the CUDA driver failed to ", action, ": error ", static_cast<int>(status)));
+}
+
+void* find_driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), "load its driver");
+#else
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "load its driver");
+#endif
+  if (function == nullptr) throw DeviceError(message("the CUDA driver lacks ", name, "; it is too old"));
+  return function;
+}
+
+DeviceGuard::DeviceGuard(int device) {
+  static const auto kGetCurrent = reinterpret_cast<decltype(&cuCtxGetCurrent)>(find_driver_function("cuCtxGetCurrent"));
+  static const auto kSetCurrent = reinterpret_cast<decltype(&cuCtxSetCurrent)>(find_driver_function("cuCtxSetCurrent"));
+  set_current_ = kSetCurrent;
+  check(kGetCurrent(&previous_), "find the current context");
+  check(cudaSetDevice(device), "select the device");
+}
+
+DeviceGuard::~DeviceGuard() { set_current_(previous_); }
+
+Queue::Queue(const Context& context) : context_(context), guard_(context.device.index) {}
+
+Queue::~Queue() {
+  for (void* memory : owned_) cudaFreeAsync(memory, stream());
+}
+
+int Queue::attribute(cudaDeviceAttr name) const {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, name, context_.device.index), "describe the device");
+  return value;
+}
+
+void* Queue::allocate(std::size_t bytes) {
+  if (context_.allocate) return context_.allocate(bytes);
+  void* memory = nullptr;
+  check(cudaMallocAsync(&memory, bytes, stream()), "allocate scratch memory");
+  return owned_.emplace_back(memory);
+}
+
+const void* Queue::upload(const void* source, std::size_t bytes) {
+  auto* const target = static_cast<uint4*>(allocate(round_up(bytes, sizeof(uint4))));
+  for (std::size_t sent = 0; sent < bytes; sent += sizeof(Parcel)) {
+    const std::size_t size = std::min(bytes - sent, sizeof(Parcel));
+    Parcel parcel{};
+    std::memcpy(&parcel, static_cast<const std::byte*>(source) + sent, size);
+    deliver<<<1, ceil_div(size, sizeof(uint4)), 0, stream()>>>(parcel, target + sent / sizeof(uint4));
+    check(cudaGetLastError(), "upload a table");
+  }
+  return target;
+}
+
+}  // namespace braid::cuda

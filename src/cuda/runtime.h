@@ -1,0 +1,59 @@
+// One call's hold on a GPU. The driver is looked up at run time, so Braid loads on machines that have none.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <string_view>
+#include <vector>
+
+#include "braid/context.h"
+
+namespace braid::cuda {
+
+/// Throws DeviceError unless `status` is success.
+void check(cudaError_t status, std::string_view action);
+void check(CUresult status, std::string_view action);
+
+void* find_driver_function(const char* name);
+
+/// Makes a device current, and puts back what was current before: possibly nothing, so that a thread that
+/// never used device 0 is not given a context there.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard();
+
+ private:
+  decltype(&cuCtxSetCurrent) set_current_;
+  CUcontext previous_ = nullptr;
+};
+
+/// The stream and scratch memory of one call.
+class Queue {
+ public:
+  /// `context` must outlive this.
+  explicit Queue(const Context& context);
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+  ~Queue();
+
+  [[nodiscard]] cudaStream_t stream() const { return static_cast<cudaStream_t>(context_.stream); }
+  [[nodiscard]] int attribute(cudaDeviceAttr name) const;
+
+  void* allocate(std::size_t bytes);
+
+  /// Queues a copy of host memory to new scratch memory. The bytes travel as kernel arguments, so the source
+  /// may go at once, the host never waits, and a CUDA graph keeps them.
+  const void* upload(const void* source, std::size_t bytes);
+
+ private:
+  const Context& context_;
+  DeviceGuard guard_;
+  std::vector<void*> owned_;
+};
+
+}  // namespace braid::cuda

@@ -1,0 +1,49 @@
+// The shape of the Hopper forward kernel.
+#pragma once
+
+namespace braid::sm90 {
+
+/// A TMA box is 64 channels wide: one row of the 128-byte swizzle.
+inline constexpr int kBoxChannels = 64;
+
+/// The swizzle repeats after this many rows.
+inline constexpr int kSwizzleRows = 8;
+
+/// Queries in a tile, and keys in a step.
+inline constexpr int kTileRows = 128;
+inline constexpr int kStepKeys = 128;
+
+// The first warpgroup feeds the two that do the math. Its first warp loads keys and values; the rest prepare
+// queries.
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kQueryWarps = kGroupWarps - 1;
+inline constexpr int kMathWarps = 2 * kGroupWarps;
+inline constexpr int kWarpRows = kTileRows / kMathWarps;
+inline constexpr int kThreads = 32 * (kGroupWarps + kMathWarps);
+
+// A block is launched with 168 registers a thread, and its warpgroups trade them.
+#ifndef X_FEED
+#define X_FEED 56
+#endif
+#ifndef X_VST
+#define X_VST 3
+#endif
+#ifndef X_KST
+#define X_KST 2
+#endif
+inline constexpr int kFeederRegisters = X_FEED;
+inline constexpr int kMathRegisters = (3 * 168 - kFeederRegisters) / 2;
+
+// Values are used one step later than their keys. With one stage more for them, the loader can fetch both in
+// the same step and never holds back keys for want of room for values.
+inline constexpr int kKeyStages = X_KST;
+inline constexpr int kValueStages = X_VST;
+
+/// Narrower heads run in the next size up: TMA fills the spare channels with zeros.
+template <typename ElementType, int kChannelCount>
+struct Config {
+  using Element = ElementType;
+  static constexpr int kChannels = kChannelCount;
+};
+
+}  // namespace braid::sm90

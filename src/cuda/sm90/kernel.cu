@@ -1,0 +1,68 @@
+// The Hopper forward kernel: one persistent block on each SM, whose warps split into three roles.
+#ifndef X_CHECK
+#define X_CHECK 1
+#endif
+#ifndef X_TURN
+#define X_TURN 1
+#endif
+#ifndef X_FIRST
+#define X_FIRST 1
+#endif
+#ifndef X_OVERLAP
+#define X_OVERLAP 1
+#endif
+#include <algorithm>
+
+#include "cuda/sm90/key_loader.cuh"
+#include "cuda/sm90/mainloop.cuh"
+#include "cuda/sm90/query_loader.cuh"
+
+namespace braid::sm90 {
+namespace {
+
+template <typename Config>
+__global__ void __launch_bounds__(kThreads, 1) forward_kernel(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<Shared<Config>*>(memory);
+  if (threadIdx.x == 0) shared.init_barriers();
+  __syncthreads();
+
+  const int warp = cuda::warp_index();
+  if (warp < kGroupWarps) {
+    ptx::shrink_registers<kFeederRegisters>();
+    if (warp == 0) {
+      KeyLoader<Config>(params, shared).run();
+    } else {
+      QueryLoader<Config>(params, shared, warp - 1).run();
+    }
+  } else {
+    ptx::grow_registers<kMathRegisters>();
+    Mainloop<Config>(params, shared, warp - kGroupWarps).run();
+  }
+}
+
+template <typename Config>
+void launch(const Params& params, const cuda::Queue& queue) {
+  constexpr int kSharedBytes = sizeof(Shared<Config>);
+  static_assert(kSharedBytes <= 227 * 1024);
+  cuda::check(cudaFuncSetAttribute(forward_kernel<Config>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+              "reserve shared memory");
+  const int blocks = std::min(params.work_count, queue.attribute(cudaDevAttrMultiProcessorCount));
+  forward_kernel<Config><<<blocks, kThreads, kSharedBytes, queue.stream()>>>(params);
+  cuda::check(cudaGetLastError(), "launch attention");
+}
+
+template <typename Element>
+void launch(const Params& params, int channels, const cuda::Queue& queue) {
+  if (channels == 64) return launch<Config<Element, 64>>(params, queue);
+  return launch<Config<Element, 128>>(params, queue);
+}
+
+}  // namespace
+
+void launch_forward(const Params& params, DType dtype, int channels, const cuda::Queue& queue) {
+  if (dtype == DType::kFloat16) return launch<__half>(params, channels, queue);
+  return launch<__nv_bfloat16>(params, channels, queue);
+}
+
+}  // namespace braid::sm90

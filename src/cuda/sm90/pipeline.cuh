@@ -1,0 +1,60 @@
+// Rings of buffers between a producer and the math warps.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/element.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/warp.cuh"
+
+namespace braid::sm90 {
+
+/// Counts the whole warp as one arrival, once all its lanes are done.
+__device__ __forceinline__ void arrive_as_warp(ptx::Barrier& barrier) {
+  __syncwarp();
+  if (ptx::elect_one()) barrier.arrive();
+}
+
+/// A place in a ring. Each party keeps its own.
+template <int kStages>
+struct Cursor {
+  int stage = 0;
+  std::uint32_t lap = 0;  ///< Modulo 2.
+
+  __device__ void advance() {
+    if (++stage == kStages) {
+      stage = 0;
+      lap ^= 1;
+    }
+  }
+};
+
+/// The barriers of a ring. The buffers lie elsewhere, for their alignment.
+template <int kStages>
+class Ring {
+ public:
+  __device__ void init(int producers, int consumers) {
+    for (ptx::Barrier& barrier : filled_) barrier.init(producers);
+    for (ptx::Barrier& barrier : emptied_) barrier.init(consumers);
+  }
+
+  /// A producer waits for room, and then arrives at the barrier that this returns.
+  __device__ ptx::Barrier& acquire(Cursor<kStages> at) {
+    emptied_[at.stage].wait(at.lap ^ 1);
+    return filled_[at.stage];
+  }
+
+  __device__ void wait(Cursor<kStages> at) { filled_[at.stage].wait(at.lap); }
+
+  /// Each consumer warp gives the stage back, and moves on.
+  __device__ void release(Cursor<kStages>& at) {
+    arrive_as_warp(emptied_[at.stage]);
+    at.advance();
+  }
+
+ private:
+  ptx::Barrier filled_[kStages];
+  ptx::Barrier emptied_[kStages];
+};
+
+}  // namespace braid::sm90

@@ -1,0 +1,91 @@
+"""The fixtures that run a test on every back end."""
+
+import dataclasses
+
+import braid_attn as braid
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+NEEDS_HOPPER = pytest.mark.skipif(not HAS_HOPPER, reason="needs an H100 or H200")
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A device and dtype, and makers of inputs for them."""
+
+    device: str
+    dtype: torch.dtype
+
+    def randn(self, *shape, std=1.0, mean=0.0):
+        return (torch.randn(shape, device=self.device) * std + mean).to(self.dtype)
+
+    def qkv(self, batch, queries, keys, heads, dim, *, key_heads=None, logit_std=1.0):
+        k, v = (self.randn(batch, keys, key_heads or heads, dim) for _ in range(2))
+        return self.randn(batch, queries, heads, dim, std=logit_std), k, v
+
+    def weight(self, size):
+        return self.randn(size, std=0.25, mean=1.0)
+
+    def angles(self, *shape):
+        return torch.rand(shape, device=self.device) * (2 * torch.pi)
+
+    def rope(self, *shape, layout="interleaved", dtype=torch.float32):
+        angles = self.angles(*shape)
+        return braid.Rope(angles.cos().to(dtype), angles.sin().to(dtype), layout)
+
+    def stream(self, rows, *, batch=2, heads=3, dim=64):
+        """With a norm and a rotation, as most models have them."""
+        norms = {name: braid.RMSNorm(self.weight(dim), 1e-6) for name in ("q_norm", "k_norm")}
+        return braid.Stream(*self.qkv(batch, rows, rows, heads, dim), **norms, rope=self.rope(rows, dim // 2))
+
+
+def _choice(device, dtype):
+    name = f"{device}-{str(dtype).removeprefix('torch.')}"
+    return pytest.param(Backend(device, dtype), id=name, marks=[NEEDS_HOPPER] if device == "cuda" else [])
+
+
+@pytest.fixture(
+    params=[
+        *(_choice("cpu", dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)),
+        *(_choice("cuda", dtype) for dtype in (torch.bfloat16, torch.float16)),
+    ]
+)
+def backend(request):
+    """Every device in every dtype that it runs."""
+    return request.param
+
+
+@pytest.fixture(params=[_choice("cpu", torch.bfloat16), _choice("cuda", torch.bfloat16)])
+def bf16(request):
+    """Every device, for tests that the dtype does not bear on."""
+    return request.param
+
+
+@pytest.fixture(params=[_choice("cuda", torch.bfloat16)])
+def gpu(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def poisoned_memory(monkeypatch):
+    """Fills new tensors with NaN, so that an output element left unwritten shows."""
+    new_empty = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *a, **k: new_empty(*a, **k).fill_(torch.nan))

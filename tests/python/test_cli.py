@@ -1,0 +1,86 @@
+"""The command line. Nothing here judges a time."""
+
+import json
+import subprocess
+import sys
+
+import braid_attn as braid
+import pytest
+import torch
+from braid_attn._cli import models, workloads
+from braid_attn._cli.main import main
+from braid_attn._cli.peers import Peer
+
+TINY = {
+    "dense": workloads.Dense(40, 300, 2, 64, rising=True, device_type="cpu"),
+    "step": workloads.ModelStep(models.flux, models.Size(1, 1, 5, 4), device_type="cpu"),
+    "layer": workloads.Layer(5, 30, heads=2, device_type="cpu"),
+}
+QUICK = ["--rounds", "1", "--block-ms", "1"]
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    for name, workload in TINY.items():
+        monkeypatch.setitem(workloads.WORKLOADS, name, workload)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+
+
+def test_info_needs_no_diffusers():
+    script = "import runpy, sys; sys.modules['diffusers'] = None; runpy.run_module('braid_attn', run_name='__main__')"
+    output = subprocess.run([sys.executable, "-c", script, "info"], capture_output=True, text=True, check=True).stdout
+    assert f"Braid {braid.__version__}" in output
+    assert "float32 x 128: cpu " in output
+
+
+@pytest.mark.slow
+def test_demo(capsys):
+    assert main(["demo"]) == 0
+    labels = {line.partition(":")[0] for line in capsys.readouterr().out.splitlines()}
+    assert {"Back end", "Difference", "Stock", "Braid"} <= labels
+
+
+@pytest.mark.usefixtures("tiny")
+def test_bench_writes_a_table_progress_and_json(capsys, tmp_path):
+    assert main(["bench", *TINY, *QUICK, "--json", str(tmp_path / "out.json")]) == 0
+    printed = capsys.readouterr()
+    assert "[3/3] layer" in printed.err
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert [entry["name"] for entry in report["workloads"]] == list(TINY)
+    for entry in report["workloads"]:
+        ours, *others = entry["results"]
+        assert others
+        for result in others:
+            assert result["name"] in printed.out
+            assert result["braid_speedup"] == pytest.approx(result["ms"] / ours["ms"])
+            assert result["error"] < 3e-2
+
+
+@pytest.mark.usefixtures("tiny")
+def test_bench_reports_absent_and_refusing_peers(capsys, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("no such kernel")
+
+    monkeypatch.setattr(workloads, "peers", lambda _: [Peer("absent", None), Peer("picky", refuse)])
+    assert main(["bench", "dense", *QUICK]) == 0
+    rows = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
+    assert rows[-2:] == [["absent", "not installed"], ["picky", "refused: no such kernel"]]
+
+
+@pytest.mark.usefixtures("tiny")
+@pytest.mark.parametrize("factor", [1.1, torch.nan])
+def test_bench_fails_on_a_wrong_result(monkeypatch, factor):
+    monkeypatch.setattr(workloads, "attention", lambda *qkv: braid.attention(*qkv) * factor)
+    assert main(["bench", "dense", *QUICK]) == 1
+
+
+@pytest.mark.parametrize("arguments", [["fluxx"], ["--rounds", "0"], ["--block-ms", "nan"]])
+def test_bench_refuses_bad_arguments(capsys, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *arguments])
+    assert "expected" in capsys.readouterr().err
+
+
+def test_bench_refuses_a_bad_path_before_it_runs(capsys, tmp_path):
+    assert main(["bench", "cpu", "--json", str(tmp_path / "absent" / "out.json")]) == 2
+    assert capsys.readouterr().err.startswith("error:")

@@ -1,0 +1,158 @@
+"""diffusers models on Braid equal the stock ones. In fp32, because bf16 noise would hide a wrong rotation."""
+
+import copy
+
+import braid_attn as braid
+import diffusers
+import pytest
+import torch
+from braid_attn._cli import models
+from reference import error
+
+SMALL = models.Size(heads=2, blocks=1, text_rows=7, side=6)
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(params=[models.flux, models.qwen_image])
+def build(request):
+    return request.param
+
+
+@pytest.fixture
+def step(build):
+    return build(SMALL, CPU, torch.float32)
+
+
+@pytest.fixture
+def flux():
+    return models.flux(SMALL, CPU, torch.float32)
+
+
+def attention_calls(step):
+    """How many went through Braid, and how many through torch."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    events = [event for event in profile.events() if not (event.cpu_parent and event.cpu_parent.name == event.name)]
+    names = [event.name for event in events]
+    return names.count("braid::attention"), names.count("aten::scaled_dot_product_attention")
+
+
+def test_matches_stock(step):
+    fused = models.on_braid(step)
+    assert error(fused(), step()) < 1e-5
+    layers = len(step.model.attn_processors)
+    assert attention_calls(fused) == (layers, 0)
+    assert attention_calls(step) == (0, layers)
+
+
+def test_in_bf16_is_as_near_to_fp32_as_stock(bf16, build):
+    step = build(models.Size(heads=2, blocks=2, text_rows=30, side=14), torch.device(bf16.device), bf16.dtype)
+    want = models.in_float32(step)()
+    assert error(models.on_braid(step)(), want) <= 1.1 * error(step(), want)
+
+
+@pytest.mark.slow
+def test_compiles_as_one_graph(bf16, build):
+    step = models.on_braid(build(SMALL, torch.device(bf16.device), bf16.dtype))
+    want = step()
+    step.model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
+    assert error(step(), want) < 1e-2
+
+
+def test_enabling_one_model_leaves_another_alone(step):
+    other = models.Step(copy.deepcopy(step.model), step.inputs)
+    want = other()
+    braid.diffusers.enable(step.model)
+    assert torch.equal(other(), want)
+    assert attention_calls(other)[0] == 0
+
+
+def test_disable_restores_the_very_processors(step):
+    processors, keys, want = step.model.attn_processors, list(step.model.state_dict()), step()
+    braid.diffusers.enable(step.model)
+    braid.diffusers.enable(step.model)
+    assert list(step.model.state_dict()) == keys
+    braid.diffusers.disable(step.model)
+    braid.diffusers.disable(step.model)
+    assert step.model.attn_processors == processors
+    assert torch.equal(step(), want)
+
+
+def test_a_pipeline(flux):
+    absent = dict.fromkeys(["vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"])
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipeline = diffusers.FluxPipeline(scheduler=scheduler, transformer=flux.model, **absent)
+    pipeline.set_progress_bar_config(disable=True)
+
+    def sample():
+        return pipeline(
+            prompt_embeds=flux.inputs["encoder_hidden_states"],
+            pooled_prompt_embeds=flux.inputs["pooled_projections"],
+            height=64,
+            width=64,
+            num_inference_steps=2,
+            output_type="latent",
+            generator=torch.Generator().manual_seed(0),
+        ).images
+
+    want = sample()
+    braid.diffusers.enable(pipeline)
+    assert attention_calls(sample) == (4, 0)
+    assert error(sample(), want) < 1e-5
+    braid.diffusers.disable(pipeline)
+    assert torch.equal(sample(), want)
+
+
+def test_fused_projections(flux):
+    want = flux()
+    braid.diffusers.enable(flux.model)
+    flux.model.fuse_qkv_projections()
+    flux.model.transformer_blocks[0].attn.to_q.weight.fill_(torch.nan)
+    assert error(flux(), want) < 1e-5
+
+
+def test_a_norm_with_a_hook_is_called(step):
+    step.model.transformer_blocks[0].attn.norm_k.register_forward_hook(lambda _, __, out: out * 3)
+    assert error(models.on_braid(step)(), step()) < 1e-5
+
+
+def test_a_foreign_processor_stays_with_a_warning(flux):
+    layer = flux.model.transformer_blocks[0].attn
+    foreign = type("MyProcessor", (type(layer.processor),), {})()
+    layer.set_processor(foreign)
+    with pytest.warns(UserWarning, match="MyProcessor"):
+        braid.diffusers.enable(flux.model)
+    assert layer.processor is foreign
+    assert attention_calls(flux) == (1, 1)
+
+
+def test_context_parallelism_is_refused_before_and_after(step):
+    fused = models.on_braid(step)
+    for model in (step.model, fused.model):
+        list(model.attn_processors.values())[-1]._parallel_config = object()
+    processors = step.model.attn_processors
+    with pytest.raises(NotImplementedError, match="context parallelism"):
+        braid.diffusers.enable(step.model)
+    assert step.model.attn_processors == processors
+    with pytest.raises(NotImplementedError, match="context parallelism"):
+        fused()
+
+
+def test_a_padding_mask_is_refused_not_ignored():
+    step = models.on_braid(models.qwen_image(SMALL, CPU, torch.float32))
+    step.inputs["encoder_hidden_states_mask"] = torch.arange(SMALL.text_rows)[None] < 3
+    with pytest.raises(NotImplementedError, match="mask"):
+        step()
+
+
+def test_other_models_are_refused():
+    with pytest.raises(NotImplementedError, match="Linear has no attention layer"):
+        braid.diffusers.enable(torch.nn.Linear(2, 2))
+    with pytest.raises(TypeError, match="model: got str"):
+        braid.diffusers.enable("black-forest-labs/FLUX.1-dev")

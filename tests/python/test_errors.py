@@ -1,0 +1,131 @@
+"""Bad input is refused with a message that names it, and the device goes on working."""
+
+import re
+
+import braid_attn as braid
+import pytest
+import torch
+from reference import assert_attends
+
+
+def joint(x, **options):
+    """The second of two streams takes the options."""
+    return braid.joint_attention([braid.Stream(x, x, x), braid.Stream(**{"q": x, "k": x, "v": x, **options})])
+
+
+def rope(x, *shape):
+    return braid.Rope(x.new_ones(shape), x.new_ones(shape))
+
+
+def lse(x):
+    return x.new_zeros(2, 4, 10, dtype=torch.float32)
+
+
+def huge(x, *shape):
+    return x[:1, :1, :1].expand(*shape, 64)
+
+
+# Each takes an x of shape [2, 10, 4, 64].
+BAD_VALUES = {
+    "q: has shape [10, 4, 64]": lambda x: braid.attention(x[0], x, x),
+    "v: has shape [1, 2, 10, 4, 64]": lambda x: braid.attention(x, x, x[None]),
+    "k of stream 0: has shape [1, 10, 4, 64]; expected [2, 10, 4, 64]": lambda x: braid.attention(x, x[:1], x),
+    "v of stream 0: has shape [2, 9, 4, 64]": lambda x: braid.attention(x, x, x[:, 1:]),
+    "k of stream 0: has shape [2, 10, 4, 32]": lambda x: braid.attention(x, x[..., :32], x),
+    "has 3 heads, which must divide the 4": lambda x: braid.attention(x, x[:, :, :3], x[:, :, :3]),
+    "q of stream 1: has shape [2, 10, 2, 64]": lambda x: joint(x, q=x[:, :, :2]),
+    "q: has head dim 0": lambda x: braid.attention(*[x[..., :0]] * 3),
+    "has head dim 640; at most 512": lambda x: braid.attention(*[x.repeat(1, 1, 1, 10)] * 3),
+    "B * S may be at most": lambda x: braid.attention(x, *[huge(x, 2, 2**31, 4)] * 2),
+    "all streams together": lambda x: braid.joint_attention(
+        [braid.Stream(x[:1, :, :1], *[huge(x, 1, 2**30, 1)] * 2)] * 2
+    ),
+    "scale: is nan": lambda x: braid.attention(x, x, x, scale=float("nan")),
+    "scale: is inf": lambda x: braid.attention(x, x, x, scale=float("inf")),
+    "precision: got 'fast'": lambda x: braid.attention(x, x, x, precision="fast"),
+    "streams: is empty": lambda x: braid.joint_attention([]),
+    "rope: table has 9 positions but stream 1 has 10 rows": lambda x: joint(x, rope=rope(x, 9, 32)),
+    "rope: table has 1 positions": lambda x: joint(x, rope=rope(x, 1, 32)),
+    "rope: table has 64 pairs": lambda x: joint(x, rope=rope(x, 10, 64)),
+    "rope: table has batch 3": lambda x: joint(x, rope=rope(x, 3, 10, 32)),
+    "rope: table has 2 heads": lambda x: joint(x, rope=rope(x, 2, 10, 2, 32)),
+    "rope: cos has shape [32]": lambda x: joint(x, rope=rope(x, 32)),
+    "rope of stream 1: has 5 axes": lambda x: joint(x, rope=rope(x, 1, 1, 10, 1, 32)),
+    "sin has [10, 16]": lambda x: joint(x, rope=braid.Rope(x.new_ones(10, 32), x.new_ones(10, 16))),
+    "rope: got 3 items": lambda x: joint(x, rope=(None, None, None)),
+    "layout: got 'neox'": lambda x: braid.Rope(x, x, "neox"),
+    "q_norm of stream 1: weight has shape [63]": lambda x: joint(x, q_norm=braid.RMSNorm(x.new_ones(63), 0)),
+    "k_norm of stream 1: eps is -1": lambda x: joint(x, k_norm=braid.RMSNorm(None, -1)),
+    "but bias has [256]": lambda x: braid.norm_rope(x, braid.LayerNorm(x.new_ones(64), x.new_ones(256), 0)),
+    "rope: table has 9 positions but x has 10": lambda x: braid.norm_rope(x, rope=rope(x, 9, 32)),
+    "lses: got 1 for 2 outs": lambda x: braid.merge([x, x], [lse(x)]),
+    "outs: is empty": lambda x: braid.merge([], []),
+    "lse of part 0: has shape [2, 10, 4]": lambda x: braid.merge([x], [lse(x).mT]),
+    "out of part 1: has shape [1, 10, 4, 64]": lambda x: braid.merge([x, x[:1]], [lse(x)] * 2),
+}
+
+BAD_TYPES = {
+    "k: got list": lambda x: braid.attention(x, [1], x),
+    "v of stream 0: is float16; expected bfloat16": lambda x: braid.attention(x, x, x.half()),
+    "q of stream 0: is float64": lambda x: braid.attention(*[x.double()] * 3),
+    "q: is torch.int32": lambda x: braid.attention(*[x.int()] * 3),
+    "q: got a sparse": lambda x: braid.attention(x.to_sparse(), x, x),
+    "scale: got Tensor": lambda x: braid.attention(x, x, x, scale=torch.tensor(1.0)),
+    "streams: got tuple": lambda x: braid.joint_attention([(x, x, x)]),
+    "streams: got Stream": lambda x: braid.joint_attention(braid.Stream(x, x, x)),
+    "q_norm: got RMSNorm; expected a braid": lambda x: joint(x, q_norm=torch.nn.RMSNorm(64)),
+    "rope: got Tensor": lambda x: joint(x, rope=(x, x)),
+    "eps: got NoneType": lambda x: braid.RMSNorm(None, None),
+    "freqs: is torch.bfloat16": lambda x: braid.Rope.from_complex(x),
+    "rope: cos is bfloat16 but sin is float32": lambda x: joint(x, rope=braid.Rope(x[..., :8], x[..., :8].float())),
+    "lse of part 0: is bfloat16": lambda x: braid.merge([x], [lse(x).bfloat16()]),
+}
+
+NOT_IMPLEMENTED = {
+    "mask": lambda x: braid.attention(x, x, x, mask=x.new_ones(1, 1, 10, 10)),
+    "key_mask": lambda x: braid.attention(x, x, x, key_mask=x.new_ones(2, 10, dtype=torch.bool)),
+    "query_mask": lambda x: braid.attention(x, x, x, query_mask=x.new_ones(2, 10, dtype=torch.bool)),
+    "causal": lambda x: braid.attention(x, x, x, causal=True),
+    "past": lambda x: braid.joint_attention([braid.Stream(x, x, x)], past=[(x, x)]),
+    "store": lambda x: braid.joint_attention([braid.Stream(x, x, x)], store=[]),
+    "precision": lambda x: braid.attention(x, x, x, precision="8bit"),
+    "v of stream 0: has head dim 32": lambda x: braid.attention(x, x, x[..., :32]),
+}
+
+REFUSALS = [
+    pytest.param(error, text, call, id=text)
+    for error, calls in ((ValueError, BAD_VALUES), (TypeError, BAD_TYPES), (NotImplementedError, NOT_IMPLEMENTED))
+    for text, call in calls.items()
+]
+
+
+@pytest.mark.parametrize(("error", "text", "call"), REFUSALS)
+def test_refusal(bf16, error, text, call):
+    x = bf16.randn(2, 10, 4, 64)
+    with pytest.raises(error, match=re.escape(text)):
+        call(x)
+    assert_attends(x, x, x)
+
+
+@pytest.mark.parametrize(
+    ("text", "change"),
+    [("float32", lambda x: x.float()), ("head dim 60", lambda x: x[..., :60]), ("head dim 256", lambda x: x.repeat(1, 1, 1, 4))],
+)
+def test_what_the_gpu_lacks(gpu, text, change):
+    x = change(gpu.randn(2, 10, 4, 64))
+    with pytest.raises(NotImplementedError, match=text):
+        braid.attention(x, x, x)
+
+
+def test_tensors_on_two_devices(gpu):
+    x = gpu.randn(2, 10, 4, 64)
+    with pytest.raises(ValueError, match="k: is on cpu"):
+        braid.attention(x, x.cpu(), x)
+    with pytest.raises(ValueError, match="rope: is on cpu"):
+        joint(x, rope=rope(x.cpu(), 10, 32))
+
+
+def test_a_weight_left_on_the_meta_device(bf16):
+    x = bf16.randn(2, 10, 4, 64)
+    with pytest.raises(ValueError, match="meta"):
+        joint(x, q_norm=braid.RMSNorm(torch.ones(64, device="meta"), 1e-6))

@@ -1,0 +1,151 @@
+"""Several streams, with every kind of norm and rotation fused."""
+
+import dataclasses
+
+import braid_attn as braid
+import pytest
+import reference
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import assert_joins
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+
+# Each makes one for a tensor with `h` heads of `d` channels.
+NORMS = {
+    "none": lambda b, h, d: None,
+    "rms": lambda b, h, d: braid.RMSNorm(b.weight(d), 1e-6),
+    "rms, no weight": lambda b, h, d: braid.RMSNorm(None, 0.5),
+    "rms, fp32 weight": lambda b, h, d: braid.RMSNorm(b.weight(d).float(), 1e-5),
+    "rms, strided weight": lambda b, h, d: braid.RMSNorm(b.weight(3 * d)[1::3], 1e-5),
+    "rms across heads": lambda b, h, d: braid.RMSNorm(b.weight(h * d), 1e-6),
+    "layer": lambda b, h, d: braid.LayerNorm(b.weight(d), b.randn(d, std=0.2), 1e-6),
+    "layer, bare": lambda b, h, d: braid.LayerNorm(None, None, 1e-6),
+    "layer across heads": lambda b, h, d: braid.LayerNorm(b.weight(h * d), b.randn(h * d, std=0.2), 1e-6),
+    "layer, bias across heads": lambda b, h, d: braid.LayerNorm(None, b.randn(h * d, std=0.2), 1e-6),
+}
+
+
+def doubled(rope):
+    return braid.Rope(*(table.repeat_interleave(2, -1)[..., ::2] for table in (rope.cos, rope.sin)))
+
+
+def phasors(angles):
+    return torch.polar(torch.ones_like(angles), angles)
+
+
+# Each makes one for a tensor of shape [n, s, h, d].
+ROPES = {
+    "none": lambda b, n, s, h, d: None,
+    "each value twice": lambda b, n, s, h, d: doubled(b.rope(s, d // 2)),
+    "complex64": lambda b, n, s, h, d: braid.Rope.from_complex(phasors(b.angles(s, d // 2))),
+    "complex128": lambda b, n, s, h, d: braid.Rope.from_complex(phasors(b.angles(n, s, d // 2).double())),
+    "batch of 1": lambda b, n, s, h, d: b.rope(1, s, 1, d // 2),
+    "per head": lambda b, n, s, h, d: b.rope(n, s, h, d // 2),
+    "half": lambda b, n, s, h, d: b.rope(s, d // 2, layout="half"),
+    "half, partial, bf16": lambda b, n, s, h, d: b.rope(s, 3 * d // 8, layout="half", dtype=torch.bfloat16),
+    "odd pairs, fp16": lambda b, n, s, h, d: b.rope(s, 5, dtype=torch.float16),
+    "half, odd pairs": lambda b, n, s, h, d: b.rope(n, s, 13, layout="half"),
+    "unlike strides": lambda b, n, s, h, d: dataclasses.replace(b.rope(s, 8), sin=b.angles(8, s).sin().T),
+}
+
+
+def make_stream(backend, shape, norm, rope, *, keys=None, key_heads=None):
+    batch, queries, heads, dim = shape
+    key_shape = (batch, queries if keys is None else keys, key_heads or heads, dim)
+    return braid.Stream(
+        backend.randn(*shape, mean=0.3),
+        backend.randn(*key_shape, mean=-0.3),
+        backend.randn(*key_shape),
+        q_norm=NORMS[norm](backend, heads, dim),
+        k_norm=NORMS[norm](backend, key_shape[2], dim),
+        rope=(ROPES[rope](backend, *shape), ROPES[rope](backend, *key_shape)),
+    )
+
+
+@pytest.mark.parametrize("dim", [64, 72, 128])
+@pytest.mark.parametrize("norm", NORMS)
+def test_every_norm(backend, norm, dim):
+    assert_joins([make_stream(backend, (2, rows, 3, dim), norm, "complex64") for rows in (19, 150)])
+
+
+@pytest.mark.parametrize("dim", [64, 72, 128])
+@pytest.mark.parametrize("rope", ROPES)
+def test_every_rope(backend, rope, dim):
+    assert_joins([make_stream(backend, (2, rows, 3, dim), "rms", rope) for rows in (19, 150)])
+
+
+@pytest.mark.parametrize(
+    ("norm", "rope"), [("rms", "each value twice"), ("layer across heads", "per head"), ("layer", "half")]
+)
+def test_tiles_after_the_first_of_a_block(bf16, norm, rope):
+    assert_joins([make_stream(bf16, (4, rows, 40, 128), norm, rope) for rows in (30, 140)])
+
+
+@pytest.mark.parametrize("shape", [(2, 37, 3, 64), (1, 5, 19, 128), (2, 9, 2, 27), (1, 6, 3, 512), (2, 0, 2, 64)])
+@pytest.mark.parametrize(("norm", "rope"), [*((n, "complex64") for n in NORMS), *(("rms", r) for r in ROPES)])
+def test_norm_rope_rounds_once(backend, shape, norm, rope):
+    x = backend.randn(*shape, mean=0.3)
+    norm, rope = NORMS[norm](backend, *shape[2:]), ROPES[rope](backend, *shape)
+    out = braid.norm_rope(x, norm, rope)
+    assert out.is_contiguous()
+    half_ulp = torch.finfo(x.dtype).eps / 2
+    torch.testing.assert_close(out.double(), reference.norm_rope(x, norm, rope), rtol=half_ulp, atol=5e-6)
+
+
+def test_norm_rope_alone_copies(backend):
+    x = backend.randn(2, 64, 3, 9).transpose(1, 3)
+    out = braid.norm_rope(x)
+    assert torch.equal(out, x)
+    assert out.data_ptr() != x.data_ptr()
+
+
+def test_conjugate_views_keep_their_sign(bf16):
+    x, freqs = bf16.randn(1, 9, 2, 64), phasors(bf16.angles(9, 32))
+    want = braid.norm_rope(x, rope=braid.Rope(freqs.real.contiguous(), -freqs.imag.contiguous()))
+    assert torch.equal(braid.norm_rope(x, rope=braid.Rope.from_complex(freqs.conj())), want)
+    assert torch.equal(braid.norm_rope(x, rope=braid.Rope(freqs.conj().real, freqs.conj().imag)), want)
+
+
+def test_a_negative_scale_with_a_bias(backend):
+    stream = make_stream(backend, (1, 140, 2, 64), "layer", "half")
+    (out,) = braid.joint_attention([stream], scale=-0.05)
+    reference.assert_close(out, reference.attention(*reference.join([stream]), scale=-0.05)[0])
+
+
+def test_views_of_one_fused_projection(backend):
+    streams = [backend.stream(rows) for rows in (20, 140)]
+    fused = [torch.stack([s.q, s.k, s.v], 2) for s in streams]
+    views = [dataclasses.replace(s, q=x[:, :, 0], k=x[:, :, 1], v=x[:, :, 2]) for s, x in zip(streams, fused, strict=True)]
+    before = [x.clone() for x in fused]
+    assert all(map(torch.equal, braid.joint_attention(views), braid.joint_attention(streams)))
+    assert all(map(torch.equal, fused, before))
+
+
+def test_seventy_streams(bf16):
+    assert_joins([bf16.stream(1 + 3 * index, batch=1, heads=2) for index in range(70)])
+
+
+@given(
+    pieces=st.lists(
+        st.tuples(
+            st.sampled_from([0, 1, 30, 128, 200]),
+            st.sampled_from([0, 1, 30, 128, 200]),
+            st.sampled_from(list(NORMS)),
+            st.sampled_from(list(ROPES)),
+        ),
+        min_size=1,
+        max_size=6,
+    ),
+    key_heads=st.sampled_from([1, 2, 4]),
+    dim=st.sampled_from([64, 96, 128]),
+)
+def test_random_streams(bf16, pieces, key_heads, dim):
+    torch.manual_seed(0)
+    assert_joins(
+        [
+            make_stream(bf16, (2, queries, 4, dim), norm, rope, keys=keys, key_heads=key_heads)
+            for queries, keys, norm, rope in pieces
+        ]
+    )
