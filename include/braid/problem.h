@@ -50,8 +50,8 @@ struct QueryPiece {
 };
 
 struct KeyPiece {
-  TensorView k{};  ///< [B,S,Hkv,D], where Hkv divides H.
-  TensorView v{};  ///< [B,S,Hkv,D]
+  TensorView k{};         ///< [B,S,Hkv,D], where Hkv divides H.
+  TensorView v{};         ///< [B,S,Hkv,D]
   Transform transform{};  ///< Applies to k.
 };
 

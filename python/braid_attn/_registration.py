@@ -60,7 +60,9 @@ def define_op(schema: str, run: Callable[..., Any], allocate: Callable[..., Any]
         # One tensor on the meta device sends a whole call here, and its outputs would never be written.
         devices = {str(tensor.device) for tensor in _tensors_in(arguments)}
         if len(devices) > 1:
-            raise ValueError(f"braid.{name}: got tensors on {' and '.join(sorted(devices))}; expected one device")
+            raise ValueError(
+                f"braid.{name}: got tensors on {' and '.join(sorted(devices))}; expected one device"
+            )
         return allocate(*arguments)
 
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))

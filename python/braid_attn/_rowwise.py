@@ -11,7 +11,7 @@ from ._transforms import Norm, Rope, require_norm, require_rope
 
 
 def norm_rope(x: Tensor, norm: Norm | None = None, rope: Rope | None = None) -> Tensor:
-    """Normalises and then rotates ``x`` ``[B, S, H, D]`` in fp32, and rounds once to a new, contiguous tensor."""
+    """Normalises, then rotates ``x`` ``[B, S, H, D]`` in fp32, and rounds once to a contiguous tensor."""
     require_activations("x", x)
     require_norm("norm", norm)
     require_rope("rope", rope)

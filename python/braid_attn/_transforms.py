@@ -49,9 +49,10 @@ class LayerNorm:
 class Rope:
     """Turns pairs of channels: ``(x, y) -> (x * cos - y * sin, x * sin + y * cos)``.
 
-    The tables are ``[S, P]``, ``[B, S, P]`` or ``[B, S, H, P]``, with one entry for each of ``P`` pairs, in any
-    floating dtype and with any strides. ``B`` and ``H`` may be 1. Pair ``p`` is channels ``2p, 2p + 1`` in the
-    ``"interleaved"`` layout and ``p, p + P`` in the ``"half"`` layout. Channels from ``2P`` on pass through.
+    The tables are ``[S, P]``, ``[B, S, P]`` or ``[B, S, H, P]``, with one entry for each of ``P`` pairs, in
+    any floating dtype and with any strides. ``B`` and ``H`` may be 1. Pair ``p`` is channels ``2p, 2p + 1``
+    in the ``"interleaved"`` layout and ``p, p + P`` in the ``"half"`` layout. Channels from ``2P`` on pass
+    through.
     """
 
     cos: torch.Tensor

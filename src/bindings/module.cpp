@@ -32,8 +32,9 @@ void* to_pointer(std::uintptr_t address) {
 
 MutableView to_view(const PyView& view) {
   const auto& [address, dtype, shape, strides] = view;
-  MutableView result{
-      .data = to_pointer(address), .dtype = static_cast<DType>(dtype), .rank = static_cast<int>(shape.size())};
+  MutableView result{.data = to_pointer(address),
+                     .dtype = static_cast<DType>(dtype),
+                     .rank = static_cast<int>(shape.size())};
   // The core refuses a rank that is too high, and names the argument.
   for (int axis = 0; axis < std::min(result.rank, kMaxRank); ++axis) {
     result.shape[axis] = nb::cast<std::int64_t>(shape[axis]);
@@ -82,7 +83,8 @@ void py_attention(const std::vector<PyQueries>& queries, const std::vector<PyKey
   for (const auto& [q, transform, out, lse] : queries) {
     problem.queries.push_back({to_view(q), to_transform(transform), to_view(out), to_view(lse)});
   }
-  for (const auto& [k, v, transform] : keys) problem.keys.push_back({to_view(k), to_view(v), to_transform(transform)});
+  for (const auto& [k, v, transform] : keys)
+    problem.keys.push_back({to_view(k), to_view(v), to_transform(transform)});
   run(py_context, [&](const Context& context) { attention(problem, context); });
 }
 
@@ -94,8 +96,8 @@ void py_norm_rope(const PyView& py_x, const PyTransform& py_transform, const PyV
   run(py_context, [&](const Context& context) { norm_rope(x, transform, out, context); });
 }
 
-void py_merge(const std::vector<std::tuple<PyView, PyView>>& py_parts, const PyView& py_out, const PyView& py_lse,
-              const PyContext& py_context) {
+void py_merge(const std::vector<std::tuple<PyView, PyView>>& py_parts, const PyView& py_out,
+              const PyView& py_lse, const PyContext& py_context) {
   std::vector<Partial> parts;
   parts.reserve(py_parts.size());
   for (const auto& [out, lse] : py_parts) parts.push_back({to_view(out), to_view(lse)});
@@ -110,7 +112,8 @@ std::string py_describe_kernel(int gpu, int dtype, int head_dim) {
 
 auto py_build_info() {
   const BuildInfo info = build_info();
-  return std::tuple(info.version, info.compiler, info.cuda_version, info.cpu_instruction_sets, info.gpu_architectures);
+  return std::tuple(info.version, info.compiler, info.cuda_version, info.cpu_instruction_sets,
+                    info.gpu_architectures);
 }
 
 /// What is not caught here goes on to nanobind, which makes a RuntimeError of it.

@@ -40,7 +40,9 @@ class Prepass {
   }
 
  private:
-  static std::size_t bytes_of(const Rewrite& job) { return job.extent.elements() * size_of(job.source.dtype); }
+  static std::size_t bytes_of(const Rewrite& job) {
+    return job.extent.elements() * size_of(job.source.dtype);
+  }
 
   Backend& backend_;
   std::vector<Rewrite> jobs_;

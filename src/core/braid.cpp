@@ -13,7 +13,8 @@ namespace braid {
 namespace {
 
 std::unique_ptr<Backend> open_backend(const Context& context) {
-  if (context.device.kind == DeviceKind::kCpu) return cpu::open_backend(context, cpu::usable_kernels().front());
+  if (context.device.kind == DeviceKind::kCpu)
+    return cpu::open_backend(context, cpu::usable_kernels().front());
 #ifdef BRAID_CUDA_VERSION
   return cuda::open_backend(context);
 #else
@@ -23,9 +24,12 @@ std::unique_ptr<Backend> open_backend(const Context& context) {
 
 }  // namespace
 
-void attention(const Problem& problem, const Context& context) { attention_on(*open_backend(context), problem); }
+void attention(const Problem& problem, const Context& context) {
+  attention_on(*open_backend(context), problem);
+}
 
-void norm_rope(const TensorView& x, const Transform& transform, const MutableView& out, const Context& context) {
+void norm_rope(const TensorView& x, const Transform& transform, const MutableView& out,
+               const Context& context) {
   const Extent extent = check_activations(x, {"x"});
   check_like(out, {"out"}, x.dtype, extent);
   const Rewrite job{.extent = extent,
@@ -68,7 +72,8 @@ BuildInfo build_info() {
   BuildInfo info;
   info.version = BRAID_VERSION;
   info.compiler = BRAID_COMPILER;
-  for (const cpu::PanelKernel& kernel : cpu::built_kernels()) info.cpu_instruction_sets.emplace_back(kernel.isa);
+  for (const cpu::PanelKernel& kernel : cpu::built_kernels())
+    info.cpu_instruction_sets.emplace_back(kernel.isa);
 #ifdef BRAID_CUDA_VERSION
   info.cuda_version = BRAID_CUDA_VERSION;
   info.gpu_architectures = {"sm_90a"};

@@ -12,12 +12,14 @@ std::string to_text(const Owner& owner) {
 }
 
 std::string to_text(const Argument& argument) {
-  return argument.owner.noun.empty() ? message(argument.name) : message(argument.name, " of ", argument.owner);
+  return argument.owner.noun.empty() ? message(argument.name)
+                                     : message(argument.name, " of ", argument.owner);
 }
 
 void check_view(const TensorView& view, const Argument& argument) {
   if (view.rank < 0 || view.rank > kMaxRank) {
-    throw InvalidArgument(message(argument, ": has ", view.rank, " axes; at most ", kMaxRank, " are accepted"));
+    throw InvalidArgument(
+        message(argument, ": has ", view.rank, " axes; at most ", kMaxRank, " are accepted"));
   }
   bool empty = false;
   for (int axis = 0; axis < view.rank; ++axis) {

@@ -64,7 +64,8 @@ KeyOperand lower_keys(const KeyPiece& piece, const Signature& signature, const O
   const Extent extent{signature.samples, rows, signature.key_heads, signature.head_dim};
   check_like(piece.k, {"k", owner}, signature.dtype, extent);
   if (const int width = check_activations(piece.v, {"v", owner}).channels; width != extent.channels) {
-    throw Unsupported(message("v of ", owner, ": has head dim ", width, "; it must be that of k, ", extent.channels));
+    throw Unsupported(
+        message("v of ", owner, ": has head dim ", width, "; it must be that of k, ", extent.channels));
   }
   check_like(piece.v, {"v", owner}, signature.dtype, extent);
   return {.extent = extent, .k = strided(piece.k), .v = strided(piece.v)};
@@ -98,7 +99,8 @@ LoweredProblem lower_problem(const Problem& problem) {
     const KeyPiece& piece = problem.keys[index];
     const Owner owner = key_owner(problem, index);
     forward.keys.push_back(lower_keys(piece, signature, owner));
-    lowered.key_transforms.push_back(lower_transform(piece.transform, forward.keys.back().extent, "k_norm", owner));
+    lowered.key_transforms.push_back(
+        lower_transform(piece.transform, forward.keys.back().extent, "k_norm", owner));
   }
   check_total(forward.queries, "q");
   check_total(forward.keys, "k");

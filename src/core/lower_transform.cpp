@@ -77,7 +77,8 @@ void lower_rope(const Rope& rope, const Extent& extent, const Owner& owner, RowT
   const TensorView cos = with_all_axes(rope.cos);
   const auto [samples, rows, heads, pairs] = cos.shape;
   if (rows != extent.rows) {
-    throw InvalidArgument(message("rope: table has ", rows, " positions but ", owner, " has ", extent.rows, " rows"));
+    throw InvalidArgument(
+        message("rope: table has ", rows, " positions but ", owner, " has ", extent.rows, " rows"));
   }
   if (samples != 1 && samples != extent.samples) {
     throw InvalidArgument(message("rope: table has batch ", samples, " but ", owner, " has batch ",

@@ -13,7 +13,9 @@ namespace {
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const Context& context, const PanelKernel& kernel)
-      : context_(context), kernel_(kernel), threads_(context.threads > 0 ? context.threads : omp_get_max_threads()) {}
+      : context_(context),
+        kernel_(kernel),
+        threads_(context.threads > 0 ? context.threads : omp_get_max_threads()) {}
 
   void require_support(const Signature& /*signature*/) const override {}
 

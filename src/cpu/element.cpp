@@ -56,7 +56,9 @@ std::uint16_t round_to_half(float value) {
   return sign | round_off(bits_of(magnitude) - kHalfRebias, kHalfShift);
 }
 
-std::uint16_t round_to_bfloat(float value) { return std::isnan(value) ? 0x7FC0 : round_off(bits_of(value), 16); }
+std::uint16_t round_to_bfloat(float value) {
+  return std::isnan(value) ? 0x7FC0 : round_off(bits_of(value), 16);
+}
 
 void load_row(const Input& tensor, Site site, int channels, float* row) {
   const auto load = [&](const auto* from, auto convert) {

@@ -78,7 +78,8 @@ class Worker {
       const Site site{work.sample, work.rows.begin + row, work.head};
       const int position = site.sample * piece.extent.rows + site.row;
       load_row(piece.q, site, head_dim_, row_.data());
-      transform_row(piece.transform, site, moments.empty() ? Moments{} : moments[position], head_dim_, row_.data());
+      transform_row(piece.transform, site, moments.empty() ? Moments{} : moments[position], head_dim_,
+                    row_.data());
       float* target = queries_.data() + panel_offset(row, head_dim_);
       for (int channel = 0; channel < head_dim_; ++channel, target += kernel_.width) {
         *target = row_[channel] * problem_.scale;

@@ -1,10 +1,12 @@
 // Compiled once per instruction set. The linker keeps a single copy of each inline function that files share,
-// so this one uses nothing but its own anonymous namespace and the simd types, which differ by instruction set.
+// so this one uses nothing but its own anonymous namespace and the simd types, which differ by instruction
+// set.
 #include "cpu/panel.h"
 
 #include <cfloat>
 #include <cstddef>
 #include <experimental/simd>
+#include <numbers>
 
 namespace braid::cpu {
 namespace {
@@ -29,7 +31,7 @@ void store(float* to, Vector value) { value.copy_to(to, stdx::vector_aligned); }
 
 /// exp(x) * 2^exponent for x <= 0, to within a few ulp. Results that would be subnormal are 0.
 Vector scaled_exp(Vector x, int exponent) {
-  constexpr float kLog2E = 1.44269504F;
+  constexpr float kLog2E = std::numbers::log2e_v<float>;
   constexpr float kLn2High = 0.693359375F;  // Short, so that its product with an integer is exact.
   constexpr float kLn2Low = -2.12194440e-4F;
   constexpr float kRounder = 0x1.8p23F;  // Adding this leaves the nearest integer in the low bits.
@@ -68,7 +70,8 @@ void multiply_block(Scalars left, int first_row, const float* panel, int depth, 
     for (int row = 0; row < kRows; ++row) {
       const Vector scalar = column[row * left.row_stride];
 #pragma GCC unroll 4
-      for (int vector = 0; vector < kVectors; ++vector) sums[row][vector] += scalar * load(panel + vector * kLanes);
+      for (int vector = 0; vector < kVectors; ++vector)
+        sums[row][vector] += scalar * load(panel + vector * kLanes);
     }
   }
 #pragma GCC unroll 8
@@ -81,7 +84,8 @@ void multiply_block(Scalars left, int first_row, const float* panel, int depth, 
 template <typename Finish>
 void multiply(Scalars left, int rows, const float* panel, int depth, Finish finish) {
   int row = 0;
-  for (; row + kBlockRows <= rows; row += kBlockRows) multiply_block<kBlockRows>(left, row, panel, depth, finish);
+  for (; row + kBlockRows <= rows; row += kBlockRows)
+    multiply_block<kBlockRows>(left, row, panel, depth, finish);
   for (; row + 2 <= rows; row += 2) multiply_block<2>(left, row, panel, depth, finish);
   if (row < rows) multiply_block<1>(left, row, panel, depth, finish);
 }
@@ -112,8 +116,9 @@ Vector update_softmax(const PanelStep& step, int vector) {
 }
 
 [[gnu::flatten]] void run_step(const PanelStep& step) {
-  multiply({step.keys, step.head_dim, 1}, step.key_count, step.queries, step.head_dim,
-           [&](int key, int vector, Vector score) { store(step.scores + key * kWidth + vector * kLanes, score); });
+  multiply(
+      {step.keys, step.head_dim, 1}, step.key_count, step.queries, step.head_dim,
+      [&](int key, int vector, Vector score) { store(step.scores + key * kWidth + vector * kLanes, score); });
 
   Vector factors[kVectors];
   for (int vector = 0; vector < kVectors; ++vector) factors[vector] = update_softmax(step, vector);

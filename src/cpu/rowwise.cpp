@@ -110,7 +110,8 @@ void merge_site(const Merge& job, Site site) {
 
 }  // namespace
 
-Moments moments_across_heads(const Input& tensor, const Extent& extent, const RowTransform& transform, Site site) {
+Moments moments_across_heads(const Input& tensor, const Extent& extent, const RowTransform& transform,
+                             Site site) {
   if (transform.scope != NormScope::kAllHeads) return {};
   MomentSums sums;
   Row row;

@@ -6,7 +6,8 @@
 namespace braid::cpu {
 
 /// Of all heads at the site's position, if the norm spans them. Otherwise nothing is read.
-Moments moments_across_heads(const Input& tensor, const Extent& extent, const RowTransform& transform, Site site);
+Moments moments_across_heads(const Input& tensor, const Extent& extent, const RowTransform& transform,
+                             Site site);
 
 /// Applies `transform` to one head of one row. `across_heads` comes from the function above.
 void transform_row(const RowTransform& transform, Site site, Moments across_heads, int channels, float* row);

@@ -55,7 +55,8 @@ struct Accumulator {
   __device__ void round_into(Operand<kColumns>& operand) const {
 #pragma unroll
     for (int index = 0; index < kColumns / 16; ++index) {
-      operand.fragments[index] = fragment(index, [](float low, float high) { return pack<Element>(low, high); });
+      operand.fragments[index] =
+          fragment(index, [](float low, float high) { return pack<Element>(low, high); });
     }
   }
 };

@@ -21,7 +21,9 @@ class CudaBackend final : public Backend {
 
   void require_support(const Signature& signature) const override { sm90::require_support(signature); }
 
-  [[nodiscard]] std::string describe(const Signature& signature) const override { return sm90::describe(signature); }
+  [[nodiscard]] std::string describe(const Signature& signature) const override {
+    return sm90::describe(signature);
+  }
 
   [[nodiscard]] bool addresses_directly(const Input& tensor) const override { return is_aligned(tensor, 16); }
 
@@ -36,6 +38,8 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> open_backend(const Context& context) { return std::make_unique<CudaBackend>(context); }
+std::unique_ptr<Backend> open_backend(const Context& context) {
+  return std::make_unique<CudaBackend>(context);
+}
 
 }  // namespace braid::cuda

@@ -27,7 +27,8 @@ __device__ __forceinline__ int warp_index() {
 template <int kLanes>
 __device__ __forceinline__ float lane_sum(float value) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;
 }
 

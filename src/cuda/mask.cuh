@@ -26,14 +26,15 @@ struct alignas(16) KeyBits {
 
 /// Sets hidden scores to -inf, by selection, so that NaN in them does no harm. `rows` are the warp's.
 __device__ __forceinline__ void hide_scores(Accumulator<128>& scores, const KeyBits* rows) {
+  using Scores = Accumulator<128>;
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
     KeyBits bits = rows[warp_row(row)];
 #pragma unroll
-    for (std::uint32_t& word : bits.words) word >>= scores.first_column();
+    for (std::uint32_t& word : bits.words) word >>= Scores::first_column();
 #pragma unroll
-    for (int index = 0; index < scores.kPerRow; ++index) {
-      const int column = scores.column_offset(index);
+    for (int index = 0; index < Scores::kPerRow; ++index) {
+      const int column = Scores::column_offset(index);
       if ((bits.words[column / 32] & (1U << column % 32)) == 0) scores.at(row, index) = -kInfinity;
     }
   }

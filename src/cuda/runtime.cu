@@ -45,8 +45,10 @@ void* find_driver_function(const char* name) {
 }
 
 DeviceGuard::DeviceGuard(int device) {
-  static const auto kGetCurrent = reinterpret_cast<decltype(&cuCtxGetCurrent)>(find_driver_function("cuCtxGetCurrent"));
-  static const auto kSetCurrent = reinterpret_cast<decltype(&cuCtxSetCurrent)>(find_driver_function("cuCtxSetCurrent"));
+  static const auto kGetCurrent =
+      reinterpret_cast<decltype(&cuCtxGetCurrent)>(find_driver_function("cuCtxGetCurrent"));
+  static const auto kSetCurrent =
+      reinterpret_cast<decltype(&cuCtxSetCurrent)>(find_driver_function("cuCtxSetCurrent"));
   set_current_ = kSetCurrent;
   check(kGetCurrent(&previous_), "find the current context");
   check(cudaSetDevice(device), "select the device");
@@ -74,12 +76,13 @@ void* Queue::allocate(std::size_t bytes) {
 }
 
 const void* Queue::upload(const void* source, std::size_t bytes) {
-  auto* const target = static_cast<uint4*>(allocate(round_up(bytes, sizeof(uint4))));
+  auto* const target = static_cast<std::byte*>(allocate(round_up(bytes, sizeof(uint4))));
   for (std::size_t sent = 0; sent < bytes; sent += sizeof(Parcel)) {
     const std::size_t size = std::min(bytes - sent, sizeof(Parcel));
     Parcel parcel{};
     std::memcpy(&parcel, static_cast<const std::byte*>(source) + sent, size);
-    deliver<<<1, ceil_div(size, sizeof(uint4)), 0, stream()>>>(parcel, target + sent / sizeof(uint4));
+    deliver<<<1, ceil_div(size, sizeof(uint4)), 0, stream()>>>(parcel,
+                                                               reinterpret_cast<uint4*>(target + sent));
     check(cudaGetLastError(), "upload a table");
   }
   return target;

@@ -1,12 +1,13 @@
 // Softmax over a stream of score tiles, with a reference that moves only when it has to.
 //
-// A weight is 2^((score - reference) * scale + constant). Any reference gives the same result, so it need not be
-// the running maximum, only near enough that nothing overflows. Most steps therefore just check that no score
-// has passed a limit, which takes half an instruction a score and no shuffle, and leave the output unscaled.
-// A step that fails the check does what online softmax does on every step.
+// A weight is 2^((score - reference) * scale + constant). Any reference gives the same result, so it need not
+// be the running maximum, only near enough that nothing overflows. Most steps therefore just check that no
+// score has passed a limit, which takes half an instruction a score and no shuffle, and leave the output
+// unscaled. A step that fails the check does what online softmax does on every step.
 #pragma once
 
 #include <climits>
+#include <numbers>
 
 #include "common/weights.h"
 #include "cuda/accumulator.cuh"
@@ -41,7 +42,7 @@ class Softmax {
 #else
     const bool moved = __any_sync(kAllLanes, reaches_limit(scores));
 #endif
-    if (__builtin_expect(moved, false)) {
+    if (moved) [[unlikely]] {
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
         factors.values[row] = move_reference(scores, row, scale);
@@ -49,7 +50,7 @@ class Softmax {
       }
     }
 #pragma unroll
-    for (int index = 0; index < scores.kPerRow; ++index) {
+    for (int index = 0; index < Accumulator<kColumns>::kPerRow; ++index) {
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
         float& score = scores.at(row, index);
@@ -61,7 +62,9 @@ class Softmax {
   }
 
   /// 0, but the compiler cannot know that before every weight has been computed.
-  [[nodiscard]] __device__ std::uint32_t zero_when_done() const { return rows_[0].sum + rows_[1].sum < 0 ? 1 : 0; }
+  [[nodiscard]] __device__ std::uint32_t zero_when_done() const {
+    return rows_[0].sum + rows_[1].sum < 0 ? 1 : 0;
+  }
 
   struct Totals {
     RowFactors normalizers;  ///< 0 for a row that saw no key.
@@ -70,7 +73,7 @@ class Softmax {
 
   /// Ends the rows. `natural_scale` is the scale without log2(e).
   [[nodiscard]] __device__ Totals finish(SoftmaxScale scale, float natural_scale) const {
-    constexpr float kLn2 = 0.693147181F;
+    constexpr float kLn2 = std::numbers::ln2_v<float>;
     Totals totals;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
@@ -105,7 +108,7 @@ class Softmax {
       const auto bits = [&](int index) { return __float_as_int(scores.at(row, index)); };
       int highest = max(bits(0), bits(1));
 #pragma unroll
-      for (int index = 2; index < scores.kPerRow; index += 2) {
+      for (int index = 2; index < Accumulator<kColumns>::kPerRow; index += 2) {
         highest = __vimax3_s32(highest, bits(index), bits(index + 1));
       }
       reached |= highest >= rows_[row].limit;
@@ -120,12 +123,13 @@ class Softmax {
     Row& state = rows_[row];
     float highest = state.reference;
 #pragma unroll
-    for (int index = 0; index < scores.kPerRow; ++index) highest = fmaxf(highest, scores.at(row, index));
+    for (int index = 0; index < Accumulator<kColumns>::kPerRow; ++index)
+      highest = fmaxf(highest, scores.at(row, index));
     highest = lane_max<kQuadLanes>(highest);
 
     const float origin = highest == -kInfinity ? 0 : highest;
 #pragma unroll
-    for (int index = 0; index < scores.kPerRow; ++index) scores.at(row, index) -= origin;
+    for (int index = 0; index < Accumulator<kColumns>::kPerRow; ++index) scores.at(row, index) -= origin;
     const float factor = ptx::exp2((state.reference - origin) * scale.log2);
 
     const float offset = fmaf(-origin, scale.log2, scale.reference_exponent);

@@ -2,10 +2,11 @@
 
 import dataclasses
 
-import braid_attn as braid
 import hypothesis
 import pytest
 import torch
+
+import braid_attn as braid
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -1,7 +1,8 @@
 """The plain definition of everything Braid computes, and the accuracy that it promises."""
 
-import braid_attn as braid
 import torch
+
+import braid_attn as braid
 
 BOUND = {torch.bfloat16: 4e-3, torch.float16: 6e-4, torch.float32: 1e-5}
 
@@ -48,7 +49,9 @@ def attention(q, k, v, *, scale=None):
     """The float64 output and LSE."""
     group = q.shape[2] // k.shape[2]
     k, v = (t.double().repeat_interleave(group, 2) for t in (k, v))
-    logits = torch.einsum("bqhd,bkhd->bhqk", q.double(), k) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    logits = torch.einsum("bqhd,bkhd->bhqk", q.double(), k) * (
+        q.shape[-1] ** -0.5 if scale is None else scale
+    )
     return torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1), v), logits.logsumexp(-1)
 
 

@@ -1,11 +1,12 @@
 """Plain attention over shapes and layouts."""
 
-import braid_attn as braid
 import pytest
-import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
+import braid_attn as braid
+import reference
 from reference import assert_attends
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -109,7 +110,9 @@ def test_offsets_beyond_32_bits(bf16):
 
 def test_ten_million_rows(gpu):
     many, few = gpu.randn(1, 10_000_000, 1, 64), gpu.randn(1, 2, 1, 64)
-    reference.assert_close(braid.attention(many, few, few)[:, -999:], reference.attention(many[:, -999:], few, few)[0])
+    reference.assert_close(
+        braid.attention(many, few, few)[:, -999:], reference.attention(many[:, -999:], few, few)[0]
+    )
     assert_attends(few, many, many)
 
 

@@ -4,9 +4,10 @@ import json
 import subprocess
 import sys
 
-import braid_attn as braid
 import pytest
 import torch
+
+import braid_attn as braid
 from braid_attn._cli import models, workloads
 from braid_attn._cli.main import main
 from braid_attn._cli.peers import Peer
@@ -27,8 +28,11 @@ def tiny(monkeypatch):
 
 
 def test_info_needs_no_diffusers():
-    script = "import runpy, sys; sys.modules['diffusers'] = None; runpy.run_module('braid_attn', run_name='__main__')"
-    output = subprocess.run([sys.executable, "-c", script, "info"], capture_output=True, text=True, check=True).stdout
+    script = "import runpy, sys; sys.modules['diffusers'] = None\n"
+    script += "runpy.run_module('braid_attn', run_name='__main__')"
+    output = subprocess.run(
+        [sys.executable, "-c", script, "info"], capture_output=True, text=True, check=True
+    ).stdout
     assert f"Braid {braid.__version__}" in output
     assert "float32 x 128: cpu " in output
 

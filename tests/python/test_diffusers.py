@@ -2,10 +2,11 @@
 
 import copy
 
-import braid_attn as braid
 import diffusers
 import pytest
 import torch
+
+import braid_attn as braid
 from braid_attn._cli import models
 from reference import error
 
@@ -38,7 +39,9 @@ def attention_calls(step):
     """How many went through Braid, and how many through torch."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step()
-    events = [event for event in profile.events() if not (event.cpu_parent and event.cpu_parent.name == event.name)]
+    events = [
+        event for event in profile.events() if not (event.cpu_parent and event.cpu_parent.name == event.name)
+    ]
     names = [event.name for event in events]
     return names.count("braid::attention"), names.count("aten::scaled_dot_product_attention")
 

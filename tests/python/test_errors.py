@@ -2,9 +2,10 @@
 
 import re
 
-import braid_attn as braid
 import pytest
 import torch
+
+import braid_attn as braid
 from reference import assert_attends
 
 
@@ -29,7 +30,9 @@ def huge(x, *shape):
 BAD_VALUES = {
     "q: has shape [10, 4, 64]": lambda x: braid.attention(x[0], x, x),
     "v: has shape [1, 2, 10, 4, 64]": lambda x: braid.attention(x, x, x[None]),
-    "k of stream 0: has shape [1, 10, 4, 64]; expected [2, 10, 4, 64]": lambda x: braid.attention(x, x[:1], x),
+    "k of stream 0: has shape [1, 10, 4, 64]; expected [2, 10, 4, 64]": lambda x: braid.attention(
+        x, x[:1], x
+    ),
     "v of stream 0: has shape [2, 9, 4, 64]": lambda x: braid.attention(x, x, x[:, 1:]),
     "k of stream 0: has shape [2, 10, 4, 32]": lambda x: braid.attention(x, x[..., :32], x),
     "has 3 heads, which must divide the 4": lambda x: braid.attention(x, x[:, :, :3], x[:, :, :3]),
@@ -77,7 +80,9 @@ BAD_TYPES = {
     "rope: got Tensor": lambda x: joint(x, rope=(x, x)),
     "eps: got NoneType": lambda x: braid.RMSNorm(None, None),
     "freqs: is torch.bfloat16": lambda x: braid.Rope.from_complex(x),
-    "rope: cos is bfloat16 but sin is float32": lambda x: joint(x, rope=braid.Rope(x[..., :8], x[..., :8].float())),
+    "rope: cos is bfloat16 but sin is float32": lambda x: joint(
+        x, rope=braid.Rope(x[..., :8], x[..., :8].float())
+    ),
     "lse of part 0: is bfloat16": lambda x: braid.merge([x], [lse(x).bfloat16()]),
 }
 
@@ -94,7 +99,11 @@ NOT_IMPLEMENTED = {
 
 REFUSALS = [
     pytest.param(error, text, call, id=text)
-    for error, calls in ((ValueError, BAD_VALUES), (TypeError, BAD_TYPES), (NotImplementedError, NOT_IMPLEMENTED))
+    for error, calls in (
+        (ValueError, BAD_VALUES),
+        (TypeError, BAD_TYPES),
+        (NotImplementedError, NOT_IMPLEMENTED),
+    )
     for text, call in calls.items()
 ]
 
@@ -109,7 +118,11 @@ def test_refusal(bf16, error, text, call):
 
 @pytest.mark.parametrize(
     ("text", "change"),
-    [("float32", lambda x: x.float()), ("head dim 60", lambda x: x[..., :60]), ("head dim 256", lambda x: x.repeat(1, 1, 1, 4))],
+    [
+        ("float32", lambda x: x.float()),
+        ("head dim 60", lambda x: x[..., :60]),
+        ("head dim 256", lambda x: x.repeat(1, 1, 1, 4)),
+    ],
 )
 def test_what_the_gpu_lacks(gpu, text, change):
     x = change(gpu.randn(2, 10, 4, 64))

@@ -2,12 +2,13 @@
 
 import dataclasses
 
-import braid_attn as braid
 import pytest
-import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
+import braid_attn as braid
+import reference
 from reference import assert_joins
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -83,7 +84,9 @@ def test_tiles_after_the_first_of_a_block(bf16, norm, rope):
     assert_joins([make_stream(bf16, (4, rows, 40, 128), norm, rope) for rows in (30, 140)])
 
 
-@pytest.mark.parametrize("shape", [(2, 37, 3, 64), (1, 5, 19, 128), (2, 9, 2, 27), (1, 6, 3, 512), (2, 0, 2, 64)])
+@pytest.mark.parametrize(
+    "shape", [(2, 37, 3, 64), (1, 5, 19, 128), (2, 9, 2, 27), (1, 6, 3, 512), (2, 0, 2, 64)]
+)
 @pytest.mark.parametrize(("norm", "rope"), [*((n, "complex64") for n in NORMS), *(("rms", r) for r in ROPES)])
 def test_norm_rope_rounds_once(backend, shape, norm, rope):
     x = backend.randn(*shape, mean=0.3)
@@ -117,7 +120,10 @@ def test_a_negative_scale_with_a_bias(backend):
 def test_views_of_one_fused_projection(backend):
     streams = [backend.stream(rows) for rows in (20, 140)]
     fused = [torch.stack([s.q, s.k, s.v], 2) for s in streams]
-    views = [dataclasses.replace(s, q=x[:, :, 0], k=x[:, :, 1], v=x[:, :, 2]) for s, x in zip(streams, fused, strict=True)]
+    views = [
+        dataclasses.replace(s, q=x[:, :, 0], k=x[:, :, 1], v=x[:, :, 2])
+        for s, x in zip(streams, fused, strict=True)
+    ]
     before = [x.clone() for x in fused]
     assert all(map(torch.equal, braid.joint_attention(views), braid.joint_attention(streams)))
     assert all(map(torch.equal, fused, before))

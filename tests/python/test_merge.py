@@ -1,9 +1,10 @@
 """Merging attention over parts of the keys."""
 
-import braid_attn as braid
 import pytest
-import reference
 import torch
+
+import braid_attn as braid
+import reference
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -37,7 +38,9 @@ def test_only_empty_parts_give_zeros(backend):
 
 def test_huge_lses_and_strided_parts(backend):
     outs = [backend.randn(2, 64, 3, 5).transpose(1, 3) for _ in range(3)]
-    lses = [torch.full((5, 3, 2), size, device=backend.device).permute(2, 1, 0) for size in (3e38, -3e38, 3e38)]
+    lses = [
+        torch.full((5, 3, 2), size, device=backend.device).permute(2, 1, 0) for size in (3e38, -3e38, 3e38)
+    ]
     out, lse = braid.merge(outs, lses)
     reference.assert_close(out, (outs[0].double() + outs[2].double()) / 2)
     assert torch.equal(lse, lses[0])

@@ -1,9 +1,10 @@
 """Logits and values at the edges of their range."""
 
-import braid_attn as braid
 import pytest
-import reference
 import torch
+
+import braid_attn as braid
+import reference
 from reference import assert_attends, assert_attends_like_flash
 
 
@@ -36,7 +37,7 @@ def test_one_huge_logit(backend, key, height):
 @pytest.mark.parametrize("start", [-3000, -20, 0, 3000])
 @pytest.mark.parametrize("rise", [-1.0, 0.01, 0.078, 0.09, 1.0])
 def test_ramps_of_logits(backend, start, rise):
-    """Steps of 128 keys that rise by a little less and a little more than the kernel's headroom, and by far more."""
+    """Steps of 128 keys that rise by just under the kernel's headroom, just over it, and far more."""
     assert_attends(*with_logits(backend, start + rise * torch.arange(1500.0)), scale=1)
 
 

@@ -3,8 +3,9 @@
 import os
 
 import pytest
-import reference
 import torch
+
+import reference
 
 pytestmark = pytest.mark.slow
 

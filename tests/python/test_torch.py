@@ -5,12 +5,13 @@ import dataclasses
 import subprocess
 import sys
 
-import braid_attn as braid
 import pytest
 import torch
-from braid_attn._encoding import encode
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
+
+import braid_attn as braid
+from braid_attn._encoding import encode
 
 
 class Layer(torch.nn.Module):
@@ -23,7 +24,10 @@ class Layer(torch.nn.Module):
     def forward(self, text, image, cos, sin):
         norm = braid.RMSNorm(self.weight, 1e-6)
         rope = braid.Rope(cos[:, ::2], sin[:, ::2])
-        streams = [braid.Stream(text, text, text), braid.Stream(image, image, image, q_norm=norm, k_norm=norm, rope=rope)]
+        streams = [
+            braid.Stream(text, text, text),
+            braid.Stream(image, image, image, q_norm=norm, k_norm=norm, rope=rope),
+        ]
         outs, lses = braid.joint_attention(streams, return_lse=True)
         out, lse = braid.attention(braid.norm_rope(image, norm, rope), text, text, scale=0.1, return_lse=True)
         return outs[0], braid.merge([outs[1], out], [lses[1], lse])[0]
@@ -47,7 +51,11 @@ def test_schemas_are_those_that_exported_programs_hold():
         "braid::merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)",
     ]
     w, b, cos, sin = (torch.zeros(1) for _ in range(4))
-    transforms = [(braid.RMSNorm(w, 1), braid.Rope(cos, sin)), (braid.LayerNorm(w, b, 2), braid.Rope(cos, sin, "half")), (None, None)]
+    transforms = [
+        (braid.RMSNorm(w, 1), braid.Rope(cos, sin)),
+        (braid.LayerNorm(w, b, 2), braid.Rope(cos, sin, "half")),
+        (None, None),
+    ]
     tables, kinds, eps = encode(transforms)
     assert list(map(id, tables)) == list(map(id, [w, None, cos, sin, w, b, cos, sin, None, None, None, None]))
     assert (kinds, eps) == ([1, 1, 2, 2, 0, 0], [1, 2, 0])
@@ -103,7 +111,9 @@ def test_an_aot_package_runs_in_a_fresh_process(bf16, tmp_path):
     package, data = str(tmp_path / "layer.pt2"), str(tmp_path / "data.pt")
     torch._inductor.aoti_compile_and_package(export(layer, layer_inputs(bf16, 96)), package_path=package)
     torch.save((inputs, layer(*inputs)), data)
-    result = subprocess.run([sys.executable, "-c", RUN_PACKAGE, package, data], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", RUN_PACKAGE, package, data], capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
 
 
@@ -149,7 +159,9 @@ def test_threads(bf16):
     problems = [[bf16.stream(20), bf16.stream(100 + index)] for index in range(8)]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = list(pool.map(braid.joint_attention, problems))
-    assert all(same(got, braid.joint_attention(streams)) for got, streams in zip(results, problems, strict=True))
+    assert all(
+        same(got, braid.joint_attention(streams)) for got, streams in zip(results, problems, strict=True)
+    )
 
 
 def test_the_thread_count_changes_nothing():
@@ -171,7 +183,13 @@ def test_a_cuda_graph_replays_on_new_inputs(gpu, count):
     with torch.cuda.graph(graph):
         outs = braid.joint_attention(streams)
     for old, new in zip(streams, others, strict=True):
-        for read in (lambda s: s.q, lambda s: s.k, lambda s: s.v, lambda s: s.k_norm.weight, lambda s: s.rope.cos):
+        for read in (
+            lambda s: s.q,
+            lambda s: s.k,
+            lambda s: s.v,
+            lambda s: s.k_norm.weight,
+            lambda s: s.rope.cos,
+        ):
             read(old).copy_(read(new))
     graph.replay()
     assert same(outs, braid.joint_attention(streams))

@@ -43,7 +43,9 @@ def _judge(contest: Contest, device: torch.device, rounds: int, block_ms: float)
                 ways[name, index] = call
 
     times = median_ms(ways, device, rounds, block_ms)
-    for way in sorted(times, key=times.__getitem__, reverse=True):  # A contender's fastest way is written last.
+    for way in sorted(
+        times, key=times.__getitem__, reverse=True
+    ):  # A contender's fastest way is written last.
         ms = times[way]
         tflops = contest.flops / ms / 1e9 if contest.flops else None
         results[way[0]] = Result(way[0], ms, tflops, ms / times[BRAID, 0], errors[way])
@@ -56,8 +58,9 @@ def _print_table(title: str, results: list[Result]) -> None:
         if result.skipped:
             print(f"  {result.name:<30}{result.skipped}")
             continue
+        ratio = f"{result.braid_speedup:.3f}x"
         rate = "" if result.tflops is None else f"{result.tflops:.3g}"
-        print(f"  {result.name:<30}{result.ms:>10.3f}{rate:>10}{result.braid_speedup:>9.3f}x{result.error:>10.1e}")
+        print(f"  {result.name:<30}{result.ms:>10.3f}{rate:>10}{ratio:>10}{result.error:>10.1e}")
     sys.stdout.flush()
 
 
@@ -73,13 +76,22 @@ def run(names: list[str], rounds: int, block_ms: float, json_path: Path | None) 
         json_path.open("a").close()  # A bad path should fail now, not after the run.
 
     entries: list[dict[str, object]] = []
-    report = {"braid": _native.build_info()[0], "torch": torch.__version__, "rounds": rounds, "block_ms": block_ms}
+    report = {
+        "braid": _native.build_info()[0],
+        "torch": torch.__version__,
+        "rounds": rounds,
+        "block_ms": block_ms,
+    }
     failed = False
     for number, name in enumerate(names, 1):
         print(f"[{number}/{len(names)}] {name}", file=sys.stderr, flush=True)
         workload = WORKLOADS[name]
         device = devices[workload.device_type]
-        entry: dict[str, object] = {"name": name, "problem": workload.describe(), "device": info.device_name(device)}
+        entry: dict[str, object] = {
+            "name": name,
+            "problem": workload.describe(),
+            "device": info.device_name(device),
+        }
         torch.manual_seed(0)
         try:
             contest = workload.prepare(device)

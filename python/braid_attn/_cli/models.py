@@ -60,7 +60,9 @@ def flux(size: Size, device: torch.device, dtype: torch.dtype) -> Step:
 
 
 def qwen_image(size: Size, device: torch.device, dtype: torch.dtype) -> Step:
-    model = _build("QwenImageTransformer2DModel", device, dtype, num_attention_heads=size.heads, num_layers=size.blocks)
+    model = _build(
+        "QwenImageTransformer2DModel", device, dtype, num_attention_heads=size.heads, num_layers=size.blocks
+    )
     inputs = _inputs(size, model.config.joint_attention_dim, device, dtype)
     return Step(model, {**inputs, "img_shapes": [[(1, size.side, size.side)]]})
 

@@ -1,7 +1,7 @@
 """Times rivals fairly.
 
-A GPU at its power limit runs at a rate that depends on what ran just before. So contenders take turns in short
-blocks, in a new order each round, and only their ratios within one run mean anything.
+A GPU at its power limit runs at a rate that depends on what ran just before. So contenders take turns in
+short blocks, in a new order each round, and only their ratios within one run mean anything.
 """
 
 import random

@@ -22,7 +22,7 @@ _EPS = 1e-6
 class Contest:
     """A workload with its inputs made."""
 
-    # Each contender's ways of doing the work, of which its fastest counts. One that is not installed has none.
+    # Each contender's ways of doing the work, of which its fastest counts. An absent one has none.
     contenders: dict[str, list[Callable[[], Any]]]
     error: Callable[[Any], float]  # Of a contender's result.
     tolerance: float
@@ -84,7 +84,9 @@ class Dense:
         heads_first = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v)]
         for peer in peers(device):
             layouts = [[q, k, v], heads_first] if peer.likes_heads_first else [[q, k, v]]
-            contenders[peer.name] = [partial(peer.attend, *layout) for layout in layouts] if peer.attend else []
+            contenders[peer.name] = (
+                [partial(peer.attend, *layout) for layout in layouts] if peer.attend else []
+            )
         flops = 4.0 * self.queries * self.keys * self.heads * self.head_dim
         tolerance = {torch.bfloat16: 4e-3, torch.float16: 6e-4, torch.float32: 1e-5}[self.dtype]
         return Contest(contenders, _error_against_float64(q, k, v), tolerance, flops, own_errors)
@@ -117,7 +119,9 @@ class Layer:
     device_type: str = "cuda"
 
     def describe(self) -> str:
-        return f"{self.text_rows} + {self.image_rows} rows, {self.heads} x {self.head_dim}, with norm and RoPE"
+        return (
+            f"{self.text_rows} + {self.image_rows} rows, {self.heads} x {self.head_dim}, with norm and RoPE"
+        )
 
     def _stream(self, rows: int, device: torch.device) -> tuple[Tensor, ...]:
         """q, k, v, the two norm weights, and cos and sin with each value twice."""
@@ -131,20 +135,33 @@ class Layer:
 
         def fused() -> tuple[Tensor, ...]:
             return joint_attention(
-                Stream(q, k, v, q_norm=RMSNorm(wq, _EPS), k_norm=RMSNorm(wk, _EPS), rope=Rope(cos[:, ::2], sin[:, ::2]))
+                Stream(
+                    q,
+                    k,
+                    v,
+                    q_norm=RMSNorm(wq, _EPS),
+                    k_norm=RMSNorm(wk, _EPS),
+                    rope=Rope(cos[:, ::2], sin[:, ::2]),
+                )
                 for q, k, v, wq, wk, cos, sin in streams
             )
 
-        def unfused(steps: Callable[..., tuple[Tensor, Tensor, Tensor]], attend: Attend) -> tuple[Tensor, ...]:
+        def unfused(
+            steps: Callable[..., tuple[Tensor, Tensor, Tensor]], attend: Attend
+        ) -> tuple[Tensor, ...]:
             return tuple(attend(*steps(streams)).split([self.text_rows, self.image_rows], 1))
 
         contenders: dict[str, list[Callable[[], Any]]] = {BRAID: [fused]}
         compiled = torch.compile(_unfused_steps, fullgraph=True, dynamic=False)
         for mode, steps in (("eager", _unfused_steps), ("compiled", compiled)):
             for peer in peers(device):
-                contenders[f"{mode} + {peer.name}"] = [partial(unfused, steps, peer.attend)] if peer.attend else []
+                contenders[f"{mode} + {peer.name}"] = (
+                    [partial(unfused, steps, peer.attend)] if peer.attend else []
+                )
 
-        error = _error_against_float64(*_unfused_steps([tuple(x.float() for x in stream) for stream in streams]))
+        error = _error_against_float64(
+            *_unfused_steps([tuple(x.float() for x in stream) for stream in streams])
+        )
         flops = 4.0 * (self.text_rows + self.image_rows) ** 2 * self.heads * self.head_dim
         return Contest(contenders, lambda outs: error(torch.cat(outs, 1)), 8e-3, flops)
 
@@ -160,7 +177,7 @@ class ModelStep:
 
     def describe(self) -> str:
         size, mode = self.size, "compiled" if self.compiled else "eager"
-        return f"{size.text_rows} + {size.side**2} rows, {size.heads} x 128, {size.blocks} blocks of each kind, {mode}"
+        return f"{size.text_rows} + {size.side**2} rows, {size.heads} x 128, depth {size.blocks}, {mode}"
 
     def prepare(self, device: torch.device) -> Contest:
         stock = self.build(self.size, device, torch.bfloat16)
@@ -169,7 +186,9 @@ class ModelStep:
         if self.compiled:
             for step in steps.values():
                 step.model.compile_repeated_blocks(fullgraph=True, dynamic=False)
-        return Contest({name: [step] for name, step in steps.items()}, partial(relative_error, want=want), 3e-2)
+        return Contest(
+            {name: [step] for name, step in steps.items()}, partial(relative_error, want=want), 3e-2
+        )
 
 
 _FLUX = models.Size(heads=24, blocks=2, text_rows=512, side=64)

@@ -28,10 +28,14 @@ class FluxProcessor(FusedProcessor):
             return Rope(cos, sin)
 
         text_rows = 0 if encoder_hidden_states is None else encoder_hidden_states.shape[1]
-        image = self.stream(attn, IMAGE, hidden_states, rope(slice(text_rows, None)), fused=attn.fused_projections)
+        image = self.stream(
+            attn, IMAGE, hidden_states, rope(slice(text_rows, None)), fused=attn.fused_projections
+        )
         if encoder_hidden_states is None:
             return self.attend([image], attention_mask)[0]
-        text = self.stream(attn, TEXT, encoder_hidden_states, rope(slice(text_rows)), fused=attn.fused_projections)
+        text = self.stream(
+            attn, TEXT, encoder_hidden_states, rope(slice(text_rows)), fused=attn.fused_projections
+        )
         return self.attend_and_project(attn, text, image, attention_mask)
 
 

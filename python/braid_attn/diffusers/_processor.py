@@ -26,9 +26,11 @@ TEXT = Branch(("add_q_proj", "add_k_proj", "add_v_proj"), "to_added_qkv", "norm_
 
 
 def require_one_device(processor: Any) -> None:
-    """Under context parallelism each rank holds only some keys, and attending to those alone would be wrong."""
+    """Under context parallelism a rank holds only some keys, and attending to those alone is wrong."""
     if getattr(processor, "_parallel_config", None) is not None:
-        raise NotImplementedError("model: uses context parallelism, which Braid's processors do not implement")
+        raise NotImplementedError(
+            "model: uses context parallelism, which Braid's processors do not implement"
+        )
 
 
 def _is_plain_rms_norm(module: torch.nn.Module) -> bool:
@@ -61,7 +63,13 @@ class FusedProcessor:
 
     @staticmethod
     def stream(
-        attn: Any, branch: Branch, states: Tensor, rope: Rope | None, *, fused: bool = False, key_mask: Tensor | None = None
+        attn: Any,
+        branch: Branch,
+        states: Tensor,
+        rope: Rope | None,
+        *,
+        fused: bool = False,
+        key_mask: Tensor | None = None,
     ) -> Stream:
         if fused:
             projected = getattr(attn, branch.fused_projection)(states).chunk(3, dim=-1)
@@ -78,7 +86,9 @@ class FusedProcessor:
         require_one_device(self)
         return [out.flatten(2) for out in joint_attention(streams, mask=mask)]
 
-    def attend_and_project(self, attn: Any, text: Stream, image: Stream, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def attend_and_project(
+        self, attn: Any, text: Stream, image: Stream, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """A double block's image and text results, in that order."""
         text_out, image_out = self.attend([text, image], mask)
         for module in attn.to_out:

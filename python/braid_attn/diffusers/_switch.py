@@ -53,7 +53,9 @@ def enable(model: Any) -> None:
             "expected FLUX.1 or Qwen-Image with their default processors"
         )
     if foreign:
-        warnings.warn(f"Braid leaves the layers that use {', '.join(sorted(foreign))} as they are", stacklevel=2)
+        warnings.warn(
+            f"Braid leaves the layers that use {', '.join(sorted(foreign))} as they are", stacklevel=2
+        )
     for layer, processor in replacements:
         layer.set_processor(processor)
 

@@ -16,10 +16,13 @@ class Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
 
   __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
   }
 
   /// Waits for the phase of this parity to end. On a new barrier, parity 1 does not wait.
@@ -34,7 +37,7 @@ class Barrier {
         : "memory");
   }
 
-  [[nodiscard]] __device__ std::uint32_t address() const { return shared_address(&state_); }
+  [[nodiscard]] __device__ std::uint32_t address() { return shared_address(&state_); }
 
  private:
   std::uint64_t state_;
@@ -46,10 +49,14 @@ struct NamedBarrier {
   int id;
 
   __device__ void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); }
-  __device__ void arrive_and_wait() const { asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); }
+  __device__ void arrive_and_wait() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+  }
 };
 
 /// Orders this thread's ordinary accesses to shared memory with those of TMA and wgmma.
-__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 }  // namespace braid::ptx

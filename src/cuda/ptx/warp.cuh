@@ -59,7 +59,7 @@ __device__ __forceinline__ float reciprocal(float x) {
 template <typename Element>
 __device__ __forceinline__ std::uint32_t pack_finite(float low, float high) {
   std::uint32_t packed = 0;
-  if constexpr (std::is_same_v<Element, __half>) {
+  if constexpr (std::is_same_v<Element, __half>) {  // NOLINT(bugprone-branch-clone): the instructions differ.
     asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));

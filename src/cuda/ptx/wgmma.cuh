@@ -33,7 +33,9 @@ class MatrixDescriptor {
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 /// Closes a batch.
-__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 /// Waits until only the latest kPending batches are still running.
 template <int kPending>
@@ -50,31 +52,34 @@ __device__ __forceinline__ void pin(float (&registers)[kCount]) {
 }
 
 // An asm statement needs every operand spelled out. The left operand and the options follow the accumulators.
-#define BRAID_SUMS_8(n)                                                                           \
+#define BRAID_SUMS_8(n)                                                                                \
   "+f"(sums[(n)]), "+f"(sums[(n) + 1]), "+f"(sums[(n) + 2]), "+f"(sums[(n) + 3]), "+f"(sums[(n) + 4]), \
       "+f"(sums[(n) + 5]), "+f"(sums[(n) + 6]), "+f"(sums[(n) + 7])
-#define BRAID_SUMS_32(n) BRAID_SUMS_8(n), BRAID_SUMS_8((n) + 8), BRAID_SUMS_8((n) + 16), BRAID_SUMS_8((n) + 24)
+#define BRAID_SUMS_32(n) \
+  BRAID_SUMS_8(n), BRAID_SUMS_8((n) + 8), BRAID_SUMS_8((n) + 16), BRAID_SUMS_8((n) + 24)
 #define BRAID_FIRST_32                                                    \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15," \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define BRAID_SECOND_32                                                             \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47," \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define BRAID_INPUTS                                                                                  \
-  "r"(left.registers[0]), "r"(left.registers[1]), "r"(left.registers[2]), "r"(left.registers[3]), "l"(right), \
-      "r"(static_cast<int>(accumulate)), "n"(static_cast<int>(kMajor))
-#define BRAID_WGMMA_64(type)                                                                  \
-  asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, %37, 0;\n"                             \
-               "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BRAID_FIRST_32 \
-               "}, {%32, %33, %34, %35}, %36, keep, 1, 1, %38;\n}"                            \
-               : BRAID_SUMS_32(0)                                                             \
-               : BRAID_INPUTS)
-#define BRAID_WGMMA_128(type)                                                                  \
-  asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, %69, 0;\n"                              \
-               "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" BRAID_FIRST_32 \
-               "," BRAID_SECOND_32 "}, {%64, %65, %66, %67}, %68, keep, 1, 1, %70;\n}"         \
-               : BRAID_SUMS_32(0), BRAID_SUMS_32(32)                                           \
-               : BRAID_INPUTS)
+#define BRAID_INPUTS                                                                              \
+  "r"(left.registers[0]), "r"(left.registers[1]), "r"(left.registers[2]), "r"(left.registers[3]), \
+      "l"(right), "r"(static_cast<int>(accumulate)), "n"(static_cast<int>(kMajor))
+#define BRAID_WGMMA_64(type)                                                          \
+  asm volatile(                                                                       \
+      "{\n.reg .pred keep;\nsetp.ne.b32 keep, %37, 0;\n"                              \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BRAID_FIRST_32 \
+      "}, {%32, %33, %34, %35}, %36, keep, 1, 1, %38;\n}"                             \
+      : BRAID_SUMS_32(0)                                                              \
+      : BRAID_INPUTS)
+#define BRAID_WGMMA_128(type)                                                                              \
+  asm volatile(                                                                                            \
+      "{\n.reg .pred keep;\nsetp.ne.b32 keep, %69, 0;\n"                                                   \
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" BRAID_FIRST_32 "," BRAID_SECOND_32 \
+      "}, {%64, %65, %66, %67}, %68, keep, 1, 1, %70;\n}"                                                  \
+      : BRAID_SUMS_32(0), BRAID_SUMS_32(32)                                                                \
+      : BRAID_INPUTS)
 
 /// Starts sums = left * right, plus sums if `accumulate`: 64 rows, 2 * kCount columns, depth 16.
 template <typename Element, Major kMajor, int kCount>

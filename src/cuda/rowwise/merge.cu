@@ -37,14 +37,16 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   for (int part = 0; part < params.parts.size(); ++part) sum += expf(lse_of(part) - max);
   if (threadIdx.x == 0) *params.lse.at<float>(site) = max + logf(sum);
 
-  for (unsigned channel = threadIdx.x * kVector; channel < extent.channels; channel += blockDim.x * kVector) {
+  const int stride = static_cast<int>(blockDim.x) * kVector;
+  for (int channel = static_cast<int>(threadIdx.x) * kVector; channel < extent.channels; channel += stride) {
     float totals[kVector] = {};
     for (int part = 0; part < params.parts.size(); ++part) {
       const float lse = lse_of(part);
       if (lse == -kInfinity) continue;
       const float weight = expf(lse - max) / sum;
       const Input& out = params.parts[part].out;
-      const Vector vector = *reinterpret_cast<const Vector*>(out.at<Element>(site) + channel * out.channel_stride);
+      const Vector vector =
+          *reinterpret_cast<const Vector*>(out.at<Element>(site) + channel * out.channel_stride);
 #pragma unroll
       for (int at = 0; at < kVector; ++at) totals[at] += weight * static_cast<float>(vector.elements[at]);
     }
@@ -61,8 +63,9 @@ void merge(const Merge& job, Queue& queue) {
   const MergeParams params{.parts = {job.parts, queue}, .extent = job.extent, .out = job.out, .lse = job.lse};
   visit_activation_type(job.out.dtype, [&]<typename Element>(Element) {
     constexpr int kWide = 16 / sizeof(Element);
-    const bool wide = job.extent.channels % kWide == 0 && is_aligned(job.out, 16) &&
-                      std::ranges::all_of(job.parts, [](const MergePart& part) { return is_aligned(part.out, 16); });
+    const bool wide =
+        job.extent.channels % kWide == 0 && is_aligned(job.out, 16) &&
+        std::ranges::all_of(job.parts, [](const MergePart& part) { return is_aligned(part.out, 16); });
     const int threads_per_site = std::clamp(job.extent.channels / (wide ? kWide : 1), 1, kWarpSize);
     const int sites_per_block = kThreads / threads_per_site;
     const int blocks = ceil_div(static_cast<int>(job.extent.positions()) * job.extent.heads, sites_per_block);

@@ -35,7 +35,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (position >= extent.positions()) return;
   const Site site{position / extent.rows, position % extent.rows, 0};
   const float count = static_cast<float>(extent.heads) * static_cast<float>(extent.channels);
-  const auto average = [&](auto term) { return sum_over_heads<Element, kVector>(tensor, extent, site, term) / count; };
+  const auto average = [&](auto term) {
+    return sum_over_heads<Element, kVector>(tensor, extent, site, term) / count;
+  };
 
   const float mean = kind == NormKind::kLayer ? average([](float x) { return x; }) : 0;
   const float variance = average([&](float x) { return (x - mean) * (x - mean); });
@@ -53,7 +55,8 @@ const Moments* measure_across_heads(const Input& tensor, const Extent& extent, c
     constexpr int kWide = 16 / sizeof(Element);
     const bool wide = is_aligned(tensor, 16) && extent.channels % kWide == 0;
     const auto kernel = wide ? measure_kernel<Element, kWide> : measure_kernel<Element, 1>;
-    kernel<<<blocks, kWarps * kWarpSize, 0, queue.stream()>>>(tensor, extent, transform.kind, transform.eps, moments);
+    kernel<<<blocks, kWarps * kWarpSize, 0, queue.stream()>>>(tensor, extent, transform.kind, transform.eps,
+                                                              moments);
   });
   check(cudaGetLastError(), "launch the norm across heads");
   return moments;

@@ -72,7 +72,8 @@ __device__ void store_head(const LaneTransform<Config::kSlots>& lane, const Rewr
 template <typename Config>
 __global__ void __launch_bounds__(kWarps* kWarpSize) rewrite_kernel(const __grid_constant__ Batch batch) {
   using Element = typename Config::Element;
-  using Row = Pairs<Config::kSlots>;
+  using Lane = LaneTransform<Config::kSlots>;
+  using Row = typename Lane::Row;
   constexpr int kHeads = Config::kHeads;
 
   const int block = static_cast<int>(blockIdx.x);
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) rewrite_kernel(const __grid
   // In a short last group, the spare places repeat the last head and are not stored.
   const Site first{position / job.extent.rows, position % job.extent.rows, task % groups * kHeads};
   const int last = job.extent.heads - 1 - first.head;
-  const LaneTransform<Config::kSlots> lane(transform, job.extent.channels);
+  const Lane lane(transform, job.extent.channels);
   const Element* source = job.source.at<Element>(first);
   Row rows[kHeads];
 #pragma unroll
@@ -104,13 +105,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) rewrite_kernel(const __grid
     Moments moments[kHeads];
     lane.measure(rows, moments);
 #pragma unroll
-    for (int head = 0; head < kHeads; ++head) lane.normalize(rows[head], moments[head], weight, bias);
+    for (int head = 0; head < kHeads; ++head) Lane::normalize(rows[head], moments[head], weight, bias);
   } else if (transform.scope == NormScope::kAllHeads) {
     const Moments moments = batch.moments[index][position];
 #pragma unroll
     for (int head = 0; head < kHeads; ++head) {
       const int at = first.head + min(head, last);
-      lane.normalize(rows[head], moments, lane.load_weight(at), lane.load_bias(at));
+      Lane::normalize(rows[head], moments, lane.load_weight(at), lane.load_bias(at));
     }
   }
 
@@ -118,8 +119,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) rewrite_kernel(const __grid
     const bool per_head = transform.cos.head_stride != 0;
 #pragma unroll
     for (int head = 0; head < kHeads; ++head) {
-      if (per_head && head > 0 && head <= last) angles = lane.load_angles({first.sample, first.row, first.head + head});
-      lane.rotate(rows[head], angles);
+      if (per_head && head > 0 && head <= last)
+        angles = lane.load_angles({first.sample, first.row, first.head + head});
+      Lane::rotate(rows[head], angles);
     }
   }
 

@@ -1,8 +1,8 @@
 // Norm and RoPE, for a warp that holds one head of one row.
 //
-// Each lane holds whole pairs of channels, so a rotation needs no shuffle, whatever the layout and however many
-// pairs turn, and neighbouring lanes read neighbouring table entries. The key pre-pass uses this on global
-// memory and the attention kernel on its queries in shared memory.
+// Each lane holds whole pairs of channels, so a rotation needs no shuffle, whatever the layout and however
+// many pairs turn, and neighbouring lanes read neighbouring table entries. The key pre-pass uses this on
+// global memory and the attention kernel on its queries in shared memory.
 #pragma once
 
 #include "common/backend.h"
@@ -56,7 +56,8 @@ class LaneTransform {
  public:
   using Row = Pairs<kSlots>;
 
-  __device__ LaneTransform(const RowTransform& transform, int head_dim) : transform_(transform), head_dim_(head_dim) {}
+  __device__ LaneTransform(const RowTransform& transform, int head_dim)
+      : transform_(transform), head_dim_(head_dim) {}
 
   /// The two channels in a slot. Past the rotated pairs, they are neighbours in either layout.
   [[nodiscard]] __device__ int2 channels(int slot) const {
@@ -95,7 +96,8 @@ class LaneTransform {
     const float share = __fdividef(1.0F, static_cast<float>(head_dim_));
     if (transform_.kind == NormKind::kLayer) {
 #pragma unroll
-      for (int index = 0; index < kRows; ++index) moments[index].mean = lane_sum<kWarpSize>(sum(rows[index])) * share;
+      for (int index = 0; index < kRows; ++index)
+        moments[index].mean = lane_sum<kWarpSize>(sum(rows[index])) * share;
     }
 #pragma unroll
     for (int index = 0; index < kRows; ++index) {

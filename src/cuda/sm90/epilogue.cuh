@@ -15,8 +15,8 @@ __device__ __forceinline__ void store_lse(const Assignment& assignment, int firs
   }
 }
 
-/// The rows pass through the warp's outbox, 64 channels at a time, to leave as whole cache lines. Unlike a TMA
-/// store, this can stop at any row, so a tile may end anywhere in its piece.
+/// The rows pass through the warp's outbox, 64 channels at a time, to leave as whole cache lines. Unlike a
+/// TMA store, this can stop at any row, so a tile may end anywhere in its piece.
 template <typename Element, int kChannels>
 __device__ __forceinline__ void store_output(const Assignment& assignment, int first_row, int head_dim,
                                              const cuda::Accumulator<kChannels>& output,
@@ -36,19 +36,22 @@ __device__ __forceinline__ void store_output(const Assignment& assignment, int f
   const int lane_channel = lane % kRowLanes * kChunk;
   const int rows_left = assignment.work.rows.size() - first_row - lane_row;
   const std::int64_t row_bytes = assignment.out_row_bytes;
-  std::byte* const target = assignment.out + (first_row + lane_row) * row_bytes + lane_channel * sizeof(Element);
+  std::byte* const target =
+      assignment.out + (first_row + lane_row) * row_bytes + lane_channel * sizeof(Element);
 
 #pragma unroll
   for (int box = 0; box < kChannels; box += kBoxChannels) {
 #pragma unroll
     for (int channel = 0; channel < kBoxChannels; channel += 16) {
-      ptx::store_fragment(&outbox.at(lane % 16, channel + lane / 16 * 8), output.fragment((box + channel) / 16, pack));
+      ptx::store_fragment(&outbox.at(lane % 16, channel + lane / 16 * 8),
+                          output.fragment((box + channel) / 16, pack));
     }
     __syncwarp();
 #pragma unroll
     for (int row = 0; row < kWarpRows; row += kRowsAtOnce) {
       const uint4 chunk = reinterpret_cast<const uint4&>(outbox.at(row + lane_row, lane_channel));
-      ptx::store_if(row < rows_left && box + lane_channel < head_dim, target + row * row_bytes + box * sizeof(Element), chunk);
+      ptx::store_if(row < rows_left && box + lane_channel < head_dim,
+                    target + row * row_bytes + box * sizeof(Element), chunk);
     }
     __syncwarp();
   }

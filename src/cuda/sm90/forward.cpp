@@ -19,8 +19,8 @@ int tile_channels(const Signature& signature) { return round_up(signature.head_d
 
 /// Describes a tensor to TMA. A tensor with no rows is never fetched, and gets a blank map.
 CUtensorMap make_map(const Input& tensor, const Extent& extent, int box_rows) {
-  static const auto kEncode =
-      reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(cuda::find_driver_function("cuTensorMapEncodeTiled"));
+  static const auto kEncode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      cuda::find_driver_function("cuTensorMapEncodeTiled"));
   CUtensorMap map{};
   if (extent.rows == 0) return map;
   const auto size = [](std::int64_t count) { return static_cast<cuuint64_t>(count); };
@@ -29,9 +29,10 @@ CUtensorMap make_map(const Input& tensor, const Extent& extent, int box_rows) {
   const std::array strides{bytes(tensor.row_stride), bytes(tensor.head_stride), bytes(tensor.sample_stride)};
   const std::array<cuuint32_t, 4> box{kBoxChannels, static_cast<cuuint32_t>(box_rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
-  cuda::check(kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), const_cast<void*>(tensor.data), sizes.data(),
-                      strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  cuda::check(kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), const_cast<void*>(tensor.data),
+                      sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
               "describe a tensor");
   return map;
 }
@@ -40,12 +41,13 @@ cuda::Table<QuerySource> query_table(const Forward& problem, cuda::Queue& queue)
   std::vector<QuerySource> sources;
   sources.reserve(problem.queries.size());
   for (const QueryOperand& piece : problem.queries) {
-    sources.push_back({.q = make_map(piece.q, piece.extent, kTileRows),
-                       .facts = {.transform = piece.transform,
-                                 .moments = cuda::measure_across_heads(piece.q, piece.extent, piece.transform, queue),
-                                 .rows = piece.extent.rows,
-                                 .out = piece.out,
-                                 .lse = piece.lse}});
+    sources.push_back(
+        {.q = make_map(piece.q, piece.extent, kTileRows),
+         .facts = {.transform = piece.transform,
+                   .moments = cuda::measure_across_heads(piece.q, piece.extent, piece.transform, queue),
+                   .rows = piece.extent.rows,
+                   .out = piece.out,
+                   .lse = piece.lse}});
   }
   return {sources, queue};
 }
@@ -54,7 +56,8 @@ cuda::Table<KeySource> key_table(const Forward& problem, cuda::Queue& queue) {
   std::vector<KeySource> sources;
   sources.reserve(problem.keys.size());
   for (const KeyOperand& piece : problem.keys) {
-    sources.push_back({make_map(piece.k, piece.extent, kStepKeys), make_map(piece.v, piece.extent, kStepKeys)});
+    sources.push_back(
+        {make_map(piece.k, piece.extent, kStepKeys), make_map(piece.v, piece.extent, kStepKeys)});
   }
   return {sources, queue};
 }
@@ -69,7 +72,8 @@ float reference_exponent(const Forward& problem) {
 
 void require_support(const Signature& signature) {
   if (signature.dtype == DType::kFloat32) {
-    throw Unsupported("q: is float32, but on the GPU Braid takes bfloat16 or float16; cast it or use autocast");
+    throw Unsupported(
+        "q: is float32, but on the GPU Braid takes bfloat16 or float16; cast it or use autocast");
   }
   if (signature.head_dim > 128 || signature.head_dim % 8 != 0) {
     throw Unsupported(message("q: has head dim ", signature.head_dim,
@@ -84,7 +88,8 @@ std::string describe(const Signature& signature) {
 
 void attend(const Forward& problem, cuda::Queue& queue) {
   const Signature& signature = problem.signature;
-  const plan::Plan plan = plan::plan_dense(plan::rows_of(problem.queries), plan::rows_of(problem.keys), kTileRows);
+  const plan::Plan plan =
+      plan::plan_dense(plan::rows_of(problem.queries), plan::rows_of(problem.keys), kTileRows);
   const bool vanishes = std::abs(problem.scale) < FLT_MIN;
   const float scale = vanishes ? 1 : std::abs(problem.scale);
   const Params params{.queries = query_table(problem, queue),

@@ -45,8 +45,9 @@ template <typename Config>
 void launch(const Params& params, const cuda::Queue& queue) {
   constexpr int kSharedBytes = sizeof(Shared<Config>);
   static_assert(kSharedBytes <= 227 * 1024);
-  cuda::check(cudaFuncSetAttribute(forward_kernel<Config>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-              "reserve shared memory");
+  cuda::check(
+      cudaFuncSetAttribute(forward_kernel<Config>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+      "reserve shared memory");
   const int blocks = std::min(params.work_count, queue.attribute(cudaDevAttrMultiProcessorCount));
   forward_kernel<Config><<<blocks, kThreads, kSharedBytes, queue.stream()>>>(params);
   cuda::check(cudaGetLastError(), "launch attention");

@@ -57,7 +57,8 @@ class Mainloop {
   /// Returns the flags of the next step.
   __device__ StepFlags step(StepFlags flags) {
     const bool new_tile = flags.has(StepFlags::kNewTile);
-    if (__builtin_expect(new_tile, false)) take_queries();
+    if (new_tile) [[unlikely]]
+      take_queries();
 
     turn_.wait();
     start_scores();
@@ -66,7 +67,8 @@ class Mainloop {
 
     await_scores<1>(flags);
     cuda::RowFactors normalizers;
-    if (__builtin_expect(new_tile, false)) normalizers = finish_softmax(tiles_begun_ - 2);
+    if (new_tile) [[unlikely]]
+      normalizers = finish_softmax(tiles_begun_ - 2);
     cuda::RowFactors factors;
     const bool moved = softmax_.exponentiate(scores_, scale(), factors);
     if (new_tile) factors = normalizers;
@@ -78,8 +80,10 @@ class Mainloop {
 #endif
 
     await_output();
-    if (__builtin_expect(moved || new_tile, false)) output_.scale_rows(factors.values);
-    if (__builtin_expect(new_tile, false)) finish_output(tiles_begun_ - 2);
+    if (moved || new_tile) [[unlikely]]
+      output_.scale_rows(factors.values);
+    if (new_tile) [[unlikely]]
+      finish_output(tiles_begun_ - 2);
     output_begun_ = !new_tile;
     scores_.template round_into<Element>(weights_);
 #if X_OVERLAP
@@ -96,7 +100,7 @@ class Mainloop {
     shared_.queries_landed.wait(0);
     if (queries_need_transform(params_, shared_)) {
       static_assert(kMathWarps == kSwizzleRows);
-      transform_queries<4>(params_, shared_, shared_.assignment(0).work, warp_);
+      QueryTransform<Config, 4>(params_, shared_, shared_.assignment(0).work, warp_).run();
       MathBarrier{3}.arrive_and_wait();
     }
 #endif
@@ -155,7 +159,7 @@ class Mainloop {
   template <int kPending>
   __device__ void await_scores(StepFlags flags) {
     await<kPending>(scores_);
-    if (__builtin_expect(flags.has(StepFlags::kMasked), false)) {
+    if (flags.has(StepFlags::kMasked)) [[unlikely]] {
       cuda::hide_scores(scores_, &shared_.visible[key_cursor_.stage][first_row()]);
     }
     shared_.key_ring.release(key_cursor_);
@@ -179,7 +183,9 @@ class Mainloop {
   }
 
   [[nodiscard]] __device__ int first_row() const { return warp_ * kWarpRows; }
-  [[nodiscard]] __device__ cuda::SoftmaxScale scale() const { return {params_.scale_log2, params_.reference_exponent}; }
+  [[nodiscard]] __device__ cuda::SoftmaxScale scale() const {
+    return {params_.scale_log2, params_.reference_exponent};
+  }
 
   const Params& params_;
   Shared<Config>& shared_;

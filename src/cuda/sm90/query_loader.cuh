@@ -26,7 +26,7 @@ class QueryLoader {
       if ((tile > 0 || !X_FIRST) && queries_need_transform(params_, shared_)) {
 #pragma unroll 1
         for (int row = warp_; row < kSwizzleRows; row += kQueryWarps) {
-          transform_queries<2>(params_, shared_, shared_.assignment(tile).work, row);
+          QueryTransform<Config, 2>(params_, shared_, shared_.assignment(tile).work, row).run();
         }
       }
       arrive_as_warp(ready);
@@ -59,7 +59,8 @@ class QueryLoader {
     constexpr int kWords = sizeof(QueryFacts) / sizeof(std::uint64_t);
     for (int word = ptx::fresh_lane_index(); word < kWords; word += cuda::kWarpSize) {
       memcpy(reinterpret_cast<std::uint64_t*>(&shared_.query_facts) + word,
-             static_cast<const std::uint64_t*>(__builtin_assume_aligned(&facts, 8)) + word, sizeof(std::uint64_t));
+             static_cast<const std::uint64_t*>(__builtin_assume_aligned(&facts, 8)) + word,
+             sizeof(std::uint64_t));
     }
     __syncwarp();
   }

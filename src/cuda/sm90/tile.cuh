@@ -11,8 +11,8 @@
 
 namespace braid::sm90 {
 
-/// Rows of 16-bit elements, as TMA lays them out: boxes of 64 channels, in which the 16-byte chunks of each row
-/// are permuted by the row's low bits so that a column of them covers all banks.
+/// Rows of 16-bit elements, as TMA lays them out: boxes of 64 channels, in which the 16-byte chunks of each
+/// row are permuted by the row's low bits so that a column of them covers all banks.
 template <typename Element, int kRows, int kChannels>
 class alignas(1024) SharedTile {
  public:
@@ -35,7 +35,8 @@ class alignas(1024) SharedTile {
   __device__ void clear() {
     auto* const chunks = reinterpret_cast<uint4*>(boxes_);
 #pragma unroll 4
-    for (int chunk = cuda::lane_index(); chunk < kBytes / sizeof(uint4); chunk += cuda::kWarpSize) chunks[chunk] = {};
+    for (int chunk = cuda::lane_index(); chunk < kBytes / sizeof(uint4); chunk += cuda::kWarpSize)
+      chunks[chunk] = {};
     ptx::fence_async_proxy();
   }
 
@@ -48,21 +49,22 @@ class alignas(1024) SharedTile {
 #pragma unroll
     for (int channel = 0; channel < kChannels; channel += 16) {
       const int offset = channel / kBoxChannels * kBoxBytes + channel % kBoxChannels * sizeof(Element);
-      ptx::wgmma<Element, ptx::Major::kDepth>(product.values, left.fragments[channel / 16], tile.advanced(offset),
-                                              channel > 0);
+      ptx::wgmma<Element, ptx::Major::kDepth>(product.values, left.fragments[channel / 16],
+                                              tile.advanced(offset), channel > 0);
     }
     ptx::wgmma_commit();
   }
 
   /// Starts sum = left * this, plus sum if `accumulate`, as one batch.
-  __device__ void multiply(cuda::Accumulator<kChannels>& sum, const cuda::Operand<kRows>& left, bool accumulate) const {
+  __device__ void multiply(cuda::Accumulator<kChannels>& sum, const cuda::Operand<kRows>& left,
+                           bool accumulate) const {
     const ptx::MatrixDescriptor tile(boxes_, kBoxBytes);
     ptx::pin(sum.values);
     ptx::wgmma_fence();
 #pragma unroll
     for (int row = 0; row < kRows; row += 16) {
-      ptx::wgmma<Element, ptx::Major::kColumns>(sum.values, left.fragments[row / 16], tile.advanced(row * kRowBytes),
-                                                accumulate || row > 0);
+      ptx::wgmma<Element, ptx::Major::kColumns>(sum.values, left.fragments[row / 16],
+                                                tile.advanced(row * kRowBytes), accumulate || row > 0);
     }
     ptx::wgmma_commit();
   }

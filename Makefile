@@ -1,0 +1,55 @@
+# Each target does its own set-up, in .venv/ and build/. If $(PYTHON) already has torch, the environment
+# borrows its packages, and needs the network only for those that are missing.
+PYTHON ?= python3
+CMAKE_FLAGS ?=
+PYTEST_FLAGS ?=
+
+VENV := $(CURDIR)/.venv
+PY := $(VENV)/bin/python
+export PATH := $(VENV)/bin:$(PATH)
+
+CXX_FILES := $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: demo test bench lint format build clean
+.NOTPARALLEL:
+
+demo: build
+	$(PY) -m braid_attn demo
+
+bench: build
+	$(PY) -m braid_attn bench
+
+test: override CMAKE_FLAGS += -DBRAID_TESTS=ON
+test: $(VENV)/test.stamp build
+	ctest --test-dir build --output-on-failure --no-tests=error
+	$(PY) -m pytest $(PYTEST_FLAGS)
+
+lint: override CMAKE_FLAGS += -DBRAID_TESTS=ON
+lint: $(VENV)/lint.stamp build
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff format --check
+	ruff check
+	mypy
+	$(PY) tools/tidy.py build
+
+format: $(VENV)/lint.stamp
+	clang-format -i $(CXX_FILES)
+	ruff check --select I --fix
+	ruff format
+
+# Puts the native module beside the Python sources, which the environment imports in place.
+build: $(VENV)/demo.stamp
+	cmake -S . -B build -G Ninja -DBRAID_PYTHON=ON -DPython_EXECUTABLE=$(PY) \
+	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $(CMAKE_FLAGS)
+	cmake --build build
+	cmake --install build --prefix python
+
+clean:
+	rm -rf build $(VENV) python/braid_attn/_native*.so
+
+$(PY):
+	$(PYTHON) tools/make_venv.py $(VENV)
+
+$(VENV)/%.stamp: requirements/%.txt | $(PY)
+	$(PY) -m pip install --disable-pip-version-check --progress-bar off -r $<
+	touch $@

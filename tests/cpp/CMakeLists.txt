@@ -1,0 +1,17 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+add_executable(braid_tests attention_test.cpp element_test.cpp plan_test.cpp)
+target_link_libraries(braid_tests PRIVATE braid::braid braid_internal GTest::gtest_main)
+if(TARGET braid_cuda)
+  target_sources(braid_tests PRIVATE gpu_test.cpp)
+  target_link_libraries(braid_tests PRIVATE CUDA::cudart_static)
+endif()
+
+include(GoogleTest)
+gtest_discover_tests(braid_tests DISCOVERY_MODE PRE_TEST)

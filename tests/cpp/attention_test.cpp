@@ -1,0 +1,109 @@
+// The C++ API on the CPU, and each SIMD kernel that this processor can run.
+#include "core/attention.h"
+
+#include <gtest/gtest.h>
+
+#include <limits>
+
+#include "braid/braid.h"
+#include "cpu/backend.h"
+#include "reference.h"
+
+namespace braid {
+namespace {
+
+/// One head in fp32, with its keys in two pieces.
+struct Example {
+  int dim;
+  std::vector<float> q;
+  std::vector<float> k;
+  std::vector<float> v;
+  std::vector<float> out;
+
+  Example(int queries, int keys, int head_dim, float logit_deviation) : dim(head_dim) {
+    std::mt19937 random(0);
+    q = test::normal(queries * dim, logit_deviation, random);
+    k = test::normal(keys * dim, 1, random);
+    v = test::normal(keys * dim, 1, random);
+    out.assign(q.size(), std::numeric_limits<float>::quiet_NaN());
+  }
+
+  [[nodiscard]] MutableView view(std::vector<float>& values, int begin = 0, int end = -1) const {
+    if (end < 0) end = static_cast<int>(values.size()) / dim;
+    return MutableView::contiguous(values.data() + begin * dim, DType::kFloat32, {1, end - begin, 1, dim});
+  }
+
+  Problem problem() {
+    return {.queries = {{.q = view(q), .out = view(out)}},
+            .keys = {{.k = view(k, 0, 7), .v = view(v, 0, 7)}, {.k = view(k, 7), .v = view(v, 7)}}};
+  }
+
+  [[nodiscard]] double error() const { return test::relative_error(out, test::reference(q, k, v, dim)); }
+};
+
+class EachKernel : public testing::TestWithParam<cpu::PanelKernel> {
+ protected:
+  static double error_of(Example example) {
+    const Context context;
+    attention_on(*cpu::open_backend(context, GetParam()), example.problem());
+    return example.error();
+  }
+};
+
+TEST_P(EachKernel, MeetsTheAccuracyContract) {
+  for (const int dim : {1, 5, 64, 128}) {
+    for (const int queries : {9, 200})
+      EXPECT_LT(error_of({queries, 300, dim, 4}), 1e-5) << dim << " " << queries;
+  }
+}
+
+TEST_P(EachKernel, HandlesLogitsThatWouldOverflow) { EXPECT_LT(error_of({50, 2000, 16, 200}), 1e-4); }
+
+INSTANTIATE_TEST_SUITE_P(, EachKernel, testing::ValuesIn(cpu::usable_kernels()),
+                         [](const auto& test) { return test.param.isa; });
+
+TEST(Api, TakesScratchMemoryFromTheCallerOrFindsItsOwn) {
+  Example example(20, 30, 16, 1);
+  Problem problem = example.problem();
+  problem.keys[1].transform.norm = Norm{};
+  attention(problem);
+  const std::vector<float> with_own_memory = example.out;
+
+  std::vector<float> scratch;
+  attention(problem, {.allocate = [&](std::size_t bytes) {
+              scratch.resize(bytes / sizeof(float));
+              return scratch.data();
+            }});
+  EXPECT_EQ(scratch.size(), 23 * 16);
+  EXPECT_EQ(example.out, with_own_memory);
+
+  norm_rope(problem.keys[1].k, problem.keys[1].transform, example.view(scratch));
+  std::ranges::copy(scratch, example.k.end() - std::ssize(scratch));
+  EXPECT_LT(example.error(), 1e-5);
+}
+
+TEST(Api, RefusesBadViewsAndWritesNothing) {
+  Example example(20, 30, 16, 1);
+  const auto attempt = [&](auto spoil) {
+    Problem problem = example.problem();
+    spoil(problem);
+    attention(problem);
+  };
+  EXPECT_THROW(attempt([](Problem& p) { p.keys.clear(); }), InvalidArgument);
+  EXPECT_THROW(attempt([](Problem& p) { p.keys[1].v.data = nullptr; }), InvalidArgument);
+  EXPECT_THROW(attempt([](Problem& p) { p.keys[0].k.strides[1] = -16; }), InvalidArgument);
+  EXPECT_THROW(attempt([](Problem& p) { p.queries[0].out.shape[1] = 19; }), InvalidArgument);
+  EXPECT_THROW(attempt([](Problem& p) { p.queries[0].lse = p.queries[0].out; }), InvalidArgument);
+  EXPECT_THROW(attempt([](Problem& p) { p.queries[0].out.dtype = DType::kFloat16; }), InvalidType);
+  EXPECT_THROW(attempt([&](Problem& p) {
+                 Rope rope{.cos = TensorView::contiguous(example.k.data(), DType::kFloat32, {20, 8})};
+                 rope.sin = rope.cos;
+                 rope.sin.strides[0] = 16;
+                 p.queries[0].transform.rope = rope;
+               }),
+               InvalidArgument);
+  EXPECT_TRUE(std::ranges::all_of(example.out, [](float value) { return std::isnan(value); }));
+}
+
+}  // namespace
+}  // namespace braid
