@@ -115,7 +115,8 @@ Vector update_softmax(const PanelStep& step, int vector) {
   return factor;
 }
 
-[[gnu::flatten]] void run_step(const PanelStep& step) {
+[[gnu::flatten]] void run_step(const PanelStep& given) {
+  const PanelStep step = given;  // No store can alias a local copy, so its fields stay in registers.
   multiply(
       {step.keys, step.head_dim, 1}, step.key_count, step.queries, step.head_dim,
       [&](int key, int vector, Vector score) { store(step.scores + key * kWidth + vector * kLanes, score); });

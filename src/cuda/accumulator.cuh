@@ -17,6 +17,9 @@ __device__ __forceinline__ int warp_row(int row) { return ptx::fresh_lane_index(
 template <int kColumns>
 struct Operand {
   ptx::Fragment fragments[kColumns / 16];
+
+  /// Where an accumulator's `at(row, index)` and its neighbour go. The layouts agree, so no lane is crossed.
+  __device__ std::uint32_t& pair_at(int row, int index) { return fragments[index / 4].registers[index % 4 + row]; }
 };
 
 /// The result of a product. Of every 8 columns, a lane holds two neighbours.
@@ -26,7 +29,8 @@ struct Accumulator {
 
   float values[kLaneRows * kPerRow];
 
-  __device__ float& at(int row, int index) { return values[index / 2 * 4 + row * 2 + index % 2]; }
+  __device__ float& at(int row, int index) { return values[position(row, index)]; }
+  [[nodiscard]] __device__ float at(int row, int index) const { return values[position(row, index)]; }
 
   /// The column of `at(row, index)`, counted from the lane's first.
   __device__ static constexpr int column_offset(int index) { return index / 2 * 8 + index % 2; }
@@ -40,9 +44,25 @@ struct Accumulator {
     }
   }
 
-  /// Sixteen columns, each two rounded by `pack`. The layouts agree, so nothing moves between lanes.
+  __device__ void subtract_from_rows(const float (&amounts)[kLaneRows]) {
+#pragma unroll
+    for (int index = 0; index < kPerRow; ++index) {
+#pragma unroll
+      for (int row = 0; row < kLaneRows; ++row) at(row, index) -= amounts[row];
+    }
+  }
+
+  /// Of this lane's share of the row. Two chains, to halve the latency.
+  [[nodiscard]] __device__ float row_max(int row) const {
+    float highest[2] = {at(row, 0), at(row, 1)};
+#pragma unroll
+    for (int index = 2; index < kPerRow; ++index) highest[index % 2] = fmaxf(highest[index % 2], at(row, index));
+    return fmaxf(highest[0], highest[1]);
+  }
+
+  /// Sixteen columns, each two rounded by `pack`.
   template <typename Pack>
-  __device__ ptx::Fragment fragment(int index, Pack pack) const {
+  [[nodiscard]] __device__ ptx::Fragment fragment(int index, Pack pack) const {
     ptx::Fragment result;
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
@@ -51,14 +71,7 @@ struct Accumulator {
     return result;
   }
 
-  template <typename Element>
-  __device__ void round_into(Operand<kColumns>& operand) const {
-#pragma unroll
-    for (int index = 0; index < kColumns / 16; ++index) {
-      operand.fragments[index] =
-          fragment(index, [](float low, float high) { return pack<Element>(low, high); });
-    }
-  }
+  __device__ static constexpr int position(int row, int index) { return index / 2 * 4 + row * 2 + index % 2; }
 };
 
 }  // namespace braid::cuda

@@ -18,10 +18,13 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
-/// The shuffle tells the compiler that all lanes agree, so what follows from this can use uniform registers.
-__device__ __forceinline__ int warp_index() {
-  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
+/// For a value that all lanes agree on. Telling the compiler so lets it use uniform registers and branches.
+template <typename Int>
+__device__ __forceinline__ Int uniform(Int value) {
+  return __shfl_sync(kAllLanes, value, 0);
 }
+
+__device__ __forceinline__ int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
 /// Over each aligned group of kLanes lanes.
 template <int kLanes>
@@ -52,6 +55,30 @@ __device__ __forceinline__ std::uint32_t pack(float low, float high) {
     return reinterpret_cast<const std::uint32_t&>(pair);
   }
 }
+
+/// Two channels as they lie in memory. 16-bit ones stay in one register: splitting them would wait for their load.
+template <typename Element>
+struct ElementPair {
+  std::uint32_t bits;
+
+  __device__ static ElementPair rounded(float2 pair) { return {pack<Element>(pair.x, pair.y)}; }
+
+  [[nodiscard]] __device__ float2 widened() const {
+    if constexpr (std::is_same_v<Element, __half>) {
+      return __half22float2(__half2_raw{static_cast<std::uint16_t>(bits), static_cast<std::uint16_t>(bits >> 16)});
+    } else {
+      return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000)};
+    }
+  }
+};
+
+template <>
+struct ElementPair<float> {
+  float2 values;
+
+  __device__ static ElementPair rounded(float2 pair) { return {pair}; }
+  [[nodiscard]] __device__ float2 widened() const { return values; }
+};
 
 /// Calls `visit` with a value of the type of activations in `dtype`.
 template <typename Visit>

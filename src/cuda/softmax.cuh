@@ -1,23 +1,18 @@
 // Softmax over a stream of score tiles, with a reference that moves only when it has to.
 //
 // A weight is 2^((score - reference) * scale + constant). Any reference gives the same result, so it need not
-// be the running maximum, only near enough that nothing overflows. Most steps therefore just check that no
-// score has passed a limit, which takes half an instruction a score and no shuffle, and leave the output
-// unscaled. A step that fails the check does what online softmax does on every step.
+// be the running maximum, only near enough that nothing overflows. A step therefore takes no maximum, shuffles
+// nothing and leaves the output unscaled. It exponentiates straight into the next product's operand, and looks
+// at the sums that it needs anyway. If one is too large, the scores are still there: it moves the references,
+// as online softmax does on every step, and exponentiates again.
 #pragma once
 
-#include <climits>
 #include <numbers>
 
 #include "common/weights.h"
 #include "cuda/accumulator.cuh"
 
 namespace braid::cuda {
-
-struct SoftmaxScale {
-  float log2;                ///< The scale times log2(e); positive.
-  float reference_exponent;  ///< The reference weighs 2 to this power.
-};
 
 /// What to multiply a lane's rows of the output by.
 struct RowFactors {
@@ -26,44 +21,66 @@ struct RowFactors {
 
 class Softmax {
  public:
-  /// Begins new rows.
+  /// Begins new rows, whose first step must `rebase`.
   __device__ void reset() {
 #pragma unroll
-    for (Row& row : rows_) row = {.reference = -kInfinity, .limit = kNoLimit, .offset = 0, .sum = 0};
+    for (Row& row : rows_) row = {.reference = -kInfinity, .offset = 0, .sum = 0};
   }
 
-  /// Turns scores into weights. If it returns true, the same in all lanes, the references have moved and the
-  /// output so far must be scaled by `factors`.
-  template <int kColumns>
-  __device__ bool exponentiate(Accumulator<kColumns>& scores, SoftmaxScale scale, RowFactors& factors) {
-    float offsets[kLaneRows] = {rows_[0].offset, rows_[1].offset};
-#if X_CHECK == 0
-    const bool moved = __any_sync(kAllLanes, rows_[0].reference == -kInfinity);
-#else
-    const bool moved = __any_sync(kAllLanes, reaches_limit(scores));
+  /// Whether the next step must `rebase` before it exponentiates. The same in all lanes.
+  [[nodiscard]] __device__ bool is_wary() const { return wary_; }
+
+  /// Turns scores into weights. Returns false, in all lanes, if one is too large; nothing has been counted then.
+  /// After `rebase` it always succeeds.
+  template <typename Element, int kColumns>
+  __device__ bool exponentiate(const Accumulator<kColumns>& scores, const SoftmaxScale& scale,
+                               Operand<kColumns>& weights) {
+    float sums[kLaneRows];
+#pragma unroll
+    for (int index = 0; index < Accumulator<kColumns>::kPerRow; index += 2) {
+#pragma unroll
+      for (int row = 0; row < kLaneRows; ++row) {
+        const float low = ptx::exp2(fmaf(scores.at(row, index), scale.log2, rows_[row].offset));
+        const float high = ptx::exp2(fmaf(scores.at(row, index + 1), scale.log2, rows_[row].offset));
+        sums[row] = (index == 0 ? low : sums[row] + low) + high;
+        weights.pair_at(row, index) = pack<Element>(low, high);
+      }
+    }
+#if X_CHECK
+    if (__any_sync(kAllLanes, fmaxf(sums[0], sums[1]) > scale.sum_limit)) return false;
 #endif
-    if (moved) [[unlikely]] {
 #pragma unroll
-      for (int row = 0; row < kLaneRows; ++row) {
-        factors.values[row] = move_reference(scores, row, scale);
-        offsets[row] = scale.reference_exponent;
-      }
-    }
-#pragma unroll
-    for (int index = 0; index < Accumulator<kColumns>::kPerRow; ++index) {
-#pragma unroll
-      for (int row = 0; row < kLaneRows; ++row) {
-        float& score = scores.at(row, index);
-        score = ptx::exp2(fmaf(score, scale.log2, offsets[row]));
-        rows_[row].sum += score;
-      }
-    }
-    return moved;
+    for (int row = 0; row < kLaneRows; ++row) rows_[row].sum += sums[row];
+    return true;
   }
 
-  /// 0, but the compiler cannot know that before every weight has been computed.
-  [[nodiscard]] __device__ std::uint32_t zero_when_done() const {
-    return rows_[0].sum + rows_[1].sum < 0 ? 1 : 0;
+  /// Makes each row's largest score so far its reference. Returns what its earlier weights shrink by.
+  template <int kColumns>
+  __device__ RowFactors rebase(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
+    RowFactors factors;
+    float shifts[kLaneRows];
+    bool unsettled = false;
+#pragma unroll
+    for (int index = 0; index < kLaneRows; ++index) {
+      Row& row = rows_[index];
+      const float highest = fmaxf(row.reference, lane_max<kQuadLanes>(scores.row_max(index)));
+      const bool seen = highest > -kInfinity;
+      const float factor = seen ? ptx::exp2((row.reference - highest) * scale.log2) : 0;
+
+      // A large reference is subtracted from the scores, which is exact for those that matter, and so has to
+      // be on every step. A row that has just leapt is likely to leap again.
+      const bool large = seen && fabsf(highest * scale.log2) > kLargestOffset;
+      const bool leapt = row.reference > -kInfinity && factor < 1.0F / (1 << kHeadroom);
+      unsettled |= !seen || large || leapt;
+      shifts[index] = large ? highest : 0;
+      factors.values[index] = factor;
+      row = {.reference = highest,
+             .offset = fmaf(seen && !large ? -highest : 0, scale.log2, scale.reference_exponent),
+             .sum = row.sum * factor};
+    }
+    wary_ = __any_sync(kAllLanes, unsettled);
+    if (__any_sync(kAllLanes, shifts[0] != 0 || shifts[1] != 0)) scores.subtract_from_rows(shifts);
+    return factors;
   }
 
   struct Totals {
@@ -71,77 +88,30 @@ class Softmax {
     float lse[kLaneRows];
   };
 
-  /// Ends the rows. `natural_scale` is the scale without log2(e).
-  [[nodiscard]] __device__ Totals finish(SoftmaxScale scale, float natural_scale) const {
-    constexpr float kLn2 = std::numbers::ln2_v<float>;
+  [[nodiscard]] __device__ Totals finish(const SoftmaxScale& scale) const {
     Totals totals;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
       const float sum = lane_sum<kQuadLanes>(rows_[row].sum);
       totals.normalizers.values[row] = sum == 0 ? 0 : ptx::reciprocal(sum);
       const float log2_sum = __log2f(sum * ptx::exp2(-scale.reference_exponent));
-      totals.lse[row] = fmaf(rows_[row].reference, natural_scale, log2_sum * kLn2);
+      totals.lse[row] = fmaf(rows_[row].reference, scale.natural, log2_sum * std::numbers::ln2_v<float>);
     }
     return totals;
   }
 
  private:
-  /// Every score reaches this limit, so the row takes the careful path on every step.
-  static constexpr int kNoLimit = INT_MIN;
-
   /// Beyond this size, the rounding of `offset` would show in the weights.
-  static constexpr float kLargestOffset = 1024;
+  static constexpr float kLargestOffset = 256;
 
   struct Row {
     float reference;  ///< A score that the row has seen, or -inf.
-    int limit;        ///< The bits of a positive score, or kNoLimit.
     float offset;     ///< The exponent of a weight is score * scale + offset.
     float sum;        ///< Of this lane's weights only, until the end.
   };
 
-  /// Against a positive limit, floats compare as their bits do, and integers have a three-way maximum.
-  template <int kColumns>
-  __device__ bool reaches_limit(Accumulator<kColumns>& scores) const {
-    bool reached = false;
-#pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
-      const auto bits = [&](int index) { return __float_as_int(scores.at(row, index)); };
-      int highest = max(bits(0), bits(1));
-#pragma unroll
-      for (int index = 2; index < Accumulator<kColumns>::kPerRow; index += 2) {
-        highest = __vimax3_s32(highest, bits(index), bits(index + 1));
-      }
-      reached |= highest >= rows_[row].limit;
-    }
-    return reached;
-  }
-
-  /// Makes the row's largest score so far its reference, and subtracts that from `scores`, which is exact
-  /// for the scores that matter however large they are. Returns the factor that earlier weights shrink by.
-  template <int kColumns>
-  __device__ float move_reference(Accumulator<kColumns>& scores, int row, SoftmaxScale scale) {
-    Row& state = rows_[row];
-    float highest = state.reference;
-#pragma unroll
-    for (int index = 0; index < Accumulator<kColumns>::kPerRow; ++index)
-      highest = fmaxf(highest, scores.at(row, index));
-    highest = lane_max<kQuadLanes>(highest);
-
-    const float origin = highest == -kInfinity ? 0 : highest;
-#pragma unroll
-    for (int index = 0; index < Accumulator<kColumns>::kPerRow; ++index) scores.at(row, index) -= origin;
-    const float factor = ptx::exp2((state.reference - origin) * scale.log2);
-
-    const float offset = fmaf(-origin, scale.log2, scale.reference_exponent);
-    const float limit = fmaf(kHeadroom, ptx::reciprocal(scale.log2), highest);
-    state = {.reference = highest,
-             .limit = limit > 0 && fabsf(offset) < kLargestOffset ? __float_as_int(limit) : kNoLimit,
-             .offset = offset,
-             .sum = state.sum * factor};
-    return factor;
-  }
-
   Row rows_[kLaneRows];
+  bool wary_ = false;
 };
 
 }  // namespace braid::cuda

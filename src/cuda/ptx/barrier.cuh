@@ -37,6 +37,21 @@ class Barrier {
         : "memory");
   }
 
+  /// Whether `wait` would return at once.
+  [[nodiscard]] __device__ bool test(std::uint32_t parity) {
+    std::uint32_t ended = 0;
+    asm volatile(
+        "{\n"
+        ".reg .pred done;\n"
+        "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "selp.u32 %0, 1, 0, done;\n"
+        "}"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended != 0;
+  }
+
   [[nodiscard]] __device__ std::uint32_t address() { return shared_address(&state_); }
 
  private:
@@ -53,6 +68,12 @@ struct NamedBarrier {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
   }
 };
+
+/// Waits until the kernel before this one in its stream has ended, and its writes can be seen.
+__device__ __forceinline__ void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+/// Lets the next kernel start wherever there is room, if it was launched so as to wait for this one itself.
+__device__ __forceinline__ void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 /// Orders this thread's ordinary accesses to shared memory with those of TMA and wgmma.
 __device__ __forceinline__ void fence_async_proxy() {

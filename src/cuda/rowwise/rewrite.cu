@@ -1,6 +1,7 @@
 // Norm and RoPE from one tensor to another, in one trip through memory.
 #include <algorithm>
 
+#include "cuda/launch.cuh"
 #include "cuda/rowwise/rowwise.h"
 #include "cuda/rowwise/transform.cuh"
 
@@ -8,18 +9,26 @@ namespace braid::cuda {
 namespace {
 
 constexpr int kWarps = 4;
+#ifndef X_HEADS
+#define X_HEADS 12
+#endif
+constexpr int kHeadsPerWarp = X_HEADS;
 constexpr int kJobsPerLaunch = 4;
 
 /// How a lane's two channels move: in one access when they are aligned neighbours, or one by one.
 enum class Access : std::uint8_t { kPaired, kSingle };
 
-/// A warp takes several heads of one position. They share its angles, and their loads are in flight together.
-template <typename ElementType, int kSlotCount, Access kAccessKind>
+/// Whether all heads may share the weights and angles that a warp loads once.
+enum class Tables : std::uint8_t { kShared, kPerHead };
+
+template <typename ElementType, int kSlotCount, Access kAccessKind, Tables kTableKind>
 struct RewriteConfig {
   using Element = ElementType;
   static constexpr int kSlots = kSlotCount;
-  static constexpr int kHeads = 16 / kSlots;
   static constexpr Access kAccess = kAccessKind;
+  static constexpr Tables kTables = kTableKind;
+  static constexpr int kBlocksPerSm = kAccess == Access::kPaired && kTables == Tables::kShared ? 8 : 1;
+  static constexpr int kHeadsAtOnce = (kTables == Tables::kShared ? 4 : 2) / (kSlots > 2 ? 2 : 1);
 };
 
 struct Batch {
@@ -28,108 +37,151 @@ struct Batch {
   int first_block[kJobsPerLaunch + 1];
 };
 
-template <typename Element>
-struct alignas(2 * sizeof(Element)) Neighbours {
-  Element first;
-  Element second;
+/// A warp rewrites a run of heads at one position, a few at a time.
+template <typename Config>
+class HeadRun {
+ public:
+  __device__ HeadRun(const Rewrite& job, Site first, const Moments* across_heads)
+      : job_(job),
+        lane_(job.transform, job.extent.channels),
+        site_(first),
+        end_(min(first.head + kHeadsPerWarp, job.extent.heads)),
+        source_(job.source.at<Element>(first)),
+        target_(job.target.at<Element>(first)),
+        across_heads_(across_heads) {}
+
+  __device__ void run() {
+    // Loads are asked for as early as they can be, and widened as late, since that is what waits for them.
+    fetch(site_.head);
+    angles_ = lane_.load_angles(site_);
+    weight_ = lane_.load_weight(0);
+    bias_ = lane_.load_bias(0);
+#pragma unroll 1
+    for (; site_.head < end_; site_.head += kHeads) {
+      Row rows[kHeads];
+      widen(rows);
+      fetch(site_.head + kHeads);
+      normalize(rows);
+      rotate(rows);
+      store(rows);
+    }
+  }
+
+ private:
+  static constexpr int kSlots = Config::kSlots;
+  static constexpr int kHeads = Config::kHeadsAtOnce;
+  using Element = typename Config::Element;
+  using Lane = LaneTransform<kSlots>;
+  using Row = typename Lane::Row;
+  using Pair = ElementPair<std::conditional_t<Config::kAccess == Access::kPaired, Element, float>>;
+
+  __device__ void fetch(int first_head) {
+#pragma unroll
+    for (int index = 0; index < kHeads; ++index, source_ += job_.source.head_stride) {
+      const int channels = first_head + index < end_ ? job_.extent.channels : 0;
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) fetched_[index][slot] = read(slot, channels);
+    }
+  }
+
+  [[nodiscard]] __device__ Pair read(int slot, int channels) const {
+    if constexpr (Config::kAccess == Access::kPaired) {
+      return 2 * pair_of(slot) < channels ? reinterpret_cast<const Pair*>(source_)[pair_of(slot)] : Pair{};
+    } else {
+      const auto one = [&](int channel) {
+        return channel < channels ? static_cast<float>(source_[channel * job_.source.channel_stride]) : 0.0F;
+      };
+      return Pair::rounded({one(lane_.channels(slot).x), one(lane_.channels(slot).y)});
+    }
+  }
+
+  __device__ void write(int slot, int channels, float2 pair) {
+    if constexpr (Config::kAccess == Access::kPaired) {
+      if (2 * pair_of(slot) < channels) reinterpret_cast<Pair*>(target_)[pair_of(slot)] = Pair::rounded(pair);
+    } else {
+      const auto [first, second] = lane_.channels(slot);
+      if (first < channels) target_[first * job_.target.channel_stride] = Element(pair.x);
+      if (second < channels) target_[second * job_.target.channel_stride] = Element(pair.y);
+    }
+  }
+
+  __device__ void widen(Row (&rows)[kHeads]) const {
+#pragma unroll
+    for (int index = 0; index < kHeads; ++index) {
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) rows[index].slots[slot] = fetched_[index][slot].widened();
+    }
+  }
+
+  __device__ void normalize(Row (&rows)[kHeads]) const {
+    if (job_.transform.scope == NormScope::kHead) {
+      Moments moments[kHeads];
+      lane_.measure(rows, moments);
+#pragma unroll
+      for (int index = 0; index < kHeads; ++index) Lane::normalize(rows[index], moments[index], weight_, bias_);
+    } else if (Config::kTables == Tables::kPerHead && job_.transform.scope == NormScope::kAllHeads) {
+#pragma unroll
+      for (int index = 0; index < kHeads; ++index) {
+        const int head = site_of(index).head;
+        Lane::normalize(rows[index], *across_heads_, lane_.load_weight(head), lane_.load_bias(head));
+      }
+    }
+  }
+
+  __device__ void rotate(Row (&rows)[kHeads]) const {
+    if (job_.transform.pairs == 0) return;
+    if (Config::kTables == Tables::kShared || job_.transform.cos.head_stride == 0) {
+#pragma unroll
+      for (int index = 0; index < kHeads; ++index) Lane::rotate(rows[index], angles_);
+    } else {
+#pragma unroll
+      for (int index = 0; index < kHeads; ++index) Lane::rotate(rows[index], lane_.load_angles(site_of(index)));
+    }
+  }
+
+  __device__ void store(const Row (&rows)[kHeads]) {
+#pragma unroll
+    for (int index = 0; index < kHeads; ++index, target_ += job_.target.head_stride) {
+      const int channels = site_.head + index < end_ ? job_.extent.channels : 0;
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) write(slot, channels, rows[index].slots[slot]);
+    }
+  }
+
+  /// Places past the end of the run borrow the last head's tables.
+  [[nodiscard]] __device__ Site site_of(int index) const {
+    return {site_.sample, site_.row, min(site_.head + index, end_ - 1)};
+  }
+
+  const Rewrite& job_;
+  Lane lane_;
+  Site site_;
+  int end_;
+  const Element* source_;  ///< The next head to fetch.
+  Element* target_;        ///< The next head to store.
+  const Moments* across_heads_;
+  Pair fetched_[kHeads][kSlots];
+  Row angles_;
+  Row weight_;
+  Row bias_;
 };
 
-template <typename Config, typename Element = typename Config::Element>
-__device__ Pairs<Config::kSlots> load_head(const LaneTransform<Config::kSlots>& lane, const Rewrite& job,
-                                           const Element* head) {
-  if constexpr (Config::kAccess == Access::kSingle) {
-    return lane.gather(head, job.source.channel_stride);
-  } else {
-    Pairs<Config::kSlots> row;
-#pragma unroll
-    for (int slot = 0; slot < Config::kSlots; ++slot) {
-      const int pair = pair_of(slot);
-      Neighbours<Element> loaded{};
-      if (2 * pair < job.extent.channels) loaded = reinterpret_cast<const Neighbours<Element>*>(head)[pair];
-      row.slots[slot] = {static_cast<float>(loaded.first), static_cast<float>(loaded.second)};
-    }
-    return row;
-  }
-}
-
-template <typename Config, typename Element = typename Config::Element>
-__device__ void store_head(const LaneTransform<Config::kSlots>& lane, const Rewrite& job, Element* head,
-                           const Pairs<Config::kSlots>& row) {
-#pragma unroll
-  for (int slot = 0; slot < Config::kSlots; ++slot) {
-    const Neighbours<Element> rounded{Element(row.slots[slot].x), Element(row.slots[slot].y)};
-    if constexpr (Config::kAccess == Access::kSingle) {
-      const auto [first, second] = lane.channels(slot);
-      if (first < job.extent.channels) head[first * job.target.channel_stride] = rounded.first;
-      if (second < job.extent.channels) head[second * job.target.channel_stride] = rounded.second;
-    } else {
-      const int pair = pair_of(slot);
-      if (2 * pair < job.extent.channels) reinterpret_cast<Neighbours<Element>*>(head)[pair] = rounded;
-    }
-  }
-}
-
 template <typename Config>
-__global__ void __launch_bounds__(kWarps* kWarpSize) rewrite_kernel(const __grid_constant__ Batch batch) {
-  using Element = typename Config::Element;
-  using Lane = LaneTransform<Config::kSlots>;
-  using Row = typename Lane::Row;
-  constexpr int kHeads = Config::kHeads;
-
+__global__ void __launch_bounds__(kWarps* kWarpSize, Config::kBlocksPerSm) rewrite_kernel(const __grid_constant__ Batch batch) {
+  follow_previous_kernel();
   const int block = static_cast<int>(blockIdx.x);
   int index = 0;
   while (block >= batch.first_block[index + 1]) ++index;
   const Rewrite& job = batch.jobs[index];
-  const RowTransform& transform = job.transform;
-  const int task = (block - batch.first_block[index]) * kWarps + warp_index();
-  const int groups = ceil_div(job.extent.heads, kHeads);
-  const int position = task / groups;
+
+  const unsigned run = (block - batch.first_block[index]) * kWarps + warp_index();
+  const unsigned runs_per_position = ceil_div(job.extent.heads, kHeadsPerWarp);
+  const int position = static_cast<int>(run / runs_per_position);
   if (position >= job.extent.positions()) return;
-
-  // In a short last group, the spare places repeat the last head and are not stored.
-  const Site first{position / job.extent.rows, position % job.extent.rows, task % groups * kHeads};
-  const int last = job.extent.heads - 1 - first.head;
-  const Lane lane(transform, job.extent.channels);
-  const Element* source = job.source.at<Element>(first);
-  Row rows[kHeads];
-#pragma unroll
-  for (int head = 0; head < kHeads; ++head) {
-    rows[head] = load_head<Config>(lane, job, source + min(head, last) * job.source.head_stride);
-  }
-
-  Row angles = lane.load_angles(first);
-
-  if (transform.scope == NormScope::kHead) {
-    const Row weight = lane.load_weight(0);
-    const Row bias = lane.load_bias(0);
-    Moments moments[kHeads];
-    lane.measure(rows, moments);
-#pragma unroll
-    for (int head = 0; head < kHeads; ++head) Lane::normalize(rows[head], moments[head], weight, bias);
-  } else if (transform.scope == NormScope::kAllHeads) {
-    const Moments moments = batch.moments[index][position];
-#pragma unroll
-    for (int head = 0; head < kHeads; ++head) {
-      const int at = first.head + min(head, last);
-      Lane::normalize(rows[head], moments, lane.load_weight(at), lane.load_bias(at));
-    }
-  }
-
-  if (transform.pairs > 0) {
-    const bool per_head = transform.cos.head_stride != 0;
-#pragma unroll
-    for (int head = 0; head < kHeads; ++head) {
-      if (per_head && head > 0 && head <= last)
-        angles = lane.load_angles({first.sample, first.row, first.head + head});
-      Lane::rotate(rows[head], angles);
-    }
-  }
-
-  Element* target = job.target.at<Element>(first);
-#pragma unroll
-  for (int head = 0; head < kHeads; ++head) {
-    if (head <= last) store_head<Config>(lane, job, target + head * job.target.head_stride, rows[head]);
-  }
+  const Site first{position / job.extent.rows, position % job.extent.rows,
+                   static_cast<int>(run % runs_per_position) * kHeadsPerWarp};
+  const Moments* moments = batch.moments[index];
+  HeadRun<Config>(job, first, moments == nullptr ? nullptr : moments + position).run();
 }
 
 template <typename Config>
@@ -137,13 +189,12 @@ void launch(std::span<const Rewrite> jobs, Queue& queue) {
   Batch batch{};
   for (std::size_t index = 0; index < jobs.size(); ++index) {
     const Rewrite& job = jobs[index];
-    const int tasks = static_cast<int>(job.extent.positions()) * ceil_div(job.extent.heads, Config::kHeads);
+    const int runs = static_cast<int>(job.extent.positions()) * ceil_div(job.extent.heads, kHeadsPerWarp);
     batch.jobs[index] = job;
     batch.moments[index] = measure_across_heads(job.source, job.extent, job.transform, queue);
-    batch.first_block[index + 1] = batch.first_block[index] + ceil_div(tasks, kWarps);
+    batch.first_block[index + 1] = batch.first_block[index] + ceil_div(runs, kWarps);
   }
-  rewrite_kernel<Config><<<batch.first_block[jobs.size()], kWarps * kWarpSize, 0, queue.stream()>>>(batch);
-  check(cudaGetLastError(), "launch norm and RoPE");
+  launch_early(rewrite_kernel<Config>, {batch.first_block[jobs.size()], kWarps * kWarpSize}, queue, batch);
 }
 
 bool is_narrow(const Rewrite& job) { return job.extent.channels <= 128; }
@@ -154,6 +205,16 @@ bool is_paired(const Rewrite& job) {
          is_aligned(job.source, bytes) && is_aligned(job.target, bytes);
 }
 
+bool shares_tables(const Rewrite& job) {
+  return job.transform.scope != NormScope::kAllHeads && job.transform.cos.head_stride == 0;
+}
+
+template <typename Element, Access kAccess>
+void launch_narrow(std::span<const Rewrite> jobs, Queue& queue) {
+  if (std::ranges::all_of(jobs, shares_tables)) return launch<RewriteConfig<Element, 2, kAccess, Tables::kShared>>(jobs, queue);
+  return launch<RewriteConfig<Element, 2, kAccess, Tables::kPerHead>>(jobs, queue);
+}
+
 }  // namespace
 
 void rewrite(std::span<const Rewrite> jobs, Queue& queue) {
@@ -162,11 +223,11 @@ void rewrite(std::span<const Rewrite> jobs, Queue& queue) {
     jobs = jobs.subspan(some.size());
     visit_activation_type(some[0].source.dtype, [&]<typename Element>(Element) {
       if (!std::ranges::all_of(some, is_narrow)) {
-        launch<RewriteConfig<Element, kMaxHeadDim / 64, Access::kSingle>>(some, queue);
+        launch<RewriteConfig<Element, kMaxHeadDim / 64, Access::kSingle, Tables::kPerHead>>(some, queue);
       } else if (std::ranges::all_of(some, is_paired)) {
-        launch<RewriteConfig<Element, 2, Access::kPaired>>(some, queue);
+        launch_narrow<Element, Access::kPaired>(some, queue);
       } else {
-        launch<RewriteConfig<Element, 2, Access::kSingle>>(some, queue);
+        launch_narrow<Element, Access::kSingle>(some, queue);
       }
     });
   }

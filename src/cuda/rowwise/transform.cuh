@@ -7,6 +7,7 @@
 
 #include "common/backend.h"
 #include "cuda/element.cuh"
+#include "cuda/ptx/warp.cuh"
 
 namespace braid::cuda {
 
@@ -35,8 +36,8 @@ class AngleReader {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       const bool turns = row_exists && pair_of(slot) < pairs_;
-      angles.slots[slot] = {turns ? static_cast<float>(__ldg(cos_ + slot * slot_stride_)) : 1.0F,
-                            turns ? static_cast<float>(__ldg(sin_ + slot * slot_stride_)) : 0.0F};
+      angles.slots[slot] = {turns ? static_cast<float>(__ldca(cos_ + slot * slot_stride_)) : 1.0F,
+                            turns ? static_cast<float>(__ldca(sin_ + slot * slot_stride_)) : 0.0F};
     }
     cos_ += step_;
     sin_ += step_;
@@ -93,16 +94,19 @@ class LaneTransform {
   /// The moments of kRows rows, each over its own head. Their reductions overlap.
   template <int kRows>
   __device__ void measure(const Row (&rows)[kRows], Moments (&moments)[kRows]) const {
-    const float share = __fdividef(1.0F, static_cast<float>(head_dim_));
-    if (transform_.kind == NormKind::kLayer) {
+    const float share = ptx::reciprocal(static_cast<float>(head_dim_));
+    const auto average = [&](float total) { return lane_sum<kWarpSize>(total) * share; };
+    if (transform_.kind == NormKind::kRms) {
 #pragma unroll
-      for (int index = 0; index < kRows; ++index)
-        moments[index].mean = lane_sum<kWarpSize>(sum(rows[index])) * share;
-    }
+      for (int index = 0; index < kRows; ++index) {
+        moments[index] = {0, rsqrtf(average(sum_of_squares(rows[index])) + transform_.eps)};
+      }
+    } else {
 #pragma unroll
-    for (int index = 0; index < kRows; ++index) {
-      const float variance = lane_sum<kWarpSize>(squared_distance(rows[index], moments[index].mean)) * share;
-      moments[index].inverse_deviation = rsqrtf(variance + transform_.eps);
+      for (int index = 0; index < kRows; ++index) {
+        const float mean = average(sum(rows[index]));
+        moments[index] = {mean, rsqrtf(average(sum_of_squares(centred(rows[index], mean))) + transform_.eps)};
+      }
     }
   }
 
@@ -137,18 +141,21 @@ class LaneTransform {
     return total;
   }
 
-  [[nodiscard]] __device__ float squared_distance(const Row& row, float mean) const {
+  __device__ static float sum_of_squares(const Row& row) {
     float total = 0;
+#pragma unroll
+    for (const float2 pair : row.slots) total = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, total));
+    return total;
+  }
+
+  [[nodiscard]] __device__ Row centred(Row row, float mean) const {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       // Only channels that pass through can lie beyond the head.
-      const int first = 2 * pair_of(slot);
-      const float x = row.slots[slot].x - mean;
-      const float y = row.slots[slot].y - mean;
-      if (first < head_dim_) total += x * x;
-      if (first + 1 < head_dim_) total += y * y;
+      if (2 * pair_of(slot) < head_dim_) row.slots[slot].x -= mean;
+      if (2 * pair_of(slot) + 1 < head_dim_) row.slots[slot].y -= mean;
     }
-    return total;
+    return row;
   }
 
   [[nodiscard]] __device__ Row load_affine(const Input& table, int head, float absent) const {

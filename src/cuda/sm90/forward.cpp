@@ -62,10 +62,16 @@ cuda::Table<KeySource> key_table(const Forward& problem, cuda::Queue& queue) {
   return {sources, queue};
 }
 
-/// fp16 weights need all their range, and fp16 values cannot overflow the fp32 output. bf16 is the reverse.
-float reference_exponent(const Forward& problem) {
-  if (problem.signature.dtype == DType::kFloat16) return 0;
-  return static_cast<float>(safe_weight_exponent(problem) - kHeadroom);
+bool scale_vanishes(const Forward& problem) { return std::abs(problem.scale) < FLT_MIN; }
+
+SoftmaxScale softmax_scale(const Forward& problem) {
+  // fp16 weights need all their range, and fp16 values cannot overflow the fp32 output. bf16 is the reverse.
+  const int exponent = problem.signature.dtype == DType::kFloat16 ? 0 : safe_weight_exponent(problem) - kHeadroom;
+  const float scale = scale_vanishes(problem) ? 1 : std::abs(problem.scale);
+  return {.natural = scale,
+          .log2 = static_cast<float>(scale * std::numbers::log2e),
+          .reference_exponent = static_cast<float>(exponent),
+          .sum_limit = std::ldexp(1.0F, exponent + kHeadroom)};
 }
 
 }  // namespace
@@ -90,8 +96,6 @@ void attend(const Forward& problem, cuda::Queue& queue) {
   const Signature& signature = problem.signature;
   const plan::Plan plan =
       plan::plan_dense(plan::rows_of(problem.queries), plan::rows_of(problem.keys), kTileRows);
-  const bool vanishes = std::abs(problem.scale) < FLT_MIN;
-  const float scale = vanishes ? 1 : std::abs(problem.scale);
   const Params params{.queries = query_table(problem, queue),
                       .keys = key_table(problem, queue),
                       .bands = {plan.bands, queue},
@@ -101,10 +105,8 @@ void attend(const Forward& problem, cuda::Queue& queue) {
                       .heads = signature.heads,
                       .heads_per_key_head = signature.heads / signature.key_heads,
                       .head_dim = signature.head_dim,
-                      .query_sign = vanishes ? 0 : std::copysign(1.0F, problem.scale),
-                      .scale = scale,
-                      .scale_log2 = static_cast<float>(scale * std::numbers::log2e),
-                      .reference_exponent = reference_exponent(problem)};
+                      .query_sign = scale_vanishes(problem) ? 0 : std::copysign(1.0F, problem.scale),
+ .scale = softmax_scale(problem)};
   launch_forward(params, signature.dtype, tile_channels(signature), queue);
 }
 

@@ -5,14 +5,18 @@
 #ifndef X_TURN
 #define X_TURN 1
 #endif
-#ifndef X_FIRST
-#define X_FIRST 1
+#ifndef X_PASS
+#define X_PASS 8
 #endif
-#ifndef X_OVERLAP
-#define X_OVERLAP 1
+#ifndef X_SLEEP
+#define X_SLEEP 256
+#endif
+#ifndef X_FROWS
+#define X_FROWS 4
 #endif
 #include <algorithm>
 
+#include "cuda/launch.cuh"
 #include "cuda/sm90/key_loader.cuh"
 #include "cuda/sm90/mainloop.cuh"
 #include "cuda/sm90/query_loader.cuh"
@@ -26,6 +30,7 @@ __global__ void __launch_bounds__(kThreads, 1) forward_kernel(const __grid_const
   auto& shared = *reinterpret_cast<Shared<Config>*>(memory);
   if (threadIdx.x == 0) shared.init_barriers();
   __syncthreads();
+  cuda::follow_previous_kernel();
 
   const int warp = cuda::warp_index();
   if (warp < kGroupWarps) {
@@ -49,8 +54,7 @@ void launch(const Params& params, const cuda::Queue& queue) {
       cudaFuncSetAttribute(forward_kernel<Config>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
       "reserve shared memory");
   const int blocks = std::min(params.work_count, queue.attribute(cudaDevAttrMultiProcessorCount));
-  forward_kernel<Config><<<blocks, kThreads, kSharedBytes, queue.stream()>>>(params);
-  cuda::check(cudaGetLastError(), "launch attention");
+  cuda::launch_early(forward_kernel<Config>, {blocks, kThreads, kSharedBytes}, queue, params);
 }
 
 template <typename Element>

@@ -15,17 +15,17 @@ class KeyLoader {
     for (std::uint32_t tile = 0;; ++tile) {
       shared_.assignment_posted.wait(tile % 2);
       const plan::Work work = shared_.assignment(tile).work;
-      if (work.rows.size() == 0) break;
+      if (work.rows.size() == 0) return;
 
-      const int head = work.head / params_.heads_per_key_head;
-      StepFlags flags{StepFlags::kNewTile};
+      // Each step is held back until the next is found, to know whether it is the last.
+      const Site slice{.sample = work.sample, .head = work.head / params_.heads_per_key_head};
+      plan::Span held{};
       plan_of(params_).for_each_step(work, kStepKeys, [&](plan::Span keys) {
-        send_step(params_.keys[keys.piece], {work.sample, keys.begin, head}, keys.size(), flags);
-        flags = {};
+        if (held.size() > 0) send_step(slice, held, {});
+        held = keys;
       });
-      if (flags.has(StepFlags::kNewTile)) send_blank_step();
+      send_step(slice, held, {StepFlags::kLast});
     }
-    arrive_as_warp(open_step({StepFlags::kEnd}, kStepKeys));
   }
 
  private:
@@ -36,40 +36,34 @@ class KeyLoader {
     }
   }
 
-  /// Waits for a stage of keys and describes the step there. Returns the barrier that publishes it.
-  __device__ ptx::Barrier& open_step(StepFlags flags, int key_count) {
-    ptx::Barrier& filled = shared_.key_ring.acquire(key_cursor_);
-    if (key_count < kStepKeys) {
+  __device__ void send_step(Site site, plan::Span keys, StepFlags flags) {
+    ptx::Barrier& values_filled = shared_.value_ring.acquire(value_cursor_);
+    if (keys.size() < kStepKeys) {
       flags.bits |= StepFlags::kMasked;
       for (int row = cuda::lane_index(); row < kTileRows; row += cuda::kWarpSize) {
-        shared_.visible[key_cursor_.stage][row] = cuda::KeyBits::first(key_count);
+        shared_.visible[value_cursor_.stage][row] = cuda::KeyBits::first(keys.size());
       }
     }
-    if (cuda::lane_index() == 0) shared_.flags[key_cursor_.stage] = flags;
+
+    // A tile with no keys takes one step with every score hidden, and so gets 0 and -inf like any empty row.
+    // Stale keys do it no harm, but stale values would: 0 * NaN is NaN.
+    if (keys.size() == 0) shared_.values[value_cursor_.stage].clear();
+
+    ptx::Barrier& keys_filled = shared_.key_ring.acquire(key_cursor_);
     __syncwarp();
-    return filled;
-  }
-
-  /// The maps end where the piece does, so a short last step brings zeros and not what lies beyond.
-  __device__ void send_step(const KeySource& source, Site site, int key_count, StepFlags flags) {
-    ptx::Barrier& keys_filled = open_step(flags, key_count);
-    if (ptx::elect_one()) shared_.keys[key_cursor_.stage].load(source.k, site, keys_filled);
-    ptx::Barrier& values_filled = shared_.value_ring.acquire(value_cursor_);
-    if (ptx::elect_one()) shared_.values[value_cursor_.stage].load(source.v, site, values_filled);
-    advance();
-  }
-
-  /// A tile with no keys takes one step with every score hidden, and so gets 0 and -inf like any empty row.
-  /// Stale keys do no harm, but stale values would: 0 * NaN is NaN.
-  __device__ void send_blank_step() {
-    arrive_as_warp(open_step({StepFlags::kNewTile}, 0));
-    ptx::Barrier& values_filled = shared_.value_ring.acquire(value_cursor_);
-    shared_.values[value_cursor_.stage].clear();
-    arrive_as_warp(values_filled);
-    advance();
-  }
-
-  __device__ void advance() {
+    if (ptx::elect_one()) {
+      shared_.flags[key_cursor_.stage] = flags;
+      if (keys.size() == 0) {
+        keys_filled.arrive();
+        values_filled.arrive();
+      } else {
+        // The maps end where the piece does, so a short last step brings zeros and not what lies beyond.
+        const KeySource& source = params_.keys[keys.piece];
+        site.row = keys.begin;
+        shared_.keys[key_cursor_.stage].load(source.k, site, keys_filled);
+        shared_.values[value_cursor_.stage].load(source.v, site, values_filled);
+      }
+    }
     key_cursor_.advance();
     value_cursor_.advance();
   }

@@ -1,8 +1,11 @@
 // The warps that do the math: two warpgroups, each with 64 of a tile's queries.
 //
-// They run one loop over all the steps of all the block's tiles. Each pass starts this step's scores and the
-// previous step's output, then exponentiates while the tensor cores go on. A new tile is just a step with a
-// flag, so the pipeline never drains: the old tile is stored while the other warpgroup multiplies.
+// They run one loop over all the steps of all the block's tiles. Each pass multiplies out this step's scores
+// and the previous step's output, then exponentiates while the other warpgroup has the tensor cores. The end of
+// a tile is just a flag on a step, so the pipeline never drains.
+//
+// A warp cannot run ahead of wgmma whose operand is in its registers, so all it does between two turns must
+// fit in the other warpgroup's turn. Hence the common path is one straight run of code behind one branch.
 #pragma once
 
 #include "cuda/sm90/epilogue.cuh"
@@ -46,100 +49,82 @@ class Mainloop {
       : params_(params), shared_(shared), warp_(warp), turn_(warp / kGroupWarps) {}
 
   __device__ void run() {
+    transform_first_queries();
+    take_queries();  // Every block has at least one tile.
     first_step();
-    for (StepFlags flags = await_keys(); !flags.has(StepFlags::kEnd);) flags = step(flags);
+    while (!flags_.has(StepFlags::kLast) || take_queries()) step();
     drain();
   }
 
  private:
   using Element = typename Config::Element;
 
-  /// Returns the flags of the next step.
-  __device__ StepFlags step(StepFlags flags) {
-    const bool new_tile = flags.has(StepFlags::kNewTile);
-    if (new_tile) [[unlikely]]
-      take_queries();
+  __device__ void step() {
+    const bool new_tile = flags_.has(StepFlags::kLast);
 
+    shared_.key_ring.wait(key_cursor_);
     turn_.wait();
     start_scores();
-    start_output();
-    turn_.pass();
+    start_output([&] { turn_.pass(); });
 
-    await_scores<1>(flags);
-    cuda::RowFactors normalizers;
-    if (new_tile) [[unlikely]]
-      normalizers = finish_softmax(tiles_begun_ - 2);
-    cuda::RowFactors factors;
-    const bool moved = softmax_.exponentiate(scores_, scale(), factors);
-    if (new_tile) factors = normalizers;
-
-#if X_OVERLAP
-    // ptxas hoists a wait for wgmma to the top of its basic block. This wait's loop starts a new one, and so
-    // keeps the exponentials under the product.
-    const StepFlags next = await_keys(softmax_.zero_when_done());
-#endif
-
+    flags_ = read_flags();
+    await<1>(scores_);
+    shared_.key_ring.release(key_cursor_);
     await_output();
-    if (moved || new_tile) [[unlikely]]
-      output_.scale_rows(factors.values);
-    if (new_tile) [[unlikely]]
-      finish_output(tiles_begun_ - 2);
+
+    if (new_tile | flags_.has(StepFlags::kMasked) | softmax_.is_wary()) [[unlikely]] {
+      if (flags_.has(StepFlags::kMasked)) hide_scores();
+      if (new_tile) finish_tile();
+      const cuda::RowFactors factors = softmax_.rebase(scores_, params_.scale);
+      if (!new_tile) output_.scale_rows(factors.values);
+    }
+    if (!exponentiate()) [[unlikely]] {
+      output_.scale_rows(softmax_.rebase(scores_, params_.scale).values);
+      exponentiate();
+    }
     output_begun_ = !new_tile;
-    scores_.template round_into<Element>(weights_);
-#if X_OVERLAP
-    return next;
-#else
-    return await_keys();
-#endif
   }
 
-  /// A step with no step before it. Every block has at least one tile.
+  /// A step with no step before it.
   __device__ void first_step() {
-#if X_FIRST
-    // With nothing else to do yet, these warps transform the first queries far sooner than the query warps.
-    shared_.queries_landed.wait(0);
-    if (queries_need_transform(params_, shared_)) {
-      static_assert(kMathWarps == kSwizzleRows);
-      QueryTransform<Config, 4>(params_, shared_, shared_.assignment(0).work, warp_).run();
-      MathBarrier{3}.arrive_and_wait();
-    }
-#endif
-
-    softmax_.reset();
-    const StepFlags flags = await_keys();
-    take_queries();
-
+    shared_.key_ring.wait(key_cursor_);
     turn_.wait();
     start_scores();
     turn_.pass();
 
-    await_scores<0>(flags);
-    cuda::RowFactors unused;
-    softmax_.exponentiate(scores_, scale(), unused);
-    scores_.template round_into<Element>(weights_);
+    flags_ = read_flags();
+    await<0>(scores_);
+    shared_.key_ring.release(key_cursor_);
+
+    if (flags_.has(StepFlags::kMasked)) hide_scores();
+    softmax_.reset();
+    softmax_.rebase(scores_, params_.scale);
+    exponentiate();
   }
 
   /// What is left of the last step.
   __device__ void drain() {
     turn_.wait();
-    start_output();
-    turn_.pass_last();
-
-    const cuda::RowFactors normalizers = finish_softmax(tiles_begun_ - 1);
+    start_output([&] { turn_.pass_last(); });
     await_output();
-    output_.scale_rows(normalizers.values);
-    finish_output(tiles_begun_ - 1);
+    finish_tile();
   }
 
-  __device__ StepFlags await_keys(std::uint32_t zero = 0) {
-    shared_.key_ring.wait({key_cursor_.stage, key_cursor_.lap + zero});
-    // All lanes read the same flags. Saying so keeps the branches on them, and the cursors, uniform.
-    return {__shfl_sync(cuda::kAllLanes, shared_.flags[key_cursor_.stage].bits, 0)};
+  /// With nothing else to do yet, these warps transform the first queries far sooner than the query warps could.
+  __device__ void transform_first_queries() {
+    shared_.queries_landed.wait(0);
+    if (!queries_need_transform(params_, shared_)) return;
+    static_assert(kMathWarps == kSwizzleRows);
+    QueryTransform<Config, X_FROWS>(params_, shared_, shared_.assignment(0).work, warp_).run();
+    MathBarrier{3}.arrive_and_wait();
   }
 
-  __device__ void take_queries() {
-    Cursor<1> cursor = query_cursor(tiles_begun_++);
+  /// Moves the next tile's queries to registers. Returns false if the block has no more.
+  __device__ bool take_queries() {
+    const std::uint32_t tile = tiles_taken_++;
+    Cursor<1> cursor = query_cursor(tile);
     shared_.query_ring.wait(cursor);
+    if (cuda::uniform(shared_.assignment(tile).work.rows.size()) == 0) return false;
     const int lane = ptx::fresh_lane_index();
 #pragma unroll
     for (int channel = 0; channel < Config::kChannels; channel += 16) {
@@ -147,22 +132,17 @@ class Mainloop {
           ptx::load_fragment(&shared_.queries.at(first_row() + lane % 16, channel + lane / 16 * 8));
     }
     shared_.query_ring.release(cursor);
+    return true;
   }
+
+  [[nodiscard]] __device__ StepFlags read_flags() const { return {cuda::uniform(shared_.flags[key_cursor_.stage].bits)}; }
 
   __device__ void start_scores() { shared_.keys[key_cursor_.stage].multiply_by_transpose(scores_, queries_); }
 
-  __device__ void start_output() {
+  template <typename Pass>
+  __device__ void start_output(Pass pass) {
     shared_.value_ring.wait(value_cursor_);
-    shared_.values[value_cursor_.stage].multiply(output_, weights_, output_begun_);
-  }
-
-  template <int kPending>
-  __device__ void await_scores(StepFlags flags) {
-    await<kPending>(scores_);
-    if (flags.has(StepFlags::kMasked)) [[unlikely]] {
-      cuda::hide_scores(scores_, &shared_.visible[key_cursor_.stage][first_row()]);
-    }
-    shared_.key_ring.release(key_cursor_);
+    shared_.values[value_cursor_.stage].multiply(output_, weights_, output_begun_, pass);
   }
 
   __device__ void await_output() {
@@ -170,22 +150,22 @@ class Mainloop {
     shared_.value_ring.release(value_cursor_);
   }
 
-  /// Stores a tile's LSE, and returns what its output is to be multiplied by.
-  __device__ cuda::RowFactors finish_softmax(std::uint32_t tile) {
-    const cuda::Softmax::Totals totals = softmax_.finish(scale(), params_.scale);
-    softmax_.reset();
-    store_lse(shared_.assignment(tile), first_row(), totals.lse);
-    return totals.normalizers;
-  }
+  /// By now the previous step's values are released, and the cursor is at this step's.
+  __device__ void hide_scores() { cuda::hide_scores(scores_, &shared_.visible[value_cursor_.stage][first_row()]); }
 
-  __device__ void finish_output(std::uint32_t tile) {
-    store_output(shared_.assignment(tile), first_row(), params_.head_dim, output_, shared_.outboxes[warp_]);
+  __device__ bool exponentiate() { return softmax_.exponentiate<Element>(scores_, params_.scale, weights_); }
+
+  /// Stores the tile before the one last taken.
+  __device__ void finish_tile() {
+    const Assignment& assignment = shared_.assignment(tiles_taken_ - 2);
+    const cuda::Softmax::Totals totals = softmax_.finish(params_.scale);
+    softmax_.reset();
+    store_lse(assignment, first_row(), totals.lse);
+    output_.scale_rows(totals.normalizers.values);
+    store_output(assignment, first_row(), params_.head_dim, output_, shared_.outboxes[warp_]);
   }
 
   [[nodiscard]] __device__ int first_row() const { return warp_ * kWarpRows; }
-  [[nodiscard]] __device__ cuda::SoftmaxScale scale() const {
-    return {params_.scale_log2, params_.reference_exponent};
-  }
 
   const Params& params_;
   Shared<Config>& shared_;
@@ -193,7 +173,8 @@ class Mainloop {
   Turn turn_;
   Cursor<kKeyStages> key_cursor_;
   Cursor<kValueStages> value_cursor_;
-  std::uint32_t tiles_begun_ = 0;
+  StepFlags flags_;  ///< Of the latest step.
+  std::uint32_t tiles_taken_ = 0;
   bool output_begun_ = false;  ///< If not, the next product overwrites `output_`.
 
   cuda::Operand<Config::kChannels> queries_;

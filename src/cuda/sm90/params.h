@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "common/backend.h"
+#include "common/weights.h"
 #include "cuda/table.h"
 #include "plan/plan.h"
 
@@ -41,11 +42,7 @@ struct Params {
 
   /// The softmax needs a positive scale, so the sign of the caller's, or its being 0, goes into the queries.
   float query_sign = 1;
-  float scale = 1;
-  float scale_log2 = 1;  ///< scale * log2(e)
-
-  /// A row's reference logit weighs 2 to this power.
-  float reference_exponent = 0;
+  SoftmaxScale scale{};
 };
 
 static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");

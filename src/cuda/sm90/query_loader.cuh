@@ -20,10 +20,10 @@ class QueryLoader {
     std::uint32_t tile = 0;
     for (int index = static_cast<int>(blockIdx.x); index < params_.work_count;
          index += static_cast<int>(gridDim.x), ++tile) {
-      ptx::Barrier& ready = shared_.query_ring.acquire(query_cursor(tile));
+      ptx::Barrier& ready = shared_.query_ring.acquire_at_leisure(query_cursor(tile));
       if (warp_ == 0) post(plan_of(params_).work(index, params_.heads), shared_.assignment(tile));
       shared_.queries_landed.wait(tile % 2);
-      if ((tile > 0 || !X_FIRST) && queries_need_transform(params_, shared_)) {
+      if (tile > 0 && queries_need_transform(params_, shared_)) {
 #pragma unroll 1
         for (int row = warp_; row < kSwizzleRows; row += kQueryWarps) {
           QueryTransform<Config, 2>(params_, shared_, shared_.assignment(tile).work, row).run();
@@ -31,7 +31,7 @@ class QueryLoader {
       }
       arrive_as_warp(ready);
     }
-    if (warp_ == 0) post_end(tile);
+    post_end(tile);
   }
 
  private:
@@ -66,10 +66,12 @@ class QueryLoader {
   }
 
   __device__ void post_end(std::uint32_t tile) {
-    shared_.query_ring.acquire(query_cursor(tile));
-    if (!ptx::elect_one()) return;
-    shared_.assignment(tile).work.rows = {};
-    shared_.assignment_posted.arrive();
+    ptx::Barrier& ready = shared_.query_ring.acquire_at_leisure(query_cursor(tile));
+    if (warp_ == 0 && ptx::elect_one()) {
+      shared_.assignment(tile).work.rows = {};
+      shared_.assignment_posted.arrive();
+    }
+    arrive_as_warp(ready);
   }
 
   const Params& params_;

@@ -13,9 +13,8 @@ namespace braid::sm90 {
 /// Comes with each step of keys. It is all that the math warps know of the plan.
 struct StepFlags {
   enum Flag : std::uint8_t {
-    kNewTile = 1,  ///< The last tile is complete, and these keys are for the next one's queries.
-    kMasked = 2,   ///< Some scores are hidden, as the step's KeyBits say.
-    kEnd = 4,      ///< The last tile is complete, and there are no keys and no more tiles.
+    kLast = 1,    ///< The tile ends with this step.
+    kMasked = 2,  ///< Some scores are hidden, as the step's KeyBits say.
   };
 
   std::uint32_t bits;
@@ -44,7 +43,7 @@ struct Shared {
   SharedTile<Element, kStepKeys, Config::kChannels> values[kValueStages];
   SharedTile<Element, kWarpRows, kBoxChannels> outboxes[kMathWarps];
 
-  cuda::KeyBits visible[kKeyStages][kTileRows];
+  cuda::KeyBits visible[kValueStages][kTileRows];  ///< Read after the keys are released.
   StepFlags flags[kKeyStages];
   Assignment assignments[kAssignments];
   QueryFacts query_facts;  ///< Of the piece in `queries`.
