@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(braid VERSION 0.1.0 LANGUAGES CXX)
 
 set(BRAID_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for whenever nvcc is found")
-option(BRAID_PYTHON "Build the Python module" ${SKBUILD})
+option(BRAID_PYTHON "Build the Python module" OFF)
 option(BRAID_TESTS "Build the C++ tests" OFF)
 option(BRAID_STRICT "Treat warnings, register spills and serialised wgmma as errors" OFF)
 
