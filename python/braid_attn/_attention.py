@@ -123,6 +123,7 @@ def joint_attention(
     """
     streams = require_some("streams", streams, Stream)
     require("scale", scale, (float, int, torch.SymFloat, type(None)), "a number or None")
+    require("past", past, Iterable, "an iterable")
     if precision not in ("exact", "8bit"):
         raise ValueError(f"precision: got {precision!r}; expected 'exact'")
     _refuse_if(precision != "exact", "precision", "'exact'")

@@ -113,7 +113,10 @@ def test_ten_million_rows(gpu):
     reference.assert_close(
         braid.attention(many, few, few)[:, -999:], reference.attention(many[:, -999:], few, few)[0]
     )
-    assert_attends(few, many, many)
+    # Tensor cores truncate as they add, which shows over this many keys in any kernel that uses them.
+    want = reference.attention(few, many, many)[0]
+    flash = reference.error(reference.sdpa(few, many, many), want)
+    reference.assert_close(braid.attention(few, many, many), want, max(4e-3, 2 * flash))
 
 
 def test_repeats_bit_for_bit(backend):

@@ -83,3 +83,13 @@ def test_non_finite_input_shows_and_stays_in_its_head(backend, tensor, poison):
     assert not out[0, :, 0].isfinite().all()
     assert torch.equal(out[:, :, 1:], clean[:, :, 1:])
     assert torch.equal(out[1], clean[1])
+
+
+@pytest.mark.parametrize("period", [128, 256, 384, 1000])
+@pytest.mark.parametrize("leap", [9, 12, 100, 400])
+def test_some_rows_leap_while_their_neighbours_stay_calm(backend, period, leap):
+    q, k, v = backend.qkv(1, 150, 2100, 2, 64)
+    q[..., 0] = 0
+    q[:, ::7, :, 0] = 8 * leap
+    k[..., 0] = (torch.arange(2100, device=k.device) // period)[:, None]
+    assert_attends_like_flash(q, k, v)

@@ -1,5 +1,7 @@
 """One small processor for each model. Their arguments are those of the processors that they replace."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
