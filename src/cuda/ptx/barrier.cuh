@@ -30,7 +30,11 @@ class Barrier {
     asm volatile(
         "{\n"
         ".reg .pred done;\n"
+#if X_HINT
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 1000000;\n"
+#else
         "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#endif
         "@!done bra retry;\n"
         "}" ::"r"(address()),
         "r"(parity)

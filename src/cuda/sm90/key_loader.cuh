@@ -16,6 +16,8 @@ class KeyLoader {
       shared_.assignment_posted.wait(tile % 2);
       const plan::Work work = shared_.assignment(tile).work;
       if (work.rows.size() == 0) return;
+      Cursor<1> cursor = query_cursor(tile);
+      shared_.query_ring.release(cursor);
 
       // Each step is held back until the next is found, to know whether it is the last.
       const Site slice{.sample = work.sample, .head = work.head / params_.heads_per_key_head};

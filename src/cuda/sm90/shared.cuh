@@ -62,7 +62,7 @@ struct Shared {
   __device__ void init_barriers() {
     assignment_posted.init(1);
     queries_landed.init(1);
-    query_ring.init(kQueryWarps, kMathWarps);
+    query_ring.init(kQueryWarps, kMathWarps + 1);  // The key loader reads each assignment too.
     key_ring.init(1, kMathWarps);
     value_ring.init(1, kMathWarps);
     ptx::fence_async_proxy();
