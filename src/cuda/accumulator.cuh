@@ -19,7 +19,9 @@ struct Operand {
   ptx::Fragment fragments[kColumns / 16];
 
   /// Where an accumulator's `at(row, index)` and its neighbour go. The layouts agree, so no lane is crossed.
-  __device__ std::uint32_t& pair_at(int row, int index) { return fragments[index / 4].registers[index % 4 + row]; }
+  __device__ std::uint32_t& pair_at(int row, int index) {
+    return fragments[index / 4].registers[index % 4 + row];
+  }
 };
 
 /// The result of a product. Of every 8 columns, a lane holds two neighbours.
@@ -56,7 +58,8 @@ struct Accumulator {
   [[nodiscard]] __device__ float row_max(int row) const {
     float highest[2] = {at(row, 0), at(row, 1)};
 #pragma unroll
-    for (int index = 2; index < kPerRow; ++index) highest[index % 2] = fmaxf(highest[index % 2], at(row, index));
+    for (int index = 2; index < kPerRow; ++index)
+      highest[index % 2] = fmaxf(highest[index % 2], at(row, index));
     return fmaxf(highest[0], highest[1]);
   }
 

@@ -56,7 +56,8 @@ __device__ __forceinline__ std::uint32_t pack(float low, float high) {
   }
 }
 
-/// Two channels as they lie in memory. 16-bit ones stay in one register: splitting them would wait for their load.
+/// Two channels as they lie in memory. 16-bit ones stay in one register: splitting them would wait for their
+/// load.
 template <typename Element>
 struct ElementPair {
   std::uint32_t bits;
@@ -65,7 +66,8 @@ struct ElementPair {
 
   [[nodiscard]] __device__ float2 widened() const {
     if constexpr (std::is_same_v<Element, __half>) {
-      return __half22float2(__half2_raw{static_cast<std::uint16_t>(bits), static_cast<std::uint16_t>(bits >> 16)});
+      return __half22float2(
+          __half2_raw{static_cast<std::uint16_t>(bits), static_cast<std::uint16_t>(bits >> 16)});
     } else {
       return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000)};
     }

@@ -1,10 +1,10 @@
 // Softmax over a stream of score tiles, with a reference that moves only when it has to.
 //
 // A weight is 2^((score - reference) * scale + constant). Any reference gives the same result, so it need not
-// be the running maximum, only near enough that nothing overflows. A step therefore takes no maximum, shuffles
-// nothing and leaves the output unscaled. It exponentiates straight into the next product's operand, and looks
-// at the sums that it needs anyway. If one is too large, the scores are still there: it moves the references,
-// as online softmax does on every step, and exponentiates again.
+// be the running maximum, only near enough that nothing overflows. A step therefore takes no maximum,
+// shuffles nothing and leaves the output unscaled. It exponentiates straight into the next product's operand,
+// and looks at the sums that it needs anyway. If one is too large, the scores are still there: it moves the
+// references, as online softmax does on every step, and exponentiates again.
 #pragma once
 
 #include <numbers>
@@ -30,8 +30,8 @@ class Softmax {
   /// Whether the next step must `rebase` before it exponentiates. The same in all lanes.
   [[nodiscard]] __device__ bool is_wary() const { return wary_; }
 
-  /// Turns scores into weights. Returns false, in all lanes, if one is too large; nothing has been counted then.
-  /// After `rebase` it always succeeds.
+  /// Turns scores into weights. Returns false, in all lanes, if one is too large; nothing has been counted
+  /// then. After `rebase` it always succeeds.
   template <typename Element, int kColumns>
   __device__ bool exponentiate(const Accumulator<kColumns>& scores, const SoftmaxScale& scale,
                                Operand<kColumns>& weights) {

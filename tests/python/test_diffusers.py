@@ -87,26 +87,37 @@ def test_disable_restores_the_very_processors(step):
     assert torch.equal(step(), want)
 
 
-def test_a_pipeline(flux):
+def flux_pipeline(step, scheduler):
     absent = dict.fromkeys(["vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"])
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
-    pipeline = diffusers.FluxPipeline(scheduler=scheduler, transformer=flux.model, **absent)
+    pipeline = diffusers.FluxPipeline(scheduler=scheduler, transformer=step.model, **absent)
+    return pipeline, {"pooled_prompt_embeds": step.inputs["pooled_projections"]}
+
+
+def qwen_pipeline(step, scheduler):
+    absent = dict.fromkeys(["vae", "text_encoder", "tokenizer"])
+    pipeline = diffusers.QwenImagePipeline(scheduler=scheduler, transformer=step.model, **absent)
+    return pipeline, {"prompt_embeds_mask": torch.ones(1, SMALL.text_rows, dtype=torch.long)}
+
+
+def test_a_pipeline(build, step):
+    make = flux_pipeline if build is models.flux else qwen_pipeline
+    pipeline, options = make(step, diffusers.FlowMatchEulerDiscreteScheduler())
     pipeline.set_progress_bar_config(disable=True)
 
     def sample():
         return pipeline(
-            prompt_embeds=flux.inputs["encoder_hidden_states"],
-            pooled_prompt_embeds=flux.inputs["pooled_projections"],
+            prompt_embeds=step.inputs["encoder_hidden_states"],
             height=64,
             width=64,
             num_inference_steps=2,
             output_type="latent",
             generator=torch.Generator().manual_seed(0),
+            **options,
         ).images
 
     want = sample()
     braid.diffusers.enable(pipeline)
-    assert attention_calls(sample) == (4, 0)
+    assert attention_calls(sample) == (2 * len(step.model.attn_processors), 0)
     assert error(sample(), want) < 1e-5
     braid.diffusers.disable(pipeline)
     assert torch.equal(sample(), want)

@@ -74,7 +74,9 @@ struct NamedBarrier {
 };
 
 /// Waits until the kernel before this one in its stream has ended, and its writes can be seen.
-__device__ __forceinline__ void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_previous_grid() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 /// Lets the next kernel start wherever there is room, if it was launched so as to wait for this one itself.
 __device__ __forceinline__ void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }

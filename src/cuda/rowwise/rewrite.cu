@@ -118,7 +118,8 @@ class HeadRun {
       Moments moments[kHeads];
       lane_.measure(rows, moments);
 #pragma unroll
-      for (int index = 0; index < kHeads; ++index) Lane::normalize(rows[index], moments[index], weight_, bias_);
+      for (int index = 0; index < kHeads; ++index)
+        Lane::normalize(rows[index], moments[index], weight_, bias_);
     } else if (Config::kTables == Tables::kPerHead && job_.transform.scope == NormScope::kAllHeads) {
 #pragma unroll
       for (int index = 0; index < kHeads; ++index) {
@@ -135,7 +136,8 @@ class HeadRun {
       for (int index = 0; index < kHeads; ++index) Lane::rotate(rows[index], angles_);
     } else {
 #pragma unroll
-      for (int index = 0; index < kHeads; ++index) Lane::rotate(rows[index], lane_.load_angles(site_of(index)));
+      for (int index = 0; index < kHeads; ++index)
+        Lane::rotate(rows[index], lane_.load_angles(site_of(index)));
     }
   }
 
@@ -167,7 +169,8 @@ class HeadRun {
 };
 
 template <typename Config>
-__global__ void __launch_bounds__(kWarps* kWarpSize, Config::kBlocksPerSm) rewrite_kernel(const __grid_constant__ Batch batch) {
+__global__ void __launch_bounds__(kWarps* kWarpSize, Config::kBlocksPerSm)
+    rewrite_kernel(const __grid_constant__ Batch batch) {
   follow_previous_kernel();
   const int block = static_cast<int>(blockIdx.x);
   int index = 0;
@@ -211,7 +214,8 @@ bool shares_tables(const Rewrite& job) {
 
 template <typename Element, Access kAccess>
 void launch_narrow(std::span<const Rewrite> jobs, Queue& queue) {
-  if (std::ranges::all_of(jobs, shares_tables)) return launch<RewriteConfig<Element, 2, kAccess, Tables::kShared>>(jobs, queue);
+  if (std::ranges::all_of(jobs, shares_tables))
+    return launch<RewriteConfig<Element, 2, kAccess, Tables::kShared>>(jobs, queue);
   return launch<RewriteConfig<Element, 2, kAccess, Tables::kPerHead>>(jobs, queue);
 }
 

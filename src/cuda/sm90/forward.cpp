@@ -66,7 +66,8 @@ bool scale_vanishes(const Forward& problem) { return std::abs(problem.scale) < F
 
 SoftmaxScale softmax_scale(const Forward& problem) {
   // fp16 weights need all their range, and fp16 values cannot overflow the fp32 output. bf16 is the reverse.
-  const int exponent = problem.signature.dtype == DType::kFloat16 ? 0 : safe_weight_exponent(problem) - kHeadroom;
+  const int exponent =
+      problem.signature.dtype == DType::kFloat16 ? 0 : safe_weight_exponent(problem) - kHeadroom;
   const float scale = scale_vanishes(problem) ? 1 : std::abs(problem.scale);
   return {.natural = scale,
           .log2 = static_cast<float>(scale * std::numbers::log2e),
@@ -106,7 +107,7 @@ void attend(const Forward& problem, cuda::Queue& queue) {
                       .heads_per_key_head = signature.heads / signature.key_heads,
                       .head_dim = signature.head_dim,
                       .query_sign = scale_vanishes(problem) ? 0 : std::copysign(1.0F, problem.scale),
- .scale = softmax_scale(problem)};
+                      .scale = softmax_scale(problem)};
   launch_forward(params, signature.dtype, tile_channels(signature), queue);
 }
 

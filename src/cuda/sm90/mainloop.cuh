@@ -1,8 +1,8 @@
 // The warps that do the math: two warpgroups, each with 64 of a tile's queries.
 //
 // They run one loop over all the steps of all the block's tiles. Each pass multiplies out this step's scores
-// and the previous step's output, then exponentiates while the other warpgroup has the tensor cores. The end of
-// a tile is just a flag on a step, so the pipeline never drains.
+// and the previous step's output, then exponentiates while the other warpgroup has the tensor cores. The end
+// of a tile is just a flag on a step, so the pipeline never drains.
 //
 // A warp cannot run ahead of wgmma whose operand is in its registers, so all it does between two turns must
 // fit in the other warpgroup's turn. Hence the common path is one straight run of code behind one branch.
@@ -110,7 +110,8 @@ class Mainloop {
     finish_tile();
   }
 
-  /// With nothing else to do yet, these warps transform the first queries far sooner than the query warps could.
+  /// With nothing else to do yet, these warps transform the first queries far sooner than the query warps
+  /// could.
   __device__ void transform_first_queries() {
     shared_.queries_landed.wait(0);
     if (!queries_need_transform(params_, shared_)) return;
@@ -135,7 +136,9 @@ class Mainloop {
     return true;
   }
 
-  [[nodiscard]] __device__ StepFlags read_flags() const { return {cuda::uniform(shared_.flags[key_cursor_.stage].bits)}; }
+  [[nodiscard]] __device__ StepFlags read_flags() const {
+    return {cuda::uniform(shared_.flags[key_cursor_.stage].bits)};
+  }
 
   __device__ void start_scores() { shared_.keys[key_cursor_.stage].multiply_by_transpose(scores_, queries_); }
 
@@ -151,7 +154,9 @@ class Mainloop {
   }
 
   /// By now the previous step's values are released, and the cursor is at this step's.
-  __device__ void hide_scores() { cuda::hide_scores(scores_, &shared_.visible[value_cursor_.stage][first_row()]); }
+  __device__ void hide_scores() {
+    cuda::hide_scores(scores_, &shared_.visible[value_cursor_.stage][first_row()]);
+  }
 
   __device__ bool exponentiate() { return softmax_.exponentiate<Element>(scores_, params_.scale, weights_); }
 

@@ -57,7 +57,8 @@ class alignas(1024) SharedTile {
 
   /// Starts sum = left * this, plus sum if `accumulate`, as one batch.
   template <typename NearlyDone>
-  __device__ void multiply(cuda::Accumulator<kChannels>& sum, const cuda::Operand<kRows>& left, bool accumulate, NearlyDone nearly_done) const {
+  __device__ void multiply(cuda::Accumulator<kChannels>& sum, const cuda::Operand<kRows>& left,
+                           bool accumulate, NearlyDone nearly_done) const {
     const ptx::MatrixDescriptor tile(boxes_, kBoxBytes);
     ptx::pin(sum.values);
     ptx::wgmma_fence();
