@@ -36,8 +36,7 @@ class AngleReader {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       const bool turns = row_exists && pair_of(slot) < pairs_;
-      angles.slots[slot] = {turns ? static_cast<float>(__ldca(cos_ + slot * slot_stride_)) : 1.0F,
-                            turns ? static_cast<float>(__ldca(sin_ + slot * slot_stride_)) : 0.0F};
+      angles.slots[slot] = {turns ? read(cos_, slot) : 1.0F, turns ? read(sin_, slot) : 0.0F};
     }
     cos_ += step_;
     sin_ += step_;
@@ -45,6 +44,10 @@ class AngleReader {
   }
 
  private:
+  [[nodiscard]] __device__ float read(const Element* table, int slot) const {
+    return static_cast<float>(table[slot * slot_stride_]);
+  }
+
   const Element* cos_;
   const Element* sin_;
   std::int64_t slot_stride_;

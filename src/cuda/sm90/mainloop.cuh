@@ -72,7 +72,7 @@ class Mainloop {
     shared_.key_ring.release(key_cursor_);
     await_output();
 
-    if (new_tile | flags_.has(StepFlags::kMasked) | softmax_.is_wary()) [[unlikely]] {
+    if (new_tile || flags_.has(StepFlags::kMasked) || softmax_.is_wary()) [[unlikely]] {
       if (flags_.has(StepFlags::kMasked)) hide_scores();
       if (new_tile) finish_tile();
       const cuda::RowFactors factors = softmax_.rebase(scores_, params_.scale);
