@@ -8,15 +8,11 @@
 
 namespace braid {
 
-/// On the GPU, a row's reference moves when a lane's weights in one step sum to more than 2^kHeadroom times
-/// the reference's. Starting from 1, that is as far as fp16 goes.
-inline constexpr int kHeadroom = 15;
-
 struct SoftmaxScale {
   float natural;             ///< Multiplies the scores; positive.
   float log2;                ///< The same, times log2(e).
   float reference_exponent;  ///< The reference weighs 2 to this power.
-  float sum_limit;           ///< 2^(reference_exponent + kHeadroom), for a lane's weights in one step.
+  float headroom;            ///< How far scores may pass the reference before it moves.
 };
 
 /// If no weight exceeds 2 to this power, a row's weights sum to at most 1/2. Its weighted values then cannot

@@ -4,10 +4,6 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/runtime.h"
 
-#ifndef X_PDL
-#define X_PDL 1
-#endif
-
 namespace braid::cuda {
 
 struct Grid {
@@ -21,7 +17,7 @@ template <typename Params>
 void launch_early(void (*kernel)(Params), Grid grid, const Queue& queue, const Params& params) {
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = X_PDL;
+  early.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
   config.gridDim = grid.blocks;
   config.blockDim = grid.threads;

@@ -1,12 +1,12 @@
 // Softmax over a stream of score tiles, with a reference that moves only when it has to.
 //
 // A weight is 2^((score - reference) * scale + constant). Any reference gives the same result, so it need not
-// be the running maximum, only near enough that nothing overflows. A step therefore takes no maximum,
-// shuffles nothing and leaves the output unscaled. It exponentiates straight into the next product's operand,
-// and looks at the sums that it needs anyway. If one is too large, the scores are still there: it moves the
-// references, as online softmax does on every step, and exponentiates again.
+// be the running maximum, only near enough that nothing overflows. Most steps therefore just check that no
+// score has passed a limit, which takes half an instruction a score and no shuffle, and leave the output
+// unscaled. A step that fails the check does what online softmax does on every step.
 #pragma once
 
+#include <climits>
 #include <numbers>
 
 #include "common/weights.h"
@@ -24,34 +24,25 @@ class Softmax {
   /// Begins new rows, whose first step must `rebase`.
   __device__ void reset() {
 #pragma unroll
-    for (Row& row : rows_) row = {.reference = -kInfinity, .offset = 0, .sum = 0};
+    for (Row& row : rows_) row = {.reference = -kInfinity, .limit = kNoLimit, .offset = 0, .sum = 0};
   }
 
-  /// Whether the next step must `rebase` before it exponentiates. The same in all lanes.
-  [[nodiscard]] __device__ bool is_wary() const { return wary_; }
-
-  /// Turns scores into weights. Returns false, in all lanes, if one is too large; nothing has been counted
-  /// then. After `rebase` it always succeeds.
-  template <typename Element, int kColumns>
-  __device__ bool exponentiate(const Accumulator<kColumns>& scores, const SoftmaxScale& scale,
-                               Operand<kColumns>& weights) {
-    float sums[kLaneRows];
+  /// Whether these scores need a `rebase` before they are exponentiated. The same in all lanes.
+  template <int kColumns>
+  [[nodiscard]] __device__ bool needs_rebase(const Accumulator<kColumns>& scores) const {
+    // Against a positive limit, floats compare as their bits do, and integers have a three-way maximum.
+    bool passed = false;
 #pragma unroll
-    for (int index = 0; index < Accumulator<kColumns>::kPerRow; index += 2) {
+    for (int row = 0; row < kLaneRows; ++row) {
+      const auto bits = [&](int index) { return __float_as_int(scores.at(row, index)); };
+      int highest = max(bits(0), bits(1));
 #pragma unroll
-      for (int row = 0; row < kLaneRows; ++row) {
-        const float low = ptx::exp2(fmaf(scores.at(row, index), scale.log2, rows_[row].offset));
-        const float high = ptx::exp2(fmaf(scores.at(row, index + 1), scale.log2, rows_[row].offset));
-        sums[row] = (index == 0 ? low : sums[row] + low) + high;
-        weights.pair_at(row, index) = pack<Element>(low, high);
+      for (int index = 2; index < Accumulator<kColumns>::kPerRow; index += 2) {
+        highest = __vimax3_s32(highest, bits(index), bits(index + 1));
       }
+      passed |= highest >= rows_[row].limit;
     }
-#if X_CHECK
-    if (__any_sync(kAllLanes, fmaxf(sums[0], sums[1]) > scale.sum_limit)) return false;
-#endif
-#pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) rows_[row].sum += sums[row];
-    return true;
+    return __any_sync(kAllLanes, passed);
   }
 
   /// Makes each row's largest score so far its reference. Returns what its earlier weights shrink by.
@@ -59,29 +50,50 @@ class Softmax {
   __device__ RowFactors rebase(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
     RowFactors factors;
     float shifts[kLaneRows];
-    bool unsettled = false;
 #pragma unroll
     for (int index = 0; index < kLaneRows; ++index) {
       Row& row = rows_[index];
       const float highest = fmaxf(row.reference, lane_max<kQuadLanes>(scores.row_max(index)));
-      const bool seen = highest > -kInfinity;
-      const float factor = seen ? ptx::exp2((row.reference - highest) * scale.log2) : 0;
+      const float origin = highest > -kInfinity ? highest : 0;
+      const float factor = ptx::exp2((row.reference - origin) * scale.log2);
+      const float limit = highest + scale.headroom;
 
-      // A large reference is subtracted from the scores, which is exact for those that matter, and so has to
-      // be on every step. A row that has just leapt is likely to leap again.
-      const bool large = seen && fabsf(highest * scale.log2) > kLargestOffset;
-      const bool leapt = row.reference > -kInfinity && factor < 1.0F / (1 << kHeadroom);
-      unsettled |= !seen || large || leapt;
-      shifts[index] = large ? highest : 0;
+      // A large reference is subtracted from the scores, on every step. That is exact for those that matter.
+      const bool large = fabsf(origin * scale.log2) > kLargestOffset;
+      shifts[index] = large ? origin : 0;
       factors.values[index] = factor;
       row = {.reference = highest,
-             .offset = fmaf(seen && !large ? -highest : 0, scale.log2, scale.reference_exponent),
+             .limit = limit > 0 && !large ? __float_as_int(limit) : kNoLimit,
+             .offset = fmaf(large ? 0 : -origin, scale.log2, scale.reference_exponent),
              .sum = row.sum * factor};
     }
-    wary_ = __any_sync(kAllLanes, unsettled);
     if (__any_sync(kAllLanes, shifts[0] != 0 || shifts[1] != 0)) scores.subtract_from_rows(shifts);
     return factors;
   }
+
+  /// Turns scores into weights. A step is summed on its own first, so that a long faint tail is not lost.
+  template <int kColumns>
+  __device__ void exponentiate(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
+    float sums[kLaneRows];
+#pragma unroll
+    for (int index = 0; index < Accumulator<kColumns>::kPerRow; ++index) {
+#pragma unroll
+      for (int row = 0; row < kLaneRows; ++row) {
+        float& score = scores.at(row, index);
+        score = ptx::exp2(fmaf(score, scale.log2, rows_[row].offset));
+        sums[row] = index == 0 ? score : sums[row] + score;
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) rows_[row].sum += sums[row];
+  }
+
+#if X_TIE
+  /// Never true, but the compiler cannot know that before it has summed every weight.
+  [[nodiscard]] __device__ bool has_negative_sum() const {
+    return __any_sync(kAllLanes, fminf(rows_[0].sum, rows_[1].sum) < 0);
+  }
+#endif
 
   struct Totals {
     RowFactors normalizers;  ///< 0 for a row that saw no key.
@@ -101,17 +113,20 @@ class Softmax {
   }
 
  private:
+  /// Every score passes this limit, so the row is rebased on every step.
+  static constexpr int kNoLimit = INT_MIN;
+
   /// Beyond this size, the rounding of `offset` would show in the weights.
   static constexpr float kLargestOffset = 256;
 
   struct Row {
     float reference;  ///< A score that the row has seen, or -inf.
+    int limit;        ///< The bits of a positive score, or kNoLimit.
     float offset;     ///< The exponent of a weight is score * scale + offset.
     float sum;        ///< Of this lane's weights only, until the end.
   };
 
   Row rows_[kLaneRows];
-  bool wary_ = false;
 };
 
 }  // namespace braid::cuda

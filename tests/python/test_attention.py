@@ -113,10 +113,12 @@ def test_ten_million_rows(gpu):
     reference.assert_close(
         braid.attention(many, few, few)[:, -999:], reference.attention(many[:, -999:], few, few)[0]
     )
-    # Tensor cores truncate as they add, which shows over this many keys in any kernel that uses them.
-    want = reference.attention(few, many, many)[0]
-    flash = reference.error(reference.sdpa(few, many, many), want)
-    reference.assert_close(braid.attention(few, many, many), want, max(4e-3, 2 * flash))
+    # Tensor cores truncate as they add. docs/limits.md gives the error that comes of it over this many keys.
+    assert_attends(few, many, many, bound=2e-2)
+
+
+def test_a_quarter_of_a_million_keys_meet_the_contract(backend):
+    assert_attends(*backend.qkv(1, 16, 250_000, 1, 64))
 
 
 def test_repeats_bit_for_bit(backend):

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import braid_attn as braid
-import reference
 from reference import assert_attends, assert_attends_like_flash
 
 
@@ -35,7 +34,7 @@ def test_one_huge_logit(backend, key, height):
 
 
 @pytest.mark.parametrize("start", [-3000, -20, 0, 3000])
-@pytest.mark.parametrize("rise", [-1.0, 0.01, 0.078, 0.09, 1.0])
+@pytest.mark.parametrize("rise", [-1.0, 0.01, 0.057, 0.062, 0.078, 0.09, 1.0])
 def test_ramps_of_logits(backend, start, rise):
     """Steps of 128 keys that rise by just under the kernel's headroom, just over it, and far more."""
     assert_attends(*with_logits(backend, start + rise * torch.arange(1500.0)), scale=1)
@@ -64,13 +63,12 @@ def test_tiny_values(bf16):
 
 
 def test_a_long_faint_tail_still_counts(backend):
-    """Each weight is too small for fp16 to hold well, but together they are a fifth of the row."""
+    """Each weight is some millionths of the first, but together they are a fifth of the row."""
     logits = torch.full((40_000,), -12.0)
     logits[0] = 0
     q, k, v = with_logits(backend, logits)
     v[:, 0], v[:, 1:] = 0, 1
-    flash = reference.error(reference.sdpa(q, k, v, scale=1), reference.attention(q, k, v, scale=1)[0])
-    assert_attends(q, k, v, scale=1, bound=max(reference.BOUND[q.dtype], 2 * flash))
+    assert_attends(q, k, v, scale=1)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

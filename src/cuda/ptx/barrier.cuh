@@ -30,30 +30,11 @@ class Barrier {
     asm volatile(
         "{\n"
         ".reg .pred done;\n"
-#if X_HINT
-        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 1000000;\n"
-#else
         "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-#endif
         "@!done bra retry;\n"
         "}" ::"r"(address()),
         "r"(parity)
         : "memory");
-  }
-
-  /// Whether `wait` would return at once.
-  [[nodiscard]] __device__ bool test(std::uint32_t parity) {
-    std::uint32_t ended = 0;
-    asm volatile(
-        "{\n"
-        ".reg .pred done;\n"
-        "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
-        "selp.u32 %0, 1, 0, done;\n"
-        "}"
-        : "=r"(ended)
-        : "r"(address()), "r"(parity)
-        : "memory");
-    return ended != 0;
   }
 
   [[nodiscard]] __device__ std::uint32_t address() { return shared_address(&state_); }

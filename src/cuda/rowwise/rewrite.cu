@@ -9,10 +9,7 @@ namespace braid::cuda {
 namespace {
 
 constexpr int kWarps = 4;
-#ifndef X_HEADS
-#define X_HEADS 12
-#endif
-constexpr int kHeadsPerWarp = X_HEADS;
+constexpr int kHeadsPerWarp = 12;
 constexpr int kJobsPerLaunch = 4;
 
 /// How a lane's two channels move: in one access when they are aligned neighbours, or one by one.

@@ -22,22 +22,13 @@ inline constexpr int kWarpRows = kTileRows / kMathWarps;
 inline constexpr int kThreads = 32 * (kGroupWarps + kMathWarps);
 
 // A block is launched with 168 registers a thread, and its warpgroups trade them.
-#ifndef X_FEED
-#define X_FEED 56
-#endif
-#ifndef X_VST
-#define X_VST 3
-#endif
-#ifndef X_KST
-#define X_KST 2
-#endif
-inline constexpr int kFeederRegisters = X_FEED;
+inline constexpr int kFeederRegisters = 56;
 inline constexpr int kMathRegisters = (3 * 168 - kFeederRegisters) / 2;
 
 // Values are used one step later than their keys. With one stage more for them, the loader can fetch both in
 // the same step and never holds back keys for want of room for values.
-inline constexpr int kKeyStages = X_KST;
-inline constexpr int kValueStages = X_VST;
+inline constexpr int kKeyStages = 2;
+inline constexpr int kValueStages = 3;
 
 /// Narrower heads run in the next size up: TMA fills the spare channels with zeros.
 template <typename ElementType, int kChannelCount>

@@ -1,5 +1,6 @@
 #include "cuda/sm90/forward.h"
 
+#include <algorithm>
 #include <array>
 #include <cfloat>
 #include <cmath>
@@ -65,14 +66,17 @@ cuda::Table<KeySource> key_table(const Forward& problem, cuda::Queue& queue) {
 bool scale_vanishes(const Forward& problem) { return std::abs(problem.scale) < FLT_MIN; }
 
 SoftmaxScale softmax_scale(const Forward& problem) {
-  // fp16 weights need all their range, and fp16 values cannot overflow the fp32 output. bf16 is the reverse.
-  const int exponent =
-      problem.signature.dtype == DType::kFloat16 ? 0 : safe_weight_exponent(problem) - kHeadroom;
+  // Weights run from 2^exponent, at the reference, up to 2^highest. In fp16 they must stay in range, with
+  // room below for faint ones. In bf16 range is no concern, but large values must not overflow the output.
+  const bool half = problem.signature.dtype == DType::kFloat16;
+  const int highest = half ? 15 : safe_weight_exponent(problem);
+  const int exponent = highest - (half ? 11 : 15);
   const float scale = scale_vanishes(problem) ? 1 : std::abs(problem.scale);
   return {.natural = scale,
           .log2 = static_cast<float>(scale * std::numbers::log2e),
           .reference_exponent = static_cast<float>(exponent),
-          .sum_limit = std::ldexp(1.0F, exponent + kHeadroom)};
+          .headroom = static_cast<float>(
+              std::min<double>((highest - exponent) / (scale * std::numbers::log2e), FLT_MAX))};
 }
 
 }  // namespace

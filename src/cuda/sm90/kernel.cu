@@ -1,18 +1,6 @@
 // The Hopper forward kernel: one persistent block on each SM, whose warps split into three roles.
-#ifndef X_CHECK
-#define X_CHECK 1
-#endif
 #ifndef X_TURN
 #define X_TURN 1
-#endif
-#ifndef X_PASS
-#define X_PASS 8
-#endif
-#ifndef X_SLEEP
-#define X_SLEEP 256
-#endif
-#ifndef X_FROWS
-#define X_FROWS 4
 #endif
 #include <algorithm>
 

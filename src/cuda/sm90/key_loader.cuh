@@ -40,10 +40,11 @@ class KeyLoader {
 
   __device__ void send_step(Site site, plan::Span keys, StepFlags flags) {
     ptx::Barrier& values_filled = shared_.value_ring.acquire(value_cursor_);
+    ptx::Barrier& keys_filled = shared_.key_ring.acquire(key_cursor_);
     if (keys.size() < kStepKeys) {
       flags.bits |= StepFlags::kMasked;
       for (int row = cuda::lane_index(); row < kTileRows; row += cuda::kWarpSize) {
-        shared_.visible[value_cursor_.stage][row] = cuda::KeyBits::first(keys.size());
+        shared_.visible[key_cursor_.stage][row] = cuda::KeyBits::first(keys.size());
       }
     }
 
@@ -51,7 +52,6 @@ class KeyLoader {
     // Stale keys do it no harm, but stale values would: 0 * NaN is NaN.
     if (keys.size() == 0) shared_.values[value_cursor_.stage].clear();
 
-    ptx::Barrier& keys_filled = shared_.key_ring.acquire(key_cursor_);
     __syncwarp();
     if (ptx::elect_one()) {
       shared_.flags[key_cursor_.stage] = flags;

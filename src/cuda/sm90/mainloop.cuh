@@ -1,11 +1,9 @@
 // The warps that do the math: two warpgroups, each with 64 of a tile's queries.
 //
-// They run one loop over all the steps of all the block's tiles. Each pass multiplies out this step's scores
-// and the previous step's output, then exponentiates while the other warpgroup has the tensor cores. The end
-// of a tile is just a flag on a step, so the pipeline never drains.
-//
-// A warp cannot run ahead of wgmma whose operand is in its registers, so all it does between two turns must
-// fit in the other warpgroup's turn. Hence the common path is one straight run of code behind one branch.
+// They run one loop over all the steps of all the block's tiles. Each pass starts this step's scores and the
+// previous step's output, then exponentiates while the tensor cores go on, first with that output and then
+// with the other warpgroup's products. The end of a tile is just a flag on a step, so the pipeline never
+// drains.
 #pragma once
 
 #include "cuda/sm90/epilogue.cuh"
@@ -65,23 +63,38 @@ class Mainloop {
     shared_.key_ring.wait(key_cursor_);
     turn_.wait();
     start_scores();
-    start_output([&] { turn_.pass(); });
+    start_output();
+    turn_.pass();
 
-    flags_ = read_flags();
-    await<1>(scores_);
-    shared_.key_ring.release(key_cursor_);
-    await_output();
+    await_scores<1>();
+    cuda::RowFactors factors;
+#if X_NOCHECK
+    const bool rescale = new_tile;
+#else
+    const bool rescale = softmax_.needs_rebase(scores_) || new_tile;
+#endif
+    if (rescale) [[unlikely]] {
+      cuda::RowFactors normalizers;
+      if (new_tile) normalizers = finish_softmax();
+      factors = softmax_.rebase(scores_, params_.scale);
+      if (new_tile) factors = normalizers;
+    }
+    softmax_.exponentiate(scores_, params_.scale);
 
-    if (new_tile || flags_.has(StepFlags::kMasked) || softmax_.is_wary()) [[unlikely]] {
-      if (flags_.has(StepFlags::kMasked)) hide_scores();
-      if (new_tile) finish_tile();
-      const cuda::RowFactors factors = softmax_.rebase(scores_, params_.scale);
-      if (!new_tile) output_.scale_rows(factors.values);
+    // ptxas hoists a wait for wgmma to the top of its basic block. With one wait on either side of a branch,
+    // the exponentials stay above both, and so run under the product.
+#if X_TIE
+    if (softmax_.has_negative_sum() | rescale) [[unlikely]] {
+#else
+    if (rescale) [[unlikely]] {
+#endif
+      await_output();
+      output_.scale_rows(factors.values);
+      if (new_tile) store_tile();
+    } else {
+      await_output();
     }
-    if (!exponentiate()) [[unlikely]] {
-      output_.scale_rows(softmax_.rebase(scores_, params_.scale).values);
-      exponentiate();
-    }
+    scores_.template round_into<Element>(weights_);
     output_begun_ = !new_tile;
   }
 
@@ -92,22 +105,23 @@ class Mainloop {
     start_scores();
     turn_.pass();
 
-    flags_ = read_flags();
-    await<0>(scores_);
-    shared_.key_ring.release(key_cursor_);
-
-    if (flags_.has(StepFlags::kMasked)) hide_scores();
+    await_scores<0>();
     softmax_.reset();
     softmax_.rebase(scores_, params_.scale);
-    exponentiate();
+    softmax_.exponentiate(scores_, params_.scale);
+    scores_.template round_into<Element>(weights_);
   }
 
   /// What is left of the last step.
   __device__ void drain() {
     turn_.wait();
-    start_output([&] { turn_.pass_last(); });
+    start_output();
+    turn_.pass_last();
+
+    const cuda::RowFactors normalizers = finish_softmax();
     await_output();
-    finish_tile();
+    output_.scale_rows(normalizers.values);
+    store_tile();
   }
 
   /// With nothing else to do yet, these warps transform the first queries far sooner than the query warps
@@ -116,7 +130,7 @@ class Mainloop {
     shared_.queries_landed.wait(0);
     if (!queries_need_transform(params_, shared_)) return;
     static_assert(kMathWarps == kSwizzleRows);
-    QueryTransform<Config, X_FROWS>(params_, shared_, shared_.assignment(0).work, warp_).run();
+    QueryTransform<Config, 4>(params_, shared_, shared_.assignment(0).work, warp_).run();
     MathBarrier{3}.arrive_and_wait();
   }
 
@@ -136,16 +150,21 @@ class Mainloop {
     return true;
   }
 
-  [[nodiscard]] __device__ StepFlags read_flags() const {
-    return {cuda::uniform(shared_.flags[key_cursor_.stage].bits)};
-  }
-
   __device__ void start_scores() { shared_.keys[key_cursor_.stage].multiply_by_transpose(scores_, queries_); }
 
-  template <typename Pass>
-  __device__ void start_output(Pass pass) {
+  __device__ void start_output() {
     shared_.value_ring.wait(value_cursor_);
-    shared_.values[value_cursor_.stage].multiply(output_, weights_, output_begun_, pass);
+    shared_.values[value_cursor_.stage].multiply(output_, weights_, output_begun_);
+  }
+
+  template <int kPending>
+  __device__ void await_scores() {
+    flags_ = {cuda::uniform(shared_.flags[key_cursor_.stage].bits)};
+    await<kPending>(scores_);
+    if (flags_.has(StepFlags::kMasked)) [[unlikely]] {
+      cuda::hide_scores(scores_, &shared_.visible[key_cursor_.stage][first_row()]);
+    }
+    shared_.key_ring.release(key_cursor_);
   }
 
   __device__ void await_output() {
@@ -153,21 +172,21 @@ class Mainloop {
     shared_.value_ring.release(value_cursor_);
   }
 
-  /// By now the previous step's values are released, and the cursor is at this step's.
-  __device__ void hide_scores() {
-    cuda::hide_scores(scores_, &shared_.visible[value_cursor_.stage][first_row()]);
-  }
-
-  __device__ bool exponentiate() { return softmax_.exponentiate<Element>(scores_, params_.scale, weights_); }
-
-  /// Stores the tile before the one last taken.
-  __device__ void finish_tile() {
-    const Assignment& assignment = shared_.assignment(tiles_taken_ - 2);
+  /// Stores the finished tile's LSE, and returns what its output is to be multiplied by.
+  __device__ cuda::RowFactors finish_softmax() {
     const cuda::Softmax::Totals totals = softmax_.finish(params_.scale);
     softmax_.reset();
-    store_lse(assignment, first_row(), totals.lse);
-    output_.scale_rows(totals.normalizers.values);
-    store_output(assignment, first_row(), params_.head_dim, output_, shared_.outboxes[warp_]);
+    store_lse(finished_tile(), first_row(), totals.lse);
+    return totals.normalizers;
+  }
+
+  __device__ void store_tile() {
+    store_output(finished_tile(), first_row(), params_.head_dim, output_, shared_.outboxes[warp_]);
+  }
+
+  /// A tile is finished once the next, or the end, has been taken.
+  [[nodiscard]] __device__ const Assignment& finished_tile() const {
+    return shared_.assignment(tiles_taken_ - 2);
   }
 
   [[nodiscard]] __device__ int first_row() const { return warp_ * kWarpRows; }

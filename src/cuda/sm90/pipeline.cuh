@@ -44,16 +44,6 @@ class Ring {
     return filled_[at.stage];
   }
 
-  /// The same for a wait that is long and not urgent.
-  __device__ ptx::Barrier& acquire_at_leisure(Cursor<kStages> at) {
-#if X_SLEEP
-    while (!emptied_[at.stage].test(at.lap ^ 1)) __nanosleep(X_SLEEP);
-    return filled_[at.stage];
-#else
-    return acquire(at);
-#endif
-  }
-
   __device__ void wait(Cursor<kStages> at) { filled_[at.stage].wait(at.lap); }
 
   /// Each consumer warp gives the stage back, and moves on.

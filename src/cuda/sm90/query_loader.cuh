@@ -20,7 +20,7 @@ class QueryLoader {
     std::uint32_t tile = 0;
     for (int index = static_cast<int>(blockIdx.x); index < params_.work_count;
          index += static_cast<int>(gridDim.x), ++tile) {
-      ptx::Barrier& ready = shared_.query_ring.acquire_at_leisure(query_cursor(tile));
+      ptx::Barrier& ready = shared_.query_ring.acquire(query_cursor(tile));
       if (warp_ == 0) post(plan_of(params_).work(index, params_.heads), shared_.assignment(tile));
       shared_.queries_landed.wait(tile % 2);
       if (tile > 0 && queries_need_transform(params_, shared_)) {
@@ -66,7 +66,7 @@ class QueryLoader {
   }
 
   __device__ void post_end(std::uint32_t tile) {
-    ptx::Barrier& ready = shared_.query_ring.acquire_at_leisure(query_cursor(tile));
+    ptx::Barrier& ready = shared_.query_ring.acquire(query_cursor(tile));
     if (warp_ == 0 && ptx::elect_one()) {
       shared_.assignment(tile).work.rows = {};
       shared_.assignment_posted.arrive();

@@ -43,7 +43,7 @@ struct Shared {
   SharedTile<Element, kStepKeys, Config::kChannels> values[kValueStages];
   SharedTile<Element, kWarpRows, kBoxChannels> outboxes[kMathWarps];
 
-  cuda::KeyBits visible[kValueStages][kTileRows];  ///< Read after the keys are released.
+  cuda::KeyBits visible[kKeyStages][kTileRows];
   StepFlags flags[kKeyStages];
   Assignment assignments[kAssignments];
   QueryFacts query_facts;  ///< Of the piece in `queries`.

@@ -56,20 +56,17 @@ class alignas(1024) SharedTile {
   }
 
   /// Starts sum = left * this, plus sum if `accumulate`, as one batch.
-  template <typename NearlyDone>
   __device__ void multiply(cuda::Accumulator<kChannels>& sum, const cuda::Operand<kRows>& left,
-                           bool accumulate, NearlyDone nearly_done) const {
+                           bool accumulate) const {
     const ptx::MatrixDescriptor tile(boxes_, kBoxBytes);
     ptx::pin(sum.values);
     ptx::wgmma_fence();
 #pragma unroll
     for (int row = 0; row < kRows; row += 16) {
-      if (row == X_PASS * 16) nearly_done();
       ptx::wgmma<Element, ptx::Major::kColumns>(sum.values, left.fragments[row / 16],
                                                 tile.advanced(row * kRowBytes), accumulate || row > 0);
     }
     ptx::wgmma_commit();
-    if (X_PASS == 8) nearly_done();
   }
 
  private:
