@@ -88,13 +88,6 @@ class Softmax {
     for (int row = 0; row < kLaneRows; ++row) rows_[row].sum += sums[row];
   }
 
-#if X_TIE
-  /// Never true, but the compiler cannot know that before it has summed every weight.
-  [[nodiscard]] __device__ bool has_negative_sum() const {
-    return __any_sync(kAllLanes, fminf(rows_[0].sum, rows_[1].sum) < 0);
-  }
-#endif
-
   struct Totals {
     RowFactors normalizers;  ///< 0 for a row that saw no key.
     float lse[kLaneRows];

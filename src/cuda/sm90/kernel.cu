@@ -1,7 +1,4 @@
 // The Hopper forward kernel: one persistent block on each SM, whose warps split into three roles.
-#ifndef X_TURN
-#define X_TURN 1
-#endif
 #include <algorithm>
 
 #include "cuda/launch.cuh"

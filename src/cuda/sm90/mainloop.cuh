@@ -22,13 +22,8 @@ class Turn {
     if (group_ == 1) pass();
   }
 
-#if X_TURN
   __device__ void wait() const { MathBarrier{1 + group_}.arrive_and_wait(); }
   __device__ void pass() const { MathBarrier{2 - group_}.arrive(); }
-#else
-  __device__ void wait() const {}
-  __device__ void pass() const {}
-#endif
 
   /// Nobody waits for the very last turn.
   __device__ void pass_last() const {
@@ -68,11 +63,7 @@ class Mainloop {
 
     await_scores<1>();
     cuda::RowFactors factors;
-#if X_NOCHECK
-    const bool rescale = new_tile;
-#else
     const bool rescale = softmax_.needs_rebase(scores_) || new_tile;
-#endif
     if (rescale) [[unlikely]] {
       cuda::RowFactors normalizers;
       if (new_tile) normalizers = finish_softmax();
@@ -83,11 +74,7 @@ class Mainloop {
 
     // ptxas hoists a wait for wgmma to the top of its basic block. With one wait on either side of a branch,
     // the exponentials stay above both, and so run under the product.
-#if X_TIE
-    if (softmax_.has_negative_sum() | rescale) [[unlikely]] {
-#else
     if (rescale) [[unlikely]] {
-#endif
       await_output();
       output_.scale_rows(factors.values);
       if (new_tile) store_tile();
