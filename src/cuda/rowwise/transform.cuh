@@ -162,9 +162,12 @@ class LaneTransform {
   }
 
   [[nodiscard]] __device__ Row load_affine(const Input& table, int head, float absent) const {
+    // Beyond the head it is 0, so that the padding stays 0.
     Row row;
 #pragma unroll
-    for (float2& pair : row.slots) pair = {absent, absent};
+    for (int slot = 0; slot < kSlots; ++slot) {
+      row.slots[slot] = {channels(slot).x < head_dim_ ? absent : 0, channels(slot).y < head_dim_ ? absent : 0};
+    }
     if (table.present()) {
       visit_table_type(table.dtype, [&]<typename Element>(Element) {
         row = gather(table.at<Element>({.head = head}), table.channel_stride);

@@ -73,13 +73,16 @@ class Mainloop {
     softmax_.exponentiate(scores_, params_.scale);
 
     // ptxas hoists a wait for wgmma to the top of its basic block. With one wait on either side of a branch,
-    // the exponentials stay above both, and so run under the product.
-    if (rescale) [[unlikely]] {
+    // the exponentials stay above both, and so run under the product. A warpgroup must branch there as one.
+    if (new_tile) [[unlikely]] {
       await_output();
       output_.scale_rows(factors.values);
-      if (new_tile) store_tile();
+      store_tile();
     } else {
       await_output();
+      if (rescale) [[unlikely]] {
+        output_.scale_rows(factors.values);
+      }
     }
     scores_.template round_into<Element>(weights_);
     output_begun_ = !new_tile;
