@@ -71,6 +71,13 @@ def test_every_norm(backend, norm, dim):
     assert_joins([make_stream(backend, (2, rows, 3, dim), norm, "complex64") for rows in (19, 150)])
 
 
+def test_a_layer_norm_of_constant_rows_keeps_a_padded_head_finite(backend):
+    q, k, v = backend.qkv(1, 4, 9, 1, 72)
+    stream = braid.Stream(q.fill_(128), k.zero_(), v, q_norm=braid.LayerNorm(None, None, 1e-6))
+    (out,) = braid.joint_attention([stream])
+    reference.assert_close(out, v.double().mean(1, keepdim=True).expand_as(q))
+
+
 @pytest.mark.parametrize("dim", [64, 72, 128])
 @pytest.mark.parametrize("rope", ROPES)
 def test_every_rope(backend, rope, dim):

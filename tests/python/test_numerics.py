@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import braid_attn as braid
-from reference import assert_attends, assert_attends_like_flash
+from reference import BOUND, assert_attends, assert_attends_like_flash
 
 
 def with_logits(backend, logits):
@@ -31,6 +31,14 @@ def test_one_huge_logit(backend, key, height):
     logits = torch.randn(8192)
     logits[key] = height
     assert_attends(*with_logits(backend, logits), scale=1)
+
+
+@pytest.mark.parametrize("height", [2.125, 6.25, 9.125, 9.75])
+def test_one_dominant_key_for_all_rows_costs_one_rounding(backend, height):
+    """The worst case of a held reference: all rows round the one weight that matters the same way."""
+    logits = torch.full((256,), -30.0)
+    logits[0], logits[200] = 0, height
+    assert_attends(*with_logits(backend, logits), scale=1, bound=1.5 * BOUND[backend.dtype])
 
 
 @pytest.mark.parametrize("start", [-3000, -20, 0, 3000])
