@@ -12,7 +12,7 @@ struct SoftmaxScale {
   float natural;             ///< Multiplies the scores; positive.
   float log2;                ///< The same, times log2(e).
   float reference_exponent;  ///< The reference weighs 2 to this power.
-  float headroom;            ///< How far scores may pass the reference before it moves.
+  float sum_limit;           ///< The reference moves if a lane's weights in one step sum to more.
 };
 
 /// If no weight exceeds 2 to this power, a row's weights sum to at most 1/2. Its weighted values then cannot

@@ -17,6 +17,11 @@ __device__ __forceinline__ int warp_row(int row) { return ptx::fresh_lane_index(
 template <int kColumns>
 struct Operand {
   ptx::Fragment fragments[kColumns / 16];
+
+  /// Where an accumulator's `at(row, index)` and its neighbour go. The layouts agree, so no lane is crossed.
+  __device__ std::uint32_t& pair_at(int row, int index) {
+    return fragments[index / 4].registers[index % 4 + row];
+  }
 };
 
 /// The result of a product. Of every 8 columns, a lane holds two neighbours.
@@ -67,16 +72,6 @@ struct Accumulator {
       result.registers[part] = pack(values[index * 8 + part * 2], values[index * 8 + part * 2 + 1]);
     }
     return result;
-  }
-
-  /// The two layouts agree, so nothing moves between lanes.
-  template <typename Element>
-  __device__ void round_into(Operand<kColumns>& operand) const {
-#pragma unroll
-    for (int index = 0; index < kColumns / 16; ++index) {
-      operand.fragments[index] =
-          fragment(index, [](float low, float high) { return pack<Element>(low, high); });
-    }
   }
 
   __device__ static constexpr int position(int row, int index) { return index / 2 * 4 + row * 2 + index % 2; }

@@ -1,12 +1,12 @@
 // Softmax over a stream of score tiles, with a reference that moves only when it has to.
 //
 // A weight is 2^((score - reference) * scale + constant). Any reference gives the same result, so it need not
-// be the running maximum, only near enough that nothing overflows. Most steps therefore just check that no
-// score has passed a limit, which takes half an instruction a score and no shuffle, and leave the output
-// unscaled. A step that fails the check does what online softmax does on every step.
+// be the running maximum, only near enough that nothing overflows. Most steps therefore take no maximum,
+// shuffle nothing and leave the output unscaled. They exponentiate straight into the next product's operand,
+// and look at the sums that they need anyway. If one is too large, the scores are still there: the step moves
+// the references, as online softmax does on every step, and exponentiates again.
 #pragma once
 
-#include <climits>
 #include <numbers>
 
 #include "common/weights.h"
@@ -21,28 +21,44 @@ struct RowFactors {
 
 class Softmax {
  public:
+  /// Of a lane's weights in one step. They are kept apart from the total, so that a faint tail is not lost.
+  struct Sums {
+    float values[kLaneRows];
+
+    /// Whether this lane has a weight too large to use. After `rebase` it never has.
+    [[nodiscard]] __device__ bool overflow(const SoftmaxScale& scale) const {
+      return fmaxf(values[0], values[1]) > scale.sum_limit;
+    }
+  };
+
   /// Begins new rows, whose first step must `rebase`.
   __device__ void reset() {
 #pragma unroll
-    for (Row& row : rows_) row = {.reference = -kInfinity, .limit = kNoLimit, .offset = 0, .sum = 0};
+    for (Row& row : rows_) row = {.reference = -kInfinity, .offset = 0, .sum = 0};
   }
 
-  /// Whether these scores need a `rebase` before they are exponentiated. The same in all lanes.
-  template <int kColumns>
-  [[nodiscard]] __device__ bool needs_rebase(const Accumulator<kColumns>& scores) const {
-    // Against a positive limit, floats compare as their bits do, and integers have a three-way maximum.
-    bool passed = false;
+  /// Whether the next step may do without a `rebase`. The same in all lanes.
+  [[nodiscard]] __device__ bool is_settled() const { return settled_; }
+
+  /// Turns columns [kBegin, kEnd) of the scores into weights. Column 0 starts the sums afresh.
+  template <typename Element, int kBegin, int kEnd, int kColumns>
+  __device__ void exponentiate(const Accumulator<kColumns>& scores, const SoftmaxScale& scale,
+                               Operand<kColumns>& weights, Sums& sums) const {
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
-      const auto bits = [&](int index) { return __float_as_int(scores.at(row, index)); };
-      int highest = max(bits(0), bits(1));
+    for (int index = kBegin / kQuadLanes; index < kEnd / kQuadLanes; index += 2) {
 #pragma unroll
-      for (int index = 2; index < Accumulator<kColumns>::kPerRow; index += 2) {
-        highest = __vimax3_s32(highest, bits(index), bits(index + 1));
+      for (int row = 0; row < kLaneRows; ++row) {
+        const float low = ptx::exp2(fmaf(scores.at(row, index), scale.log2, rows_[row].offset));
+        const float high = ptx::exp2(fmaf(scores.at(row, index + 1), scale.log2, rows_[row].offset));
+        sums.values[row] = index == 0 ? low + high : sums.values[row] + (low + high);
+        weights.pair_at(row, index) = pack<Element>(low, high);
       }
-      passed |= highest >= rows_[row].limit;
     }
-    return __any_sync(kAllLanes, passed);
+  }
+
+  __device__ void count(const Sums& sums) {
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) rows_[row].sum += sums.values[row];
   }
 
   /// Makes each row's largest score so far its reference. Returns what its earlier weights shrink by.
@@ -50,42 +66,28 @@ class Softmax {
   __device__ RowFactors rebase(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
     RowFactors factors;
     float shifts[kLaneRows];
+    bool settled = true;
 #pragma unroll
     for (int index = 0; index < kLaneRows; ++index) {
       Row& row = rows_[index];
       const float highest = fmaxf(row.reference, lane_max<kQuadLanes>(scores.row_max(index)));
-      const float origin = highest > -kInfinity ? highest : 0;
+      const bool seen = highest > -kInfinity;
+      const float origin = seen ? highest : 0;
       const float factor = ptx::exp2((row.reference - origin) * scale.log2);
-      const float limit = highest + scale.headroom;
 
       // A large reference is subtracted from the scores, on every step. That is exact for those that matter.
       const bool large = fabsf(origin * scale.log2) > kLargestOffset;
+      const bool leapt = row.reference > -kInfinity && factor < kLeap;
+      settled &= seen && !large && !leapt;
       shifts[index] = large ? origin : 0;
       factors.values[index] = factor;
       row = {.reference = highest,
-             .limit = limit > 0 && !large ? __float_as_int(limit) : kNoLimit,
              .offset = fmaf(large ? 0 : -origin, scale.log2, scale.reference_exponent),
              .sum = row.sum * factor};
     }
+    settled_ = __all_sync(kAllLanes, settled);
     if (__any_sync(kAllLanes, shifts[0] != 0 || shifts[1] != 0)) scores.subtract_from_rows(shifts);
     return factors;
-  }
-
-  /// Turns scores into weights. A step is summed on its own first, so that a long faint tail is not lost.
-  template <int kColumns>
-  __device__ void exponentiate(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
-    float sums[kLaneRows];
-#pragma unroll
-    for (int index = 0; index < Accumulator<kColumns>::kPerRow; ++index) {
-#pragma unroll
-      for (int row = 0; row < kLaneRows; ++row) {
-        float& score = scores.at(row, index);
-        score = ptx::exp2(fmaf(score, scale.log2, rows_[row].offset));
-        sums[row] = index == 0 ? score : sums[row] + score;
-      }
-    }
-#pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) rows_[row].sum += sums[row];
   }
 
   struct Totals {
@@ -106,20 +108,20 @@ class Softmax {
   }
 
  private:
-  /// Every score passes this limit, so the row is rebased on every step.
-  static constexpr int kNoLimit = INT_MIN;
+  /// A row whose weights have just shrunk by this much is likely to leap again, so a quick try would be wasted.
+  static constexpr float kLeap = 0x1p-8F;
 
   /// Beyond this size, the rounding of `offset` would show in the weights.
   static constexpr float kLargestOffset = 256;
 
   struct Row {
     float reference;  ///< A score that the row has seen, or -inf.
-    int limit;        ///< The bits of a positive score, or kNoLimit.
     float offset;     ///< The exponent of a weight is score * scale + offset.
     float sum;        ///< Of this lane's weights only, until the end.
   };
 
   Row rows_[kLaneRows];
+  bool settled_ = false;
 };
 
 }  // namespace braid::cuda

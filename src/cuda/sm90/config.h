@@ -13,6 +13,9 @@ inline constexpr int kSwizzleRows = 8;
 inline constexpr int kTileRows = 128;
 inline constexpr int kStepKeys = 128;
 
+/// The keys of a step whose weights are made while the rest of the previous step's are still being read.
+inline constexpr int kEarlyKeys = 48;
+
 // The first warpgroup feeds the two that do the math. Its first warp loads keys and values; the rest prepare
 // queries.
 inline constexpr int kGroupWarps = 4;

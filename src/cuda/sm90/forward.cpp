@@ -1,6 +1,5 @@
 #include "cuda/sm90/forward.h"
 
-#include <algorithm>
 #include <array>
 #include <cfloat>
 #include <cmath>
@@ -75,8 +74,7 @@ SoftmaxScale softmax_scale(const Forward& problem) {
   return {.natural = scale,
           .log2 = static_cast<float>(scale * std::numbers::log2e),
           .reference_exponent = static_cast<float>(exponent),
-          .headroom = static_cast<float>(
-              std::min<double>((highest - exponent) / (scale * std::numbers::log2e), FLT_MAX))};
+          .sum_limit = std::ldexp(1.0F, highest)};
 }
 
 }  // namespace

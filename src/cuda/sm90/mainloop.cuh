@@ -45,47 +45,66 @@ class Mainloop {
     transform_first_queries();
     take_queries();  // Every block has at least one tile.
     first_step();
-    while (!flags_.has(StepFlags::kLast) || take_queries()) step();
+    while (!flags_.has(StepFlags::kLast) || take_queries()) steps();
     drain();
   }
 
  private:
   using Element = typename Config::Element;
 
-  __device__ void step() {
+  using Sums = cuda::Softmax::Sums;
+
+  /// Runs steps up to one that ends its tile or has to touch the output. A taken branch costs some 40 cycles,
+  /// so all that is rare either comes while the warps would wait anyway, or lies outside the loop.
+  __device__ void steps() {
     const bool new_tile = flags_.has(StepFlags::kLast);
-
-    shared_.key_ring.wait(key_cursor_);
-    turn_.wait();
-    start_scores();
-    start_output();
-    turn_.pass();
-
-    await_scores<1>();
+    const bool rebase_first = new_tile || !softmax_.is_settled();
     cuda::RowFactors factors;
-    const bool rescale = softmax_.needs_rebase(scores_) || new_tile;
-    if (rescale) [[unlikely]] {
-      cuda::RowFactors normalizers;
-      if (new_tile) normalizers = finish_softmax();
-      factors = softmax_.rebase(scores_, params_.scale);
-      if (new_tile) factors = normalizers;
-    }
-    softmax_.exponentiate(scores_, params_.scale);
+    Sums sums;
+    for (;;) {
+      shared_.key_ring.wait(key_cursor_);
+      turn_.wait();
+      start_scores();
+      start_output();
+      turn_.pass();
+      output_begun_ = true;
 
-    // ptxas hoists a wait for wgmma to the top of its basic block. With one wait on either side of a branch,
-    // the exponentials stay above both, and so run under the product. A warpgroup must branch there as one.
-    if (new_tile) [[unlikely]] {
-      await_output();
-      output_.scale_rows(factors.values);
-      store_tile();
-    } else {
-      await_output();
-      if (rescale) [[unlikely]] {
-        output_.scale_rows(factors.values);
+      await_scores<2>();
+      if (rebase_first || flags_.has(StepFlags::kMasked)) {
+        hide_scores();
+        if (new_tile) factors = finish_softmax();
+        if (rebase_first) {
+          const cuda::RowFactors shrinkage = rebase();
+          if (!new_tile) factors = shrinkage;
+        }
       }
+      shared_.key_ring.release(key_cursor_);
+      exponentiate_under_output(sums);
+      if (any(rebase_first || flags_.has(StepFlags::kLast) || sums.overflow(params_.scale))) break;
+      softmax_.count(sums);
     }
-    scores_.template round_into<Element>(weights_);
-    output_begun_ = !new_tile;
+
+    const bool overflowed = any(sums.overflow(params_.scale));
+    if (overflowed) {
+      factors = rebase();
+      exponentiate<0, kStepKeys>(sums);
+    }
+    softmax_.count(sums);
+    if (rebase_first || overflowed) output_.scale_rows(factors.values);
+    if (new_tile) store_tile();
+  }
+
+  __device__ static bool any(bool x) { return __any_sync(cuda::kAllLanes, x); }
+
+  /// Makes the new weights in the registers of the old, as the output's two batches finish with them.
+  __device__ void exponentiate_under_output(Sums& sums) {
+    ptx::wgmma_wait<1>();
+    exponentiate<0, kEarlyKeys>(sums);
+    // The next pass needs these values. Waiting here ends a basic block, which keeps ptxas from hoisting the
+    // last wait above the exponentials.
+    shared_.value_ring.wait(value_cursor_.next());
+    await_output();
+    exponentiate<kEarlyKeys, kStepKeys>(sums);
   }
 
   /// A step with no step before it.
@@ -96,10 +115,14 @@ class Mainloop {
     turn_.pass();
 
     await_scores<0>();
+    hide_scores();
+    shared_.key_ring.release(key_cursor_);
     softmax_.reset();
-    softmax_.rebase(scores_, params_.scale);
-    softmax_.exponentiate(scores_, params_.scale);
-    scores_.template round_into<Element>(weights_);
+    rebase();
+    Sums sums;
+    exponentiate<0, kStepKeys>(sums);
+    softmax_.count(sums);
+    shared_.value_ring.wait(value_cursor_);
   }
 
   /// What is left of the last step.
@@ -143,23 +166,31 @@ class Mainloop {
   __device__ void start_scores() { shared_.keys[key_cursor_.stage].multiply_by_transpose(scores_, queries_); }
 
   __device__ void start_output() {
-    shared_.value_ring.wait(value_cursor_);
-    shared_.values[value_cursor_.stage].multiply(output_, weights_, output_begun_);
+    shared_.values[value_cursor_.stage].template multiply<kEarlyKeys>(output_, weights_, output_begun_);
   }
 
   template <int kPending>
   __device__ void await_scores() {
     flags_ = {cuda::uniform(shared_.flags[key_cursor_.stage].bits)};
     await<kPending>(scores_);
-    if (flags_.has(StepFlags::kMasked)) [[unlikely]] {
-      cuda::hide_scores(scores_, &shared_.visible[key_cursor_.stage][first_row()]);
-    }
-    shared_.key_ring.release(key_cursor_);
   }
 
   __device__ void await_output() {
     await<0>(output_);
     shared_.value_ring.release(value_cursor_);
+  }
+
+  __device__ void hide_scores() {
+    if (flags_.has(StepFlags::kMasked)) {
+      cuda::hide_scores(scores_, &shared_.visible[key_cursor_.stage][first_row()]);
+    }
+  }
+
+  __device__ cuda::RowFactors rebase() { return softmax_.rebase(scores_, params_.scale); }
+
+  template <int kBegin, int kEnd>
+  __device__ void exponentiate(Sums& sums) {
+    softmax_.exponentiate<Element, kBegin, kEnd>(scores_, params_.scale, weights_, sums);
   }
 
   /// Stores the finished tile's LSE, and returns what its output is to be multiplied by.
@@ -172,6 +203,7 @@ class Mainloop {
 
   __device__ void store_tile() {
     store_output(finished_tile(), first_row(), params_.head_dim, output_, shared_.outboxes[warp_]);
+    output_begun_ = false;
   }
 
   /// A tile is finished once the next, or the end, has been taken.

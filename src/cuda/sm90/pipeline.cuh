@@ -27,6 +27,12 @@ struct Cursor {
       lap ^= 1;
     }
   }
+
+  [[nodiscard]] __device__ Cursor next() const {
+    Cursor copy = *this;
+    copy.advance();
+    return copy;
+  }
 };
 
 /// The barriers of a ring. The buffers lie elsewhere, for their alignment.

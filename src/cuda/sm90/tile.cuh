@@ -55,7 +55,8 @@ class alignas(1024) SharedTile {
     ptx::wgmma_commit();
   }
 
-  /// Starts sum = left * this, plus sum if `accumulate`, as one batch.
+  /// Starts sum = left * this, plus sum if `accumulate`, as two batches. The second begins at row kSplit.
+  template <int kSplit>
   __device__ void multiply(cuda::Accumulator<kChannels>& sum, const cuda::Operand<kRows>& left,
                            bool accumulate) const {
     const ptx::MatrixDescriptor tile(boxes_, kBoxBytes);
@@ -63,6 +64,7 @@ class alignas(1024) SharedTile {
     ptx::wgmma_fence();
 #pragma unroll
     for (int row = 0; row < kRows; row += 16) {
+      if (row == kSplit) ptx::wgmma_commit();
       ptx::wgmma<Element, ptx::Major::kColumns>(sum.values, left.fragments[row / 16],
                                                 tile.advanced(row * kRowBytes), accumulate || row > 0);
     }
