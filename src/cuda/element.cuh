@@ -26,6 +26,8 @@ __device__ __forceinline__ Int uniform(Int value) {
 
 __device__ __forceinline__ int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
+__device__ __forceinline__ bool any_lane(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
+
 /// Over each aligned group of kLanes lanes.
 template <int kLanes>
 __device__ __forceinline__ float lane_sum(float value) {

@@ -66,7 +66,7 @@ class Softmax {
   __device__ RowFactors rebase(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
     RowFactors factors;
     float shifts[kLaneRows];
-    bool settled = true;
+    bool unsettled = false;
 #pragma unroll
     for (int index = 0; index < kLaneRows; ++index) {
       Row& row = rows_[index];
@@ -78,15 +78,15 @@ class Softmax {
       // A large reference is subtracted from the scores, on every step. That is exact for those that matter.
       const bool large = fabsf(origin * scale.log2) > kLargestOffset;
       const bool leapt = row.reference > -kInfinity && factor < kLeap;
-      settled &= seen && !large && !leapt;
+      unsettled |= !seen || large || leapt;
       shifts[index] = large ? origin : 0;
       factors.values[index] = factor;
       row = {.reference = highest,
              .offset = fmaf(large ? 0 : -origin, scale.log2, scale.reference_exponent),
              .sum = row.sum * factor};
     }
-    settled_ = __all_sync(kAllLanes, settled);
-    if (__any_sync(kAllLanes, shifts[0] != 0 || shifts[1] != 0)) scores.subtract_from_rows(shifts);
+    settled_ = !any_lane(unsettled);
+    if (any_lane(shifts[0] != 0 || shifts[1] != 0)) scores.subtract_from_rows(shifts);
     return factors;
   }
 

@@ -51,15 +51,14 @@ class Mainloop {
 
  private:
   using Element = typename Config::Element;
-
   using Sums = cuda::Softmax::Sums;
 
   /// Runs steps up to one that ends its tile or has to touch the output. A taken branch costs some 40 cycles,
   /// so all that is rare either comes while the warps would wait anyway, or lies outside the loop.
   __device__ void steps() {
     const bool new_tile = flags_.has(StepFlags::kLast);
-    const bool rebase_first = new_tile || !softmax_.is_settled();
-    cuda::RowFactors factors;
+    const bool rebases = new_tile || !softmax_.is_settled();
+    cuda::RowFactors factors;  // For the output so far.
     Sums sums;
     for (;;) {
       shared_.key_ring.wait(key_cursor_);
@@ -67,41 +66,39 @@ class Mainloop {
       start_scores();
       start_output();
       turn_.pass();
-      output_begun_ = true;
 
       await_scores<2>();
-      if (rebase_first || flags_.has(StepFlags::kMasked)) {
+      if (rebases || flags_.has(StepFlags::kMasked)) {
         hide_scores();
         if (new_tile) factors = finish_softmax();
-        if (rebase_first) {
+        if (rebases) {
           const cuda::RowFactors shrinkage = rebase();
           if (!new_tile) factors = shrinkage;
         }
       }
       shared_.key_ring.release(key_cursor_);
       exponentiate_under_output(sums);
-      if (any(rebase_first || flags_.has(StepFlags::kLast) || sums.overflow(params_.scale))) break;
+      if (cuda::any_lane(rebases || flags_.has(StepFlags::kLast) || sums.overflow(params_.scale))) break;
       softmax_.count(sums);
     }
 
-    const bool overflowed = any(sums.overflow(params_.scale));
+    const bool overflowed = cuda::any_lane(sums.overflow(params_.scale));  // Never after a rebase.
     if (overflowed) {
       factors = rebase();
       exponentiate<0, kStepKeys>(sums);
     }
     softmax_.count(sums);
-    if (rebase_first || overflowed) output_.scale_rows(factors.values);
+    if (rebases || overflowed) output_.scale_rows(factors.values);
     if (new_tile) store_tile();
   }
-
-  __device__ static bool any(bool x) { return __any_sync(cuda::kAllLanes, x); }
 
   /// Makes the new weights in the registers of the old, as the output's two batches finish with them.
   __device__ void exponentiate_under_output(Sums& sums) {
     ptx::wgmma_wait<1>();
     exponentiate<0, kEarlyKeys>(sums);
-    // The next pass needs these values. Waiting here ends a basic block, which keeps ptxas from hoisting the
-    // last wait above the exponentials.
+
+    // The next pass needs these values. ptxas hoists a wait for wgmma to the top of its basic block, and
+    // waiting for them here ends the block, so the early exponentials stay under the second batch.
     shared_.value_ring.wait(value_cursor_.next());
     await_output();
     exponentiate<kEarlyKeys, kStepKeys>(sums);
@@ -165,8 +162,10 @@ class Mainloop {
 
   __device__ void start_scores() { shared_.keys[key_cursor_.stage].multiply_by_transpose(scores_, queries_); }
 
+  /// The values must have been waited for.
   __device__ void start_output() {
     shared_.values[value_cursor_.stage].template multiply<kEarlyKeys>(output_, weights_, output_begun_);
+    output_begun_ = true;
   }
 
   template <int kPending>
