@@ -108,7 +108,8 @@ class Softmax {
   }
 
  private:
-  /// A row whose weights have just shrunk by this much is likely to leap again, so a quick try would be wasted.
+  /// A row whose weights have just shrunk by this much is likely to leap again, so a quick try would be
+  /// wasted.
   static constexpr float kLeap = 0x1p-8F;
 
   /// Beyond this size, the rounding of `offset` would show in the weights.

@@ -42,7 +42,7 @@ def test_one_dominant_key_for_all_rows_costs_one_rounding(backend, height):
 
 
 @pytest.mark.parametrize("start", [-3000, -20, 0, 3000])
-@pytest.mark.parametrize("rise", [-1.0, 0.01, 0.057, 0.062, 0.078, 0.09, 1.0])
+@pytest.mark.parametrize("rise", [-1.0, 0.01, 0.045, 0.052, 0.069, 0.075, 0.09, 1.0])
 def test_ramps_of_logits(backend, start, rise):
     """Steps of 128 keys that rise by just under the kernel's headroom, just over it, and far more."""
     assert_attends(*with_logits(backend, start + rise * torch.arange(1500.0)), scale=1)

@@ -43,16 +43,11 @@ class Barrier {
   std::uint64_t state_;
 };
 
-/// A hardware barrier among kThreads threads of the block. Number 0 belongs to __syncthreads.
-template <int kThreads>
-struct NamedBarrier {
-  int id;
-
-  __device__ void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory"); }
-  __device__ void arrive_and_wait() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
-  }
-};
+/// Hardware barrier kNumber, among kThreads threads of the block. Number 0 belongs to __syncthreads.
+template <int kNumber, int kThreads>
+__device__ __forceinline__ void sync_threads() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
+}
 
 /// Waits until the kernel before this one in its stream has ended, and its writes can be seen.
 __device__ __forceinline__ void wait_for_previous_grid() {

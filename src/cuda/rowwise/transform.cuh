@@ -166,7 +166,8 @@ class LaneTransform {
     Row row;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      row.slots[slot] = {channels(slot).x < head_dim_ ? absent : 0, channels(slot).y < head_dim_ ? absent : 0};
+      row.slots[slot] = {channels(slot).x < head_dim_ ? absent : 0,
+                         channels(slot).y < head_dim_ ? absent : 0};
     }
     if (table.present()) {
       visit_table_type(table.dtype, [&]<typename Element>(Element) {

@@ -13,33 +13,12 @@
 
 namespace braid::sm90 {
 
-using MathBarrier = ptx::NamedBarrier<kMathWarps * cuda::kWarpSize>;
-
-/// The warpgroups take turns at the tensor cores, so that one's softmax falls under the other's products.
-class Turn {
- public:
-  __device__ explicit Turn(int group) : group_(group) {
-    if (group_ == 1) pass();
-  }
-
-  __device__ void wait() const { MathBarrier{1 + group_}.arrive_and_wait(); }
-  __device__ void pass() const { MathBarrier{2 - group_}.arrive(); }
-
-  /// Nobody waits for the very last turn.
-  __device__ void pass_last() const {
-    if (group_ == 0) pass();
-  }
-
- private:
-  int group_;
-};
-
 template <typename Config>
 class Mainloop {
  public:
   /// `warp` counts among the math warps.
   __device__ Mainloop(const Params& params, Shared<Config>& shared, int warp)
-      : params_(params), shared_(shared), warp_(warp), turn_(warp / kGroupWarps) {}
+      : params_(params), shared_(shared), warp_(warp) {}
 
   __device__ void run() {
     transform_first_queries();
@@ -62,10 +41,8 @@ class Mainloop {
     Sums sums;
     for (;;) {
       shared_.key_ring.wait(key_cursor_);
-      turn_.wait();
       start_scores();
       start_output();
-      turn_.pass();
 
       await_scores<2>();
       if (rebases || flags_.has(StepFlags::kMasked)) {
@@ -107,9 +84,7 @@ class Mainloop {
   /// A step with no step before it.
   __device__ void first_step() {
     shared_.key_ring.wait(key_cursor_);
-    turn_.wait();
     start_scores();
-    turn_.pass();
 
     await_scores<0>();
     hide_scores();
@@ -124,9 +99,7 @@ class Mainloop {
 
   /// What is left of the last step.
   __device__ void drain() {
-    turn_.wait();
     start_output();
-    turn_.pass_last();
 
     const cuda::RowFactors normalizers = finish_softmax();
     await_output();
@@ -141,7 +114,7 @@ class Mainloop {
     if (!queries_need_transform(params_, shared_)) return;
     static_assert(kMathWarps == kSwizzleRows);
     QueryTransform<Config, 4>(params_, shared_, shared_.assignment(0).work, warp_).run();
-    MathBarrier{3}.arrive_and_wait();
+    ptx::sync_threads<1, kMathWarps * cuda::kWarpSize>();
   }
 
   /// Moves the next tile's queries to registers. Returns false if the block has no more.
@@ -215,7 +188,6 @@ class Mainloop {
   const Params& params_;
   Shared<Config>& shared_;
   int warp_;
-  Turn turn_;
   Cursor<kKeyStages> key_cursor_;
   Cursor<kValueStages> value_cursor_;
   StepFlags flags_;  ///< Of the latest step.
