@@ -26,7 +26,9 @@ __device__ __forceinline__ Int uniform(Int value) {
 
 __device__ __forceinline__ int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
-__device__ __forceinline__ bool any_lane(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
+__device__ __forceinline__ bool any_lane(bool condition) {
+  return __any_sync(kAllLanes, condition ? 1 : 0) != 0;
+}
 
 /// Over each aligned group of kLanes lanes.
 template <int kLanes>
