@@ -30,11 +30,21 @@ def tiny(monkeypatch):
 def test_info_needs_no_diffusers():
     script = "import runpy, sys; sys.modules['diffusers'] = None\n"
     script += "runpy.run_module('braid_attn', run_name='__main__')"
-    output = subprocess.run(
-        [sys.executable, "-c", script, "info"], capture_output=True, text=True, check=True
-    ).stdout
-    assert f"Braid {braid.__version__}" in output
-    assert "float32 x 128: cpu " in output
+    result = subprocess.run([sys.executable, "-c", script, "info"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert f"Braid {braid.__version__}" in result.stdout
+    assert "float32 x 128: cpu " in result.stdout
+
+
+def test_info_says_why_it_cannot_open_a_gpu(capsys, monkeypatch):
+    absent = torch.cuda.device_count()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: absent + 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
+    assert main(["info"]) == 0
+    heading, choices = capsys.readouterr().out.splitlines()[-2:]
+    assert heading == f"cuda:{absent}: a GPU"
+    assert "float32 x 128: none (" in choices
+    assert "CUDA" in choices
 
 
 @pytest.mark.slow

@@ -54,7 +54,7 @@ def run() -> int:
             for head_dim in (64, 128):
                 try:
                     choice = kernel(device, dtype, head_dim)
-                except NotImplementedError as reason:
+                except RuntimeError as reason:  # Braid has no kernel, or the GPU is full or out of reach.
                     choice = f"none ({reason})"
                 choices.setdefault(choice, []).append(f"{str(dtype).removeprefix('torch.')} x {head_dim}")
         for choice, problems in choices.items():
