@@ -28,9 +28,14 @@ add_library(braid STATIC
   src/core/attention.cpp
   src/core/braid.cpp
   src/core/check.cpp
+  src/core/lower_masks.cpp
+  src/core/lower_modulation.cpp
   src/core/lower_problem.cpp
   src/core/lower_transform.cpp
-  src/plan/planner.cpp)
+  src/core/range_mask.cpp
+  src/plan/blocks.cpp
+  src/plan/planner.cpp
+  src/plan/ranges.cpp)
 add_library(braid::braid ALIAS braid)
 target_include_directories(braid PUBLIC include)
 target_compile_features(braid INTERFACE cxx_std_20)
@@ -60,7 +65,8 @@ if(BRAID_PYTHON)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
     OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_DOMAIN braid NB_SUPPRESS_WARNINGS NOMINSIZE src/bindings/module.cpp)
+  nanobind_add_module(_native NB_DOMAIN braid NB_SUPPRESS_WARNINGS NOMINSIZE
+    src/bindings/module.cpp src/bindings/range_mask.cpp)
   target_link_libraries(_native PRIVATE braid braid_internal)
   # Keeps this module's CUDA runtime apart from torch's.
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

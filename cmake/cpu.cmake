@@ -1,7 +1,8 @@
 # The CPU back end. Its SIMD core is compiled once for each instruction set, and chosen at run time.
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(braid PRIVATE OpenMP::OpenMP_CXX)
-target_sources(braid PRIVATE src/cpu/backend.cpp src/cpu/element.cpp src/cpu/forward.cpp src/cpu/rowwise.cpp)
+target_sources(braid PRIVATE
+  src/cpu/backend.cpp src/cpu/element.cpp src/cpu/forward.cpp src/cpu/rowwise.cpp src/cpu/survey.cpp)
 
 function(braid_panel_kernel isa symbol)
   add_library(braid_panel_${isa} OBJECT src/cpu/panel.cpp)

@@ -10,7 +10,9 @@ set(CMAKE_CUDA_STANDARD 20)
 add_library(braid_cuda OBJECT
   src/cuda/backend.cpp
   src/cuda/runtime.cu
+  src/cuda/survey.cu
   src/cuda/rowwise/merge.cu
+  src/cuda/rowwise/modulate.cu
   src/cuda/rowwise/moments.cu
   src/cuda/rowwise/rewrite.cu
   src/cuda/sm90/forward.cpp

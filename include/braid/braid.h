@@ -2,6 +2,7 @@
 // from several threads. Outputs must not overlap inputs.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "braid/context.h"
 #include "braid/error.h"
 #include "braid/problem.h"
+#include "braid/range_mask.h"
 #include "braid/tensor.h"
 
 namespace braid {
@@ -24,6 +26,18 @@ void norm_rope(const TensorView& x, const Transform& transform, const MutableVie
 /// -inf, its output is not read.
 void merge(std::span<const Partial> parts, const MutableView& out, const MutableView& lse,
            const Context& context = {});
+
+/// out = norm(x) * (1 + scale) + shift, in fp32, for `x` and `out` of [B,S,C] and a norm over C. With an
+/// integer `index` of [S] or [B,S], which is clamped, each row takes its own entry of [T,C] tables. Without
+/// one, tables are [B,C] or [B,S,C], where B and S may be 1.
+void modulate(const TensorView& x, const TensorView& shift, const TensorView& scale,
+              const std::optional<TensorView>& index, const std::optional<Norm>& norm, const MutableView& out,
+              const Context& context = {});
+
+/// out = residual + update * gate, in the dtype of `residual`, with shapes as for `modulate`.
+void gated_residual(const TensorView& residual, const TensorView& update, const TensorView& gate,
+                    const std::optional<TensorView>& index, const MutableView& out,
+                    const Context& context = {});
 
 /// Names, for people to read, the attention kernel that would run. Throws Unsupported if none would.
 std::string describe_kernel(Device device, DType dtype, int head_dim);

@@ -1,5 +1,5 @@
 // The one description that every kind of attention lowers to: query pieces attend to key/value pieces where
-// they lie, with norm and RoPE applied on the way in.
+// they lie, under a mask, with norm and RoPE applied on the way in.
 //
 // Axes are named B (samples), S (rows), H (heads), D (channels) and P (rotated pairs of channels).
 #pragma once
@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "braid/range_mask.h"
 #include "braid/tensor.h"
 
 namespace braid {
@@ -47,19 +48,48 @@ struct QueryPiece {
   Transform transform{};
   MutableView out{};                 ///< [B,S,H,D] in the dtype of q.
   std::optional<MutableView> lse{};  ///< [B,H,S] in fp32: the natural log of each softmax denominator.
+  std::optional<TensorView> mask{};  ///< [B,S] or [1,S], bool or integer. A query sees nothing where it is 0.
+};
+
+/// Where to leave a piece's keys, after their transform, and its values, for later calls.
+struct KeptPiece {
+  MutableView k{};
+  MutableView v{};
 };
 
 struct KeyPiece {
-  TensorView k{};         ///< [B,S,Hkv,D], where Hkv divides H.
-  TensorView v{};         ///< [B,S,Hkv,D]
-  Transform transform{};  ///< Applies to k.
+  TensorView k{};                    ///< [B,S,Hkv,D], where Hkv divides H.
+  TensorView v{};                    ///< [B,S,Hkv,D]
+  Transform transform{};             ///< Applies to k.
+  std::optional<TensorView> mask{};  ///< [B,S] or [1,S], bool or integer. A key is never seen where it is 0.
+
+  /// One more rotation of k, with tables of one position that serve all its rows. It costs no pass over k.
+  std::optional<Rope> shift{};
+  std::optional<KeptPiece> kept{};  ///< Receives k without the shift.
 };
 
-/// Every query sees every key. Rows are numbered through the pieces, in order.
+/// A packed batch: queries [query_starts[i], query_starts[i + 1]) see only the keys of segment i. Both
+/// tensors are integer [N + 1], on the device. Boundaries that are out of range or out of order are clamped.
+struct Segments {
+  TensorView query_starts{};
+  TensorView key_starts{};
+};
+
+/// A query sees the keys that all the masks allow. Rows are numbered through the pieces, in order.
 struct Problem {
   std::vector<QueryPiece> queries{};
   std::vector<KeyPiece> keys{};
   std::optional<float> scale{};  ///< Multiplies the logits; 1 / sqrt(D) by default.
+
+  /// Hides the keys after each query, with the last query facing the last key, of the problem or the segment.
+  bool causal = false;
+  std::vector<RangeMask> ranges{};  ///< None, one for all samples, or one for each.
+
+  /// [B,H,Sq,Sk], with 1 on any axis. Bool hides where it is false; floats are added to the logits.
+  std::optional<TensorView> dense_mask{};
+
+  /// Only with one piece of queries and one of keys, and with no ranges or dense mask.
+  std::optional<Segments> segments{};
 };
 
 /// Attention over some of the keys, as `merge` takes it.

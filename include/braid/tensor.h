@@ -10,7 +10,20 @@
 
 namespace braid {
 
-enum class DType : std::uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64 };
+enum class DType : std::uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kFloat64,
+
+  // For masks and indices.
+  kBool,
+  kUInt8,
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+};
 
 inline constexpr int kMaxRank = 4;
 

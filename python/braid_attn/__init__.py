@@ -3,13 +3,32 @@
 import importlib as _importlib
 import typing as _typing
 
-from ._attention import Stream, attention, joint_attention
+from ._attention import attention, joint_attention
+from ._cache import KV, KVCache
 from ._native import build_info as _build_info
-from ._rowwise import merge, norm_rope
+from ._range_mask import RangeMask
+from ._rowwise import gated_residual, merge, modulate, norm_rope
+from ._stream import Stream
 from ._transforms import LayerNorm, RMSNorm, Rope
+from ._varlen import varlen_attention
 
 __version__: str = _build_info()[0]
-__all__ = ["LayerNorm", "RMSNorm", "Rope", "Stream", "attention", "joint_attention", "merge", "norm_rope"]
+__all__ = [
+    "KV",
+    "KVCache",
+    "LayerNorm",
+    "RMSNorm",
+    "RangeMask",
+    "Rope",
+    "Stream",
+    "attention",
+    "gated_residual",
+    "joint_attention",
+    "merge",
+    "modulate",
+    "norm_rope",
+    "varlen_attention",
+]
 
 if _typing.TYPE_CHECKING:
     from . import diffusers as diffusers

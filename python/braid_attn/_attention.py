@@ -2,86 +2,105 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Sequence
 from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
 from . import _ops
-from ._checks import require, require_activations, require_some
-from ._encoding import encode
-from ._transforms import Norm, Rope, require_norm, require_rope
+from ._autocast import autocast
+from ._cache import KV, KVCache, require_store
+from ._checks import require, require_causal, require_scale, require_some, require_strided
+from ._encoding import encode, encode_shifts
+from ._range_mask import RangeMask, table_of
+from ._stream import Stream, ropes_of
+
+Mask = Tensor | RangeMask | Sequence[RangeMask]
 
 
-@dataclass(frozen=True, eq=False)
-class Stream:
-    """One kind of token, such as text or image, in a joint attention.
-
-    Attributes:
-        q: ``[B, Sq, H, D]``.
-        k: ``[B, Sk, Hkv, D]``, where ``Hkv`` divides ``H``. ``Sq`` and ``Sk`` may differ, or be 0.
-        v: The shape of ``k``.
-        q_norm: Applied to ``q`` before the rotation.
-        k_norm: Applied to ``k`` before the rotation.
-        rope: One rotation for both ``q`` and ``k``, or a pair ``(q_rope, k_rope)``.
-        key_mask: Not implemented; must be ``None``.
-        query_mask: Not implemented; must be ``None``.
-        keep: Whether a call's ``store`` receives this stream's keys and values.
-    """
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    _: KW_ONLY
-    q_norm: Norm | None = None
-    k_norm: Norm | None = None
-    rope: Rope | tuple[Rope | None, Rope | None] | None = None
-    key_mask: Tensor | None = None
-    query_mask: Tensor | None = None
-    keep: bool = True
-
-    def __post_init__(self) -> None:
-        require_activations("q", self.q)
-        require_activations("k", self.k)
-        require_activations("v", self.v)
-        require_norm("q_norm", self.q_norm)
-        require_norm("k_norm", self.k_norm)
-        for rope in _ropes(self):
-            require_rope("rope", rope)
+def _split_mask(mask: Mask | None, samples: int) -> tuple[Tensor | None, list[Tensor]]:
+    """The dense mask, or the tables of the RangeMasks."""
+    if mask is None:
+        return None, []
+    if isinstance(mask, Tensor):
+        require_strided("mask", mask)
+        return mask, []
+    if isinstance(mask, RangeMask):
+        return None, [table_of(mask)]
+    expected = "a RangeMask, a list of one for each sample, or a 4-D tensor"
+    require("mask", mask, (list, tuple), expected)
+    for item in mask:
+        require("mask", item, RangeMask, expected)
+    if len(mask) != samples:
+        raise ValueError(f"mask: got {len(mask)} RangeMasks for a batch of {samples}; expected one for each")
+    return None, [table_of(item) for item in mask]
 
 
-def _ropes(stream: Stream) -> tuple[Rope | None, Rope | None]:
-    if not isinstance(stream.rope, (tuple, list)):
-        return stream.rope, stream.rope
-    if len(stream.rope) != 2:
-        raise ValueError(f"rope: got {len(stream.rope)} items; expected a Rope or a pair (q_rope, k_rope)")
-    return stream.rope[0], stream.rope[1]
+def _require_exact(precision: str) -> None:
+    if precision == "8bit":
+        raise NotImplementedError("precision: '8bit' is not implemented; only 'exact' is accepted")
+    if precision != "exact":
+        raise ValueError(f"precision: got {precision!r}; expected 'exact'")
 
 
-def _autocast(tensors: list[Tensor]) -> list[Tensor]:
-    """Casts as ``scaled_dot_product_attention`` does under autocast."""
-    device = tensors[0].device.type
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return tensors
-    dtype = torch.get_autocast_dtype(device)
-    return [x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors]
+def _require_past(past: Iterable[KV]) -> list[KV]:
+    require("past", past, Iterable, "an iterable of KV")
+    pieces = list(past)
+    for piece in pieces:
+        require("past", piece, KV, "an iterable of KV")
+    return pieces
 
 
-def _refuse_if(given: bool, name: str, accepted: str) -> None:
-    if given:
-        raise NotImplementedError(f"{name}: was given, but is not implemented; only {accepted} is accepted")
+def _attend(
+    streams: list[Stream],
+    past: list[KV],
+    mask: Mask | None,
+    causal: bool,
+    keep: list[bool],
+    scale: float | None,
+    return_lse: bool,
+) -> list[Tensor]:
+    """The results of the simplest op that can say all this."""
+    pieces: list[KV | Stream] = [*past, *streams]
+    transforms = [(stream.q_norm, ropes_of(stream)[0]) for stream in streams]
+    transforms += [(None, None)] * len(past)
+    transforms += [(stream.k_norm, ropes_of(stream)[1]) for stream in streams]
+    plain = (
+        autocast([stream.q for stream in streams]),
+        autocast([piece.k for piece in pieces]),
+        autocast([piece.v for piece in pieces]),
+        *encode(transforms),
+        scale,
+        return_lse,
+    )
+    row_masks = [stream.query_mask for stream in streams] + [piece.key_mask for piece in pieces]
+    if mask is None and not (causal or past or any(keep) or any(rows is not None for rows in row_masks)):
+        return _ops.attention(*plain)
+
+    dense_mask, tables = _split_mask(mask, streams[0].q.shape[0])
+    shifts = encode_shifts([piece.shift for piece in past] + [None] * len(streams))
+    masked = (*plain, row_masks, *shifts, [0] * len(past) + [int(kept) for kept in keep], causal, dense_mask)
+    return _ops.ranged_attention(*masked, tables) if tables else _ops.masked_attention(*masked)
+
+
+def _kept_pieces(streams: list[Stream], tensors: list[Tensor]) -> list[KV]:
+    """``tensors`` are the k and v of each stream in turn."""
+    pieces = []
+    for index, stream in enumerate(streams):
+        key_mask = None if stream.key_mask is None else stream.key_mask.to(torch.bool, copy=True)
+        pieces.append(KV(tensors[2 * index].detach(), tensors[2 * index + 1].detach(), key_mask=key_mask))
+    return pieces
 
 
 @overload
 def joint_attention(
     streams: Iterable[Stream],
     *,
-    mask: Tensor | None = ...,
+    mask: Mask | None = ...,
     causal: bool = ...,
-    past: Iterable[object] = ...,
-    store: object = ...,
+    past: Iterable[KV] = ...,
+    store: list[KV] | KVCache | None = ...,
     scale: float | None = ...,
     return_lse: Literal[False] = ...,
     precision: str = ...,
@@ -90,10 +109,10 @@ def joint_attention(
 def joint_attention(
     streams: Iterable[Stream],
     *,
-    mask: Tensor | None = ...,
+    mask: Mask | None = ...,
     causal: bool = ...,
-    past: Iterable[object] = ...,
-    store: object = ...,
+    past: Iterable[KV] = ...,
+    store: list[KV] | KVCache | None = ...,
     scale: float | None = ...,
     return_lse: Literal[True],
     precision: str = ...,
@@ -101,52 +120,47 @@ def joint_attention(
 def joint_attention(
     streams: Iterable[Stream],
     *,
-    mask: Tensor | None = None,
+    mask: Mask | None = None,
     causal: bool = False,
-    past: Iterable[object] = (),
-    store: object = None,
+    past: Iterable[KV] = (),
+    store: list[KV] | KVCache | None = None,
     scale: float | None = None,
     return_lse: bool = False,
     precision: str = "exact",
 ) -> tuple[Tensor, ...] | tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-    """Every stream's queries attend to the keys of all streams, with nothing concatenated.
+    """Every stream's queries attend to the keys of ``past`` and of all streams, with nothing concatenated.
+
+    Keys are numbered through ``past`` and then the streams, and queries through the streams. A query sees the
+    keys that all the masks allow.
 
     Args:
         streams: They share their batch, heads, head dim, dtype and device.
+        mask: A `RangeMask`, a list of one for each sample, or a bool or additive tensor that broadcasts to
+            ``[B, H, Sq, Sk]``, as in ``scaled_dot_product_attention``.
+        causal: Hides the keys after each query, with the last query facing the last key.
+        past: Cached keys and values, which are read where they lie.
+        store: Receives a compact, detached `KV` for each stream with ``keep``, once the call has succeeded.
         scale: Multiplies the logits; ``D ** -0.5`` by default.
         return_lse: Also return the natural log of each softmax denominator.
-        mask, causal, past, store, precision: Not implemented; any but the default raises.
+        precision: Only ``"exact"``.
 
     Returns:
         One contiguous ``[B, Sq, H, D]`` output for each stream. With ``return_lse``, those and one fp32
         ``[B, H, Sq]`` LSE for each stream. A row with no key gives 0 and -inf.
     """
     streams = require_some("streams", streams, Stream)
-    require("scale", scale, (float, int, torch.SymFloat, type(None)), "a number or None")
-    require("past", past, Iterable, "an iterable")
-    if precision not in ("exact", "8bit"):
-        raise ValueError(f"precision: got {precision!r}; expected 'exact'")
-    _refuse_if(precision != "exact", "precision", "'exact'")
-    _refuse_if(mask is not None, "mask", "None")
-    _refuse_if(causal, "causal", "False")
-    _refuse_if(len(tuple(past)) > 0, "past", "()")
-    _refuse_if(store is not None, "store", "None")
-    for stream in streams:
-        _refuse_if(stream.key_mask is not None, "key_mask", "None")
-        _refuse_if(stream.query_mask is not None, "query_mask", "None")
+    require_scale(scale)
+    _require_exact(precision)
+    require_store(store)
+    keep = [store is not None and bool(stream.keep) for stream in streams]
+    results = _attend(streams, _require_past(past), mask, require_causal(causal), keep, scale, return_lse)
 
-    transforms = [(stream.q_norm, _ropes(stream)[0]) for stream in streams]
-    transforms += [(stream.k_norm, _ropes(stream)[1]) for stream in streams]
-    results = _ops.attention(
-        _autocast([stream.q for stream in streams]),
-        _autocast([stream.k for stream in streams]),
-        _autocast([stream.v for stream in streams]),
-        *encode(transforms),
-        scale,
-        return_lse,
-    )
-    outs = tuple(results[: len(streams)])
-    return (outs, tuple(results[len(streams) :])) if return_lse else outs
+    count = len(streams)
+    if store is not None:
+        kept = results[2 * count if return_lse else count :]
+        store.extend(_kept_pieces([stream for stream in streams if stream.keep], kept))
+    outs = tuple(results[:count])
+    return (outs, tuple(results[count : 2 * count])) if return_lse else outs
 
 
 @overload
@@ -155,7 +169,7 @@ def attention(
     k: Tensor,
     v: Tensor,
     *,
-    mask: Tensor | None = ...,
+    mask: Mask | None = ...,
     key_mask: Tensor | None = ...,
     query_mask: Tensor | None = ...,
     causal: bool = ...,
@@ -169,7 +183,7 @@ def attention(
     k: Tensor,
     v: Tensor,
     *,
-    mask: Tensor | None = ...,
+    mask: Mask | None = ...,
     key_mask: Tensor | None = ...,
     query_mask: Tensor | None = ...,
     causal: bool = ...,
@@ -182,7 +196,7 @@ def attention(
     k: Tensor,
     v: Tensor,
     *,
-    mask: Tensor | None = None,
+    mask: Mask | None = None,
     key_mask: Tensor | None = None,
     query_mask: Tensor | None = None,
     causal: bool = False,

@@ -1,7 +1,8 @@
 """Checks of Python types. Shapes are checked in C++."""
 
+import operator
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,12 +18,39 @@ def require_tensor(name: str, value: object) -> None:
     require(name, value, torch.Tensor, "a tensor")
 
 
-def require_activations(name: str, value: torch.Tensor) -> None:
+def require_strided(name: str, value: torch.Tensor) -> None:
     require_tensor(name, value)
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name}: got a sparse or nested tensor; expected a strided one")
+
+
+def require_optional(name: str, value: torch.Tensor | None) -> None:
+    if value is not None:
+        require_strided(name, value)
+
+
+def require_integer(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or (isinstance(value, torch.Tensor) and value.is_floating_point()):
+        raise TypeError(f"{name}: got {type(value).__name__}; expected an integer")
+    number = operator.index(value)
+    if abs(number) >= 2**63:
+        raise ValueError(f"{name}: got {number}; expected an integer of at most 64 bits")
+    return number
+
+
+def require_activations(name: str, value: torch.Tensor) -> None:
+    require_strided(name, value)
     if value.dim() != 4:
         raise ValueError(f"{name}: has shape {list(value.shape)}; expected [B, S, H, D]")
+
+
+def require_scale(scale: object) -> None:
+    require("scale", scale, (float, int, torch.SymFloat, type(None)), "a number or None")
+
+
+def require_causal(causal: object) -> bool:
+    require("causal", causal, (bool, int, type(None)), "True or False")
+    return bool(causal)
 
 
 def require_some(name: str, values: Iterable[T], kind: type[T]) -> list[T]:

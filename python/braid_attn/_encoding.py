@@ -5,6 +5,8 @@ Exported programs store this encoding, so it may grow but never change. Each tra
 - four ``tables``: weight, bias, cos and sin, or ``None``;
 - two ``kinds``: the norm and the layout, from the constants below;
 - one ``eps``.
+
+Each shift takes two tables, cos and sin, and one layout.
 """
 
 from collections.abc import Iterable
@@ -38,11 +40,22 @@ def encode(transforms: Iterable[tuple[Norm | None, Rope | None]]) -> tuple[Table
             tables += (norm.weight, None)
             kinds.append(RMS_NORM)
         eps.append(0.0 if norm is None else float(norm.eps))
-
-        if rope is None:
-            tables += (None, None)
-            kinds.append(ABSENT)
-        else:
-            tables += (rope.cos, rope.sin)
-            kinds.append(HALF if rope.layout == "half" else INTERLEAVED)
+        _append_rope(rope, tables, kinds)
     return tables, kinds, eps
+
+
+def encode_shifts(shifts: Iterable[Rope | None]) -> tuple[Tables, list[int]]:
+    tables: Tables = []
+    layouts: list[int] = []
+    for shift in shifts:
+        _append_rope(shift, tables, layouts)
+    return tables, layouts
+
+
+def _append_rope(rope: Rope | None, tables: Tables, kinds: list[int]) -> None:
+    if rope is None:
+        tables += (None, None)
+        kinds.append(ABSENT)
+    else:
+        tables += (rope.cos, rope.sin)
+        kinds.append(HALF if rope.layout == "half" else INTERLEAVED)

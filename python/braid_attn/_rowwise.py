@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from . import _ops
-from ._checks import require_activations, require_some
+from ._checks import require_activations, require_optional, require_some, require_strided
 from ._encoding import encode
 from ._transforms import Norm, Rope, require_norm, require_rope
 
@@ -37,3 +37,39 @@ def merge(outs: Iterable[Tensor], lses: Iterable[Tensor]) -> tuple[Tensor, Tenso
         require_activations("outs", part)
     out, lse = _ops.merge(outs, lses)
     return out, lse
+
+
+def modulate(
+    x: Tensor, shift: Tensor, scale: Tensor, index: Tensor | None = None, norm: Norm | None = None
+) -> Tensor:
+    """``norm(x) * (1 + scale[index]) + shift[index]`` in fp32, rounded once to the dtype of ``x``.
+
+    Args:
+        x: ``[B, S, C]``, or ``[S, C]`` for one sample.
+        shift, scale: ``[T, C]`` with an index. Without one, ``[B, C]`` or ``[B, S, C]``, where ``B`` and ``S``
+            may be 1. Each may have its own dtype.
+        index: Integer ``[S]`` or ``[B, S]``. It is clamped to the tables.
+        norm: Over ``C``.
+    """
+    for name, tensor in (("x", x), ("shift", shift), ("scale", scale)):
+        require_strided(name, tensor)
+    require_optional("index", index)
+    require_norm("norm", norm)
+    if x.dim() == 2:
+        return modulate(x[None], shift, scale, index, norm)[0]
+    out: Tensor = _ops.modulate(x, shift, scale, index, *encode([(norm, None)]))
+    return out
+
+
+def gated_residual(residual: Tensor, update: Tensor, gate: Tensor, index: Tensor | None = None) -> Tensor:
+    """``residual + update * gate[index]`` in fp32, rounded once to the dtype of ``residual``.
+
+    ``residual`` and ``update`` are shaped as `modulate`'s ``x``, and ``gate`` as its tables.
+    """
+    for name, tensor in (("residual", residual), ("update", update), ("gate", gate)):
+        require_strided(name, tensor)
+    require_optional("index", index)
+    if residual.dim() == update.dim() == 2:
+        return gated_residual(residual[None], update[None], gate, index)[0]
+    out: Tensor = _ops.gated_residual(residual, update, gate, index)
+    return out

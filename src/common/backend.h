@@ -3,16 +3,22 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "braid/problem.h"
+#include "common/entry.h"
 #include "common/strided.h"
+#include "plan/ranges.h"
 
 namespace braid {
 
 inline constexpr int kMaxHeadDim = 512;
+
+/// A modulation holds a whole row in registers for its norm.
+inline constexpr int kMaxNormChannels = 16384;
 
 enum class NormScope : std::uint8_t { kNone, kHead, kAllHeads };
 
@@ -50,6 +56,7 @@ struct QueryOperand {
   RowTransform transform{};
   Output out{};
   Output lse{};
+  Input mask{};
 };
 
 /// Keys that have had their norm and RoPE, and their values.
@@ -57,6 +64,15 @@ struct KeyOperand {
   Extent extent{};
   Input k{};
   Input v{};
+  Input mask{};
+  RowTransform shift{};  ///< A rotation that the keys still lack, the same in all their rows.
+};
+
+/// Segments, whose boundaries are rows of integers.
+struct Segmentation {
+  Input query_starts{};
+  Input key_starts{};
+  int count = 0;
 };
 
 /// What all pieces of a problem have in common.
@@ -73,6 +89,10 @@ struct Forward {
   float scale = 1;
   std::vector<QueryOperand> queries{};
   std::vector<KeyOperand> keys{};
+  bool causal = false;
+  std::vector<plan::Ranges> ranges{};
+  Input dense_mask{};  ///< Has a channel for each key.
+  std::optional<Segmentation> segments{};
 };
 
 struct MergePart {
@@ -85,6 +105,29 @@ struct Merge {
   std::vector<MergePart> parts{};
   Output out{};
   Output lse{};
+};
+
+/// An operand of a modulation.
+struct RowTable {
+  Input rows{};
+  int entries = 0;  ///< If not 0, a position's row is the entry that the index names.
+
+  /// Where the row for `position` lies.
+  [[nodiscard]] BRAID_HOST_DEVICE Site site_for(Site position, const Input& index) const {
+    return entries == 0 ? position : Site{.row = read_index(index, position, entries - 1)};
+  }
+};
+
+/// out = norm(source) * (factor_offset + factor) + addend, over rows with one head.
+struct Modulation {
+  Extent extent{};
+  Input source{};
+  RowTransform norm{};
+  Input index{};
+  RowTable factor{};
+  float factor_offset = 0;
+  RowTable addend{};
+  Output out{};
 };
 
 /// A device, for the length of one call.
@@ -108,6 +151,7 @@ class Backend {
   virtual void rewrite(std::span<const Rewrite> jobs) = 0;
   virtual void attend(const Forward& problem) = 0;
   virtual void merge(const Merge& job) = 0;
+  virtual void modulate(const Modulation& job) = 0;
 };
 
 }  // namespace braid

@@ -20,6 +20,18 @@ std::string to_text(DType dtype) {
       return "bfloat16";
     case DType::kFloat64:
       return "float64";
+    case DType::kBool:
+      return "bool";
+    case DType::kUInt8:
+      return "uint8";
+    case DType::kInt8:
+      return "int8";
+    case DType::kInt16:
+      return "int16";
+    case DType::kInt32:
+      return "int32";
+    case DType::kInt64:
+      return "int64";
   }
   return "an unknown dtype";
 }

@@ -2,6 +2,7 @@
 // lacks or broadcasts has stride 0.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -11,9 +12,12 @@
 namespace braid {
 
 BRAID_HOST_DEVICE constexpr int size_of(DType dtype) {
-  if (dtype == DType::kFloat64) return 8;
-  return dtype == DType::kFloat32 ? 4 : 2;
+  if (dtype == DType::kFloat64 || dtype == DType::kInt64) return 8;
+  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
+  return dtype == DType::kBool || dtype == DType::kUInt8 || dtype == DType::kInt8 ? 1 : 2;
 }
+
+constexpr bool is_floating(DType dtype) { return dtype <= DType::kFloat64; }
 
 /// One head of one row of one sample.
 struct Site {
@@ -45,12 +49,26 @@ struct BasicStrided {
 
   [[nodiscard]] BRAID_HOST_DEVICE bool present() const { return data != nullptr; }
 
+  [[nodiscard]] BRAID_HOST_DEVICE BasicStrided<const void> as_input() const {
+    return {data, dtype, sample_stride, row_stride, head_stride, channel_stride};
+  }
+
+  /// The same tensor, less the channels before this one.
+  [[nodiscard]] BRAID_HOST_DEVICE BasicStrided from_channel(int channel) const {
+    BasicStrided rest = *this;
+    if (present()) rest.data = at<std::byte>({}) + channel * channel_stride * size_of(dtype);
+    return rest;
+  }
+
   /// The site's first channel. `Element` must match `dtype`.
   template <typename Element>
   [[nodiscard]] BRAID_HOST_DEVICE auto* at(Site site) const {
     using Pointee = std::conditional_t<std::is_const_v<Void>, const Element, Element>;
-    return static_cast<Pointee*>(data) + site.sample * sample_stride + site.row * row_stride +
-           site.head * head_stride;
+    return static_cast<Pointee*>(data) + offset_of(site);
+  }
+
+  [[nodiscard]] BRAID_HOST_DEVICE std::int64_t offset_of(Site site) const {
+    return site.sample * sample_stride + site.row * row_stride + site.head * head_stride;
   }
 };
 

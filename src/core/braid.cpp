@@ -57,8 +57,21 @@ void merge(std::span<const Partial> parts, const MutableView& out, const Mutable
   if (job.extent.positions() * job.extent.heads > 0) open_backend(context)->merge(job);
 }
 
+void modulate(const TensorView& x, const TensorView& shift, const TensorView& scale,
+              const std::optional<TensorView>& index, const std::optional<Norm>& norm, const MutableView& out,
+              const Context& context) {
+  const Modulation job = lower_modulate(x, shift, scale, index, norm, out);
+  if (job.extent.elements() > 0) open_backend(context)->modulate(job);
+}
+
+void gated_residual(const TensorView& residual, const TensorView& update, const TensorView& gate,
+                    const std::optional<TensorView>& index, const MutableView& out, const Context& context) {
+  const Modulation job = lower_gated_residual(residual, update, gate, index, out);
+  if (job.extent.elements() > 0) open_backend(context)->modulate(job);
+}
+
 std::string describe_kernel(Device device, DType dtype, int head_dim) {
-  if (dtype == DType::kFloat64 || head_dim < 1 || head_dim > kMaxHeadDim) {
+  if (!is_floating(dtype) || dtype == DType::kFloat64 || head_dim < 1 || head_dim > kMaxHeadDim) {
     throw Unsupported(message("no kernel runs ", dtype, " with head dim ", head_dim));
   }
   const Context context{.device = device};

@@ -1,6 +1,7 @@
 #include "core/check.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/backend.h"
 #include "common/message.h"
@@ -35,13 +36,37 @@ void check_view(const TensorView& view, const Argument& argument) {
   }
 }
 
-Extent check_activations(const TensorView& view, const Argument& argument) {
+void check_floating(const TensorView& view, const Argument& argument) {
   check_view(view, argument);
+  if (!is_floating(view.dtype)) {
+    throw InvalidType(message(argument, ": is ", view.dtype, "; expected a floating dtype"));
+  }
+}
+
+void check_activation_dtype(const TensorView& view, const Argument& argument) {
+  check_view(view, argument);
+  if (!is_floating(view.dtype) || view.dtype == DType::kFloat64) {
+    throw InvalidType(message(argument, ": is ", view.dtype, "; expected bfloat16, float16 or float32"));
+  }
+}
+
+void check_index(const TensorView& view, const Argument& argument) {
+  check_view(view, argument);
+  if (is_floating(view.dtype) || view.dtype == DType::kBool) {
+    throw InvalidType(message(argument, ": is ", view.dtype, "; expected an integer dtype"));
+  }
+}
+
+void check_eps(float eps, const Argument& norm) {
+  if (!std::isfinite(eps) || eps < 0) {
+    throw InvalidArgument(message(norm, ": eps is ", eps, "; expected a finite number, 0 or more"));
+  }
+}
+
+Extent check_activations(const TensorView& view, const Argument& argument) {
+  check_activation_dtype(view, argument);
   if (view.rank != 4) {
     throw InvalidArgument(message(argument, ": has shape ", shape_text(view), "; expected [B, S, H, D]"));
-  }
-  if (view.dtype == DType::kFloat64) {
-    throw InvalidType(message(argument, ": is ", view.dtype, "; expected bfloat16, float16 or float32"));
   }
   const auto [samples, rows, heads, channels] = view.shape;
   if (channels > kMaxHeadDim) {

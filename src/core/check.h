@@ -34,6 +34,13 @@ std::string to_text(const Argument& argument);
 /// Any rank and dtype, but no negative size or stride, and aligned data unless it is empty.
 void check_view(const TensorView& view, const Argument& argument);
 
+/// Those, and a dtype of this kind: any float; fp32, fp16 or bf16; any integer.
+void check_floating(const TensorView& view, const Argument& argument);
+void check_activation_dtype(const TensorView& view, const Argument& argument);
+void check_index(const TensorView& view, const Argument& argument);
+
+void check_eps(float eps, const Argument& norm);
+
 /// A [B,S,H,D] tensor in fp32, fp16 or bf16, within the size limits.
 Extent check_activations(const TensorView& view, const Argument& argument);
 

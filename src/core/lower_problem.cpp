@@ -13,19 +13,24 @@ constexpr float kMaxScale = 1e38F;
 Owner query_owner(int index) { return {"stream", index}; }
 
 /// The last key pieces go with the query pieces; any before them are the past.
+int past_count(const Problem& problem) {
+  return std::max(0, static_cast<int>(std::ssize(problem.keys) - std::ssize(problem.queries)));
+}
+
 Owner key_owner(const Problem& problem, int index) {
-  const int past = std::max(0, static_cast<int>(std::ssize(problem.keys) - std::ssize(problem.queries)));
+  const int past = past_count(problem);
   return index < past ? Owner{"past piece", index} : Owner{"stream", index - past};
 }
 
-/// The first pieces set the signature, and all others are held to it.
+/// The first stream sets the signature, and all other pieces are held to it.
 Signature find_signature(const Problem& problem) {
   if (problem.queries.empty() || problem.keys.empty()) {
     throw InvalidArgument("streams: got none; expected at least one, though it may have no rows");
   }
-  const Argument k_name{"k", key_owner(problem, 0)};
+  const int first = past_count(problem);
+  const Argument k_name{"k", key_owner(problem, first)};
   const Extent q = check_activations(problem.queries[0].q, {"q", query_owner(0)});
-  const Extent k = check_activations(problem.keys[0].k, k_name);
+  const Extent k = check_activations(problem.keys[first].k, k_name);
   if (q.heads > 0 && (k.heads == 0 || q.heads % k.heads != 0)) {
     throw InvalidArgument(message(k_name, ": has ", k.heads, " heads, which must divide the ", q.heads,
                                   " heads of q (tensors are [B, S, H, D])"));
@@ -56,7 +61,8 @@ QueryOperand lower_queries(const QueryPiece& piece, const Signature& signature, 
           .q = strided(piece.q),
           .transform = lower_transform(piece.transform, extent, "q_norm", owner),
           .out = strided(piece.out),
-          .lse = piece.lse ? strided_lse(*piece.lse) : Output{}};
+          .lse = piece.lse ? strided_lse(*piece.lse) : Output{},
+          .mask = lower_row_mask(piece.mask, extent, {"query_mask", owner})};
 }
 
 KeyOperand lower_keys(const KeyPiece& piece, const Signature& signature, const Owner& owner) {
@@ -68,7 +74,15 @@ KeyOperand lower_keys(const KeyPiece& piece, const Signature& signature, const O
         message("v of ", owner, ": has head dim ", width, "; it must be that of k, ", extent.channels));
   }
   check_like(piece.v, {"v", owner}, signature.dtype, extent);
-  return {.extent = extent, .k = strided(piece.k), .v = strided(piece.v)};
+  if (piece.kept) {
+    check_like(piece.kept->k, {"kept k", owner}, signature.dtype, extent);
+    check_like(piece.kept->v, {"kept v", owner}, signature.dtype, extent);
+  }
+  return {.extent = extent,
+          .k = strided(piece.k),
+          .v = strided(piece.v),
+          .mask = lower_row_mask(piece.mask, extent, {"key_mask", owner}),
+          .shift = piece.shift ? lower_shift(*piece.shift, extent, owner) : RowTransform{}};
 }
 
 /// The limits on one tensor also hold for all pieces together.
@@ -104,6 +118,7 @@ LoweredProblem lower_problem(const Problem& problem) {
   }
   check_total(forward.queries, "q");
   check_total(forward.keys, "k");
+  lower_masks(problem, forward);
   return lowered;
 }
 

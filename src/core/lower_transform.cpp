@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cmath>
 
 #include "common/message.h"
 #include "core/lower.h"
@@ -14,7 +13,7 @@ bool same_shape(const TensorView& a, const TensorView& b) {
 /// A weight or a bias. Widens `scope` if it spans all heads.
 Input lower_affine(const TensorView& view, std::string_view role, const Extent& extent, const Argument& norm,
                    NormScope& scope) {
-  check_view(view, norm);
+  check_floating(view, norm);
   const std::int64_t all_heads = std::int64_t{extent.heads} * extent.channels;
   if (view.rank != 1 || (view.shape[0] != extent.channels && view.shape[0] != all_heads)) {
     throw InvalidArgument(message(norm, ": ", role, " has shape ", shape_text(view), "; expected [",
@@ -29,9 +28,7 @@ Input lower_affine(const TensorView& view, std::string_view role, const Extent& 
 }
 
 void lower_norm(const Norm& norm, const Extent& extent, const Argument& argument, RowTransform& lowered) {
-  if (!std::isfinite(norm.eps) || norm.eps < 0) {
-    throw InvalidArgument(message(argument, ": eps is ", norm.eps, "; expected a finite number, 0 or more"));
-  }
+  check_eps(norm.eps, argument);
   lowered.scope = NormScope::kHead;
   lowered.kind = norm.kind;
   lowered.eps = norm.eps;
@@ -56,21 +53,22 @@ TensorView with_all_axes(TensorView table) {
   return table;
 }
 
-void lower_rope(const Rope& rope, const Extent& extent, const Owner& owner, RowTransform& lowered) {
-  check_view(rope.cos, {"rope", owner});
-  check_view(rope.sin, {"rope", owner});
+void lower_rope(const Rope& rope, const Extent& extent, const Argument& argument, RowTransform& lowered) {
+  const auto& [name, owner] = argument;
+  check_floating(rope.cos, {name, owner});
+  check_floating(rope.sin, {name, owner});
   if (rope.cos.rank < 2 || !same_shape(rope.cos, rope.sin)) {
-    throw InvalidArgument(message("rope: cos has shape ", shape_text(rope.cos), " and sin has ",
+    throw InvalidArgument(message(name, ": cos has shape ", shape_text(rope.cos), " and sin has ",
                                   shape_text(rope.sin), " for ", owner,
                                   "; both must be the same [S, P], [B, S, P] or [B, S, H, P]"));
   }
   if (rope.cos.dtype != rope.sin.dtype) {
-    throw InvalidType(message("rope: cos is ", rope.cos.dtype, " but sin is ", rope.sin.dtype, " for ", owner,
-                              "; they must agree"));
+    throw InvalidType(message(name, ": cos is ", rope.cos.dtype, " but sin is ", rope.sin.dtype, " for ",
+                              owner, "; they must agree"));
   }
   for (int axis = 0; axis < rope.cos.rank; ++axis) {
     if (rope.cos.shape[axis] > 1 && rope.cos.strides[axis] != rope.sin.strides[axis]) {
-      throw InvalidArgument(message("rope: cos and sin differ in the stride of axis ", axis, " for ", owner,
+      throw InvalidArgument(message(name, ": cos and sin differ in the stride of axis ", axis, " for ", owner,
                                     "; they must agree"));
     }
   }
@@ -78,18 +76,18 @@ void lower_rope(const Rope& rope, const Extent& extent, const Owner& owner, RowT
   const auto [samples, rows, heads, pairs] = cos.shape;
   if (rows != extent.rows) {
     throw InvalidArgument(
-        message("rope: table has ", rows, " positions but ", owner, " has ", extent.rows, " rows"));
+        message(name, ": table has ", rows, " positions but ", owner, " has ", extent.rows, " rows"));
   }
   if (samples != 1 && samples != extent.samples) {
-    throw InvalidArgument(message("rope: table has batch ", samples, " but ", owner, " has batch ",
+    throw InvalidArgument(message(name, ": table has batch ", samples, " but ", owner, " has batch ",
                                   extent.samples, "; expected that or 1"));
   }
   if (heads != 1 && heads != extent.heads) {
-    throw InvalidArgument(message("rope: table has ", heads, " heads but ", owner, " has ", extent.heads,
+    throw InvalidArgument(message(name, ": table has ", heads, " heads but ", owner, " has ", extent.heads,
                                   "; expected that or 1"));
   }
   if (pairs > extent.channels / 2) {
-    throw InvalidArgument(message("rope: table has ", pairs, " pairs but the head dim of ", owner, " is ",
+    throw InvalidArgument(message(name, ": table has ", pairs, " pairs but the head dim of ", owner, " is ",
                                   extent.channels, ", which holds at most ", extent.channels / 2,
                                   "; give each pair's angle once"));
   }
@@ -105,7 +103,18 @@ RowTransform lower_transform(const Transform& transform, const Extent& extent, s
                              const Owner& owner) {
   RowTransform lowered;
   if (transform.norm) lower_norm(*transform.norm, extent, {norm_name, owner}, lowered);
-  if (transform.rope) lower_rope(*transform.rope, extent, owner, lowered);
+  if (transform.rope) lower_rope(*transform.rope, extent, {"rope", owner}, lowered);
+  return lowered;
+}
+
+RowTransform lower_shift(const Rope& shift, const Extent& extent, const Owner& owner) {
+  check_view(shift.cos, {"shift", owner});
+  if (shift.cos.rank >= 2 && with_all_axes(shift.cos).shape[1] != 1) {
+    throw InvalidArgument(message("shift of ", owner, ": has tables of shape ", shape_text(shift.cos),
+                                  "; expected one position, [1, P], [B, 1, P] or [B, 1, H, P]"));
+  }
+  RowTransform lowered;
+  lower_rope(shift, {extent.samples, 1, extent.heads, extent.channels}, {"shift", owner}, lowered);
   return lowered;
 }
 

@@ -2,18 +2,39 @@
 
 #include <omp.h>
 
+#include <cstring>
+
 #include "common/message.h"
 #include "cpu/forward.h"
 #include "cpu/rowwise.h"
+#include "cpu/survey.h"
 #include "plan/planner.h"
 
 namespace braid::cpu {
 namespace {
 
+class HostMemory final : public Memory {
+ public:
+  explicit HostMemory(const Context& context) : context_(context) {}
+
+  void* allocate(std::size_t bytes) override {
+    if (context_.allocate) return context_.allocate(bytes);
+    return owned_.emplace_back(std::make_unique_for_overwrite<std::byte[]>(bytes)).get();
+  }
+
+  const void* upload(const void* source, std::size_t bytes) override {
+    return std::memcpy(allocate(bytes), source, bytes);
+  }
+
+ private:
+  const Context& context_;
+  std::vector<std::unique_ptr<std::byte[]>> owned_;
+};
+
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const Context& context, const PanelKernel& kernel)
-      : context_(context),
+      : memory_(context),
         kernel_(kernel),
         threads_(context.threads > 0 ? context.threads : omp_get_max_threads()) {}
 
@@ -25,28 +46,25 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] bool addresses_directly(const Input& /*tensor*/) const override { return true; }
 
-  void* allocate(std::size_t bytes) override {
-    if (context_.allocate) return context_.allocate(bytes);
-    return owned_.emplace_back(std::make_unique_for_overwrite<std::byte[]>(bytes)).get();
-  }
+  void* allocate(std::size_t bytes) override { return memory_.allocate(bytes); }
 
   void rewrite(std::span<const Rewrite> jobs) override {
     for (const Rewrite& job : jobs) cpu::rewrite(job, threads_);
   }
 
   void attend(const Forward& problem) override {
-    const plan::Plan plan =
-        plan::plan_dense(plan::rows_of(problem.queries), plan::rows_of(problem.keys), kTileRows);
-    run_forward(problem, plan.view(), kernel_, threads_);
+    const plan::Survey survey = plan::make_plan(problem, kTileRows, threads_, memory_);
+    run_survey(survey, threads_);
+    run_forward(problem, survey.plan, kernel_, threads_);
   }
 
   void merge(const Merge& job) override { cpu::merge(job, threads_); }
+  void modulate(const Modulation& job) override { cpu::modulate(job, threads_); }
 
  private:
-  const Context& context_;
+  HostMemory memory_;
   PanelKernel kernel_;
   int threads_;
-  std::vector<std::unique_ptr<std::byte[]>> owned_;
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "cpu/element.h"
 
+#include "common/entry.h"
+
 #include <bit>
 #include <cmath>
 
@@ -73,6 +75,9 @@ void load_row(const Input& tensor, Site site, int channels, float* row) {
       return load(tensor.at<std::uint16_t>(site), [](std::uint16_t bits) { return widen_bfloat(bits); });
     case DType::kFloat64:
       return load(tensor.at<double>(site), [](double value) { return static_cast<float>(value); });
+    default:  // A dense mask of bools, as the bias that it amounts to.
+      return load(tensor.at<BoolEntry>(site),
+                  [](BoolEntry entry) { return entry.hides() ? -INFINITY : 0.0F; });
   }
 }
 
@@ -87,7 +92,7 @@ void store_row(const Output& tensor, Site site, int channels, const float* row) 
       return store(tensor.at<std::uint16_t>(site), [](float value) { return round_to_half(value); });
     case DType::kBFloat16:
       return store(tensor.at<std::uint16_t>(site), [](float value) { return round_to_bfloat(value); });
-    case DType::kFloat64:
+    default:
       return store(tensor.at<double>(site), [](float value) { return double{value}; });
   }
 }

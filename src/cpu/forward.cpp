@@ -12,6 +12,8 @@
 #include "common/weights.h"
 #include "cpu/element.h"
 #include "cpu/rowwise.h"
+#include "plan/team.h"
+#include "plan/walk.h"
 
 namespace braid::cpu {
 namespace {
@@ -38,104 +40,159 @@ class Buffer {
 /// One thread's buffers, and the work that it does with them.
 class Worker {
  public:
-  Worker(const Forward& problem, const PanelKernel& kernel)
+  Worker(const Forward& problem, const plan::Plan& plan, const PanelKernel& kernel)
       : problem_(problem),
+        plan_(plan),
         kernel_(kernel),
         head_dim_(problem.signature.head_dim),
         peak_exponent_(safe_weight_exponent(problem)),
         queries_(kTileRows * head_dim_),
         keys_(kStepKeys * head_dim_),
         values_(kStepKeys * head_dim_),
+        bias_(kStepKeys * kernel.width),
         scores_(kStepKeys * kernel.width),
         output_(kTileRows * head_dim_),
         max_(kTileRows),
         sum_(kTileRows) {}
 
   /// `moments` has an entry for each position of the piece if its norm spans heads, and is empty otherwise.
-  void run(const plan::PlanView& plan, const plan::Work& work, const std::vector<Moments>& moments) {
-    load_queries(work, moments);
+  void run(const plan::Tile& tile, const std::vector<Moments>& moments) {
+    tile_ = tile;
     output_.fill(0);
     max_.fill(-kInfinity);
     sum_.fill(0);
-    plan.for_each_step(work, kStepKeys, [&](plan::Span keys) {
-      load_keys(work, keys);
-      for (int first = 0; first < work.rows.size(); first += kernel_.width) step_panel(first, keys.size());
-    });
-    store_results(work);
+    for (int leg = 0; leg < plan_.legs.size(); ++leg) {
+      Walk walk(plan_, tile, plan_.legs[leg], cursors_, [&](int row) { return row_is_live(row); });
+      if (!walk.done()) load_queries(moments, plan_.legs[leg].shift);
+      for (; !walk.done(); walk.advance()) take_step(walk);
+    }
+    store_results();
   }
 
  private:
-  /// Where channel 0 of a tile's row lies in a buffer of panels. Its channels are `kernel_.width` apart.
-  [[nodiscard]] std::ptrdiff_t panel_offset(int row, int channels) const {
-    const int lane = row % kernel_.width;
-    return std::ptrdiff_t{row - lane} * channels + lane;
+  using Walk = plan::Walk<plan::Solo, kTileRows, kStepKeys>;
+
+  [[nodiscard]] const QueryOperand& piece() const { return problem_.queries[tile_.rows.piece]; }
+  [[nodiscard]] Site site_of(int row) const { return {tile_.sample, tile_.rows.begin + row, tile_.head}; }
+  [[nodiscard]] bool row_is_live(int row) const {
+    return row < tile_.rows.size() && is_live(piece().mask, site_of(row));
+  }
+  [[nodiscard]] int key_head() const {
+    return tile_.head / (problem_.signature.heads / problem_.signature.key_heads);
   }
 
-  void load_queries(const plan::Work& work, const std::vector<Moments>& moments) {
-    const QueryOperand& piece = problem_.queries[work.rows.piece];
+  /// Where channel 0 of a tile's row lies in a buffer of panels. Its channels are `kernel_.width` apart.
+  [[nodiscard]] std::ptrdiff_t panel_offset(int row) const {
+    const int lane = row % kernel_.width;
+    return std::ptrdiff_t{row - lane} * head_dim_ + lane;
+  }
+
+  void load_queries(const std::vector<Moments>& moments, const RowTransform& shift) {
     queries_.fill(0);
-    for (int row = 0; row < work.rows.size(); ++row) {
-      const Site site{work.sample, work.rows.begin + row, work.head};
-      const int position = site.sample * piece.extent.rows + site.row;
-      load_row(piece.q, site, head_dim_, row_.data());
-      transform_row(piece.transform, site, moments.empty() ? Moments{} : moments[position], head_dim_,
+    for (int row = 0; row < tile_.rows.size(); ++row) {
+      const Site site = site_of(row);
+      const int position = site.sample * piece().extent.rows + site.row;
+      load_row(piece().q, site, head_dim_, row_.data());
+      transform_row(piece().transform, site, moments.empty() ? Moments{} : moments[position], head_dim_,
                     row_.data());
-      float* target = queries_.data() + panel_offset(row, head_dim_);
+      rotate_back(shift, {tile_.sample, 0, key_head()}, row_.data());
+      float* target = queries_.data() + panel_offset(row);
       for (int channel = 0; channel < head_dim_; ++channel, target += kernel_.width) {
         *target = row_[channel] * problem_.scale;
       }
     }
   }
 
-  void load_keys(const plan::Work& work, plan::Span keys) {
-    const KeyOperand& piece = problem_.keys[keys.piece];
-    const int head = work.head / (problem_.signature.heads / problem_.signature.key_heads);
-    for (int key = 0; key < keys.size(); ++key) {
-      const Site site{work.sample, keys.begin + key, head};
-      load_row(piece.k, site, head_dim_, keys_.data() + std::ptrdiff_t{key} * head_dim_);
-      load_row(piece.v, site, head_dim_, values_.data() + std::ptrdiff_t{key} * head_dim_);
+  void take_step(Walk& walk) {
+    plan::Step step = walk.step();
+    const plan::Bits seen = step.hides ? walk.describe(visible_) : plan::Bits::first(step.keys.size());
+    if (!seen.any()) return;
+    while (!seen.has(step.keys.size() - 1)) --step.keys.end;
+    load_keys(step.keys, seen);
+    for (int first = 0; first < tile_.rows.size(); first += kernel_.width) {
+      const bool biased = step.hides || step.dense;
+      if (biased && !load_bias(step, first)) continue;
+      kernel_.step({.queries = queries_.data() + panel_offset(first),
+                    .keys = keys_.data(),
+                    .values = values_.data(),
+                    .bias = biased ? bias_.data() : nullptr,
+                    .scores = scores_.data(),
+                    .output = output_.data() + panel_offset(first),
+                    .max = max_.data() + first,
+                    .sum = sum_.data() + first,
+                    .key_count = step.keys.size(),
+                    .head_dim = head_dim_,
+                    .peak_exponent = peak_exponent_});
     }
   }
 
-  void step_panel(int first_row, int key_count) {
-    kernel_.step({.queries = queries_.data() + panel_offset(first_row, head_dim_),
-                  .keys = keys_.data(),
-                  .values = values_.data(),
-                  .scores = scores_.data(),
-                  .output = output_.data() + panel_offset(first_row, head_dim_),
-                  .max = max_.data() + first_row,
-                  .sum = sum_.data() + first_row,
-                  .key_count = key_count,
-                  .head_dim = head_dim_,
-                  .peak_exponent = peak_exponent_});
+  /// A key that no query sees gets a value of 0, since its weight of 0 would not cancel a NaN.
+  void load_keys(plan::Span keys, const plan::Bits& seen) {
+    const KeyOperand& source = problem_.keys[keys.piece];
+    const int head = key_head();
+    for (int key = 0; key < keys.size(); ++key) {
+      const Site site{tile_.sample, keys.begin + key, head};
+      const std::ptrdiff_t offset = std::ptrdiff_t{key} * head_dim_;
+      if (seen.has(key)) {
+        load_row(source.k, site, head_dim_, keys_.data() + offset);
+        load_row(source.v, site, head_dim_, values_.data() + offset);
+      } else {
+        std::fill_n(values_.data() + offset, head_dim_, 0.0F);
+      }
+    }
   }
 
-  void store_results(const plan::Work& work) {
+  /// Turns all the masks into one bias for the panel. Returns false if that hides everything.
+  bool load_bias(const plan::Step& step, int first_row) {
+    const int keys = step.keys.size();
+    bool sees = false;
+    for (int lane = 0; lane < kernel_.width; ++lane) {
+      const int row = std::min(first_row + lane, tile_.rows.size() - 1);
+      if (step.dense) {
+        load_row(plan_.dense_mask.from_channel(step.first_key),
+                 {tile_.sample, tile_.first_query + row, tile_.head}, keys, row_.data());
+      } else {
+        std::fill_n(row_.begin(), keys, 0.0F);
+      }
+      float* target = bias_.data() + lane;
+      for (int key = 0; key < keys; ++key, target += kernel_.width) {
+        *target = !step.hides || visible_[row].has(key) ? row_[key] : -kInfinity;
+        sees |= *target != -kInfinity;
+      }
+    }
+    return sees;
+  }
+
+  void store_results() {
     constexpr float kLargest = std::numeric_limits<float>::max();
-    const QueryOperand& piece = problem_.queries[work.rows.piece];
-    for (int row = 0; row < work.rows.size(); ++row) {
-      const Site site{work.sample, work.rows.begin + row, work.head};
-      const float sum = sum_.data()[row];
-      const float* total = output_.data() + panel_offset(row, head_dim_);
+    for (int row = 0; row < tile_.rows.size(); ++row) {
+      const float sum = row_is_live(row) ? sum_.data()[row] : 0;
+      const float* total = output_.data() + panel_offset(row);
       for (int channel = 0; channel < head_dim_; ++channel, total += kernel_.width) {
         const float mean = sum == 0 ? 0 : *total / sum;
         // A mean of finite values can only leave their range by rounding.
         row_[channel] = std::isfinite(*total) ? std::clamp(mean, -kLargest, kLargest) : mean;
       }
-      store_row(piece.out, site, head_dim_, row_.data());
-      if (piece.lse.present()) {
-        *piece.lse.at<float>(site) = max_.data()[row] + std::log(std::ldexp(sum, -peak_exponent_));
+      store_row(piece().out, site_of(row), head_dim_, row_.data());
+      if (piece().lse.present()) {
+        *piece().lse.at<float>(site_of(row)) =
+            sum == 0 ? -kInfinity : max_.data()[row] + std::log(std::ldexp(sum, -peak_exponent_));
       }
     }
   }
 
+  plan::Bits visible_[kTileRows]{};
+  plan::RowCursor cursors_[kTileRows]{};
   const Forward& problem_;
+  const plan::Plan& plan_;
   const PanelKernel& kernel_;
   int head_dim_;
   int peak_exponent_;
+  plan::Tile tile_;
   Buffer queries_;
   Buffer keys_;
   Buffer values_;
+  Buffer bias_;
   Buffer scores_;
   Buffer output_;
   Buffer max_;
@@ -157,20 +214,20 @@ std::vector<Moments> measure_queries(const QueryOperand& piece, int threads) {
 
 }  // namespace
 
-void run_forward(const Forward& problem, const plan::PlanView& plan, const PanelKernel& kernel, int threads) {
-  const int work_count = plan.tile_count * problem.signature.heads * problem.signature.samples;
+void run_forward(const Forward& problem, const plan::Plan& plan, const PanelKernel& kernel, int threads) {
+  const int work_count = plan.work_count();
   threads = std::min(threads, work_count);
 
   // Everything is allocated out here, because an exception cannot leave a parallel region.
   std::vector<std::vector<Moments>> moments;
   moments.reserve(problem.queries.size());
   for (const QueryOperand& piece : problem.queries) moments.push_back(measure_queries(piece, threads));
-  std::vector<Worker> workers(threads, Worker(problem, kernel));
+  std::vector<Worker> workers(threads, Worker(problem, plan, kernel));
 
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (int index = 0; index < work_count; ++index) {
-    const plan::Work work = plan.work(index, problem.signature.heads);
-    workers[omp_get_thread_num()].run(plan, work, moments[work.rows.piece]);
+    const plan::Tile tile = plan.work(index);
+    workers[omp_get_thread_num()].run(tile, moments[tile.rows.piece]);
   }
 }
 

@@ -115,11 +115,21 @@ Vector update_softmax(const PanelStep& step, int vector) {
   return factor;
 }
 
+void add_bias(const PanelStep& step) {
+  for (std::ptrdiff_t at = 0; at < step.key_count * kWidth; at += kLanes) {
+    const Vector bias = load(step.bias + at);
+    Vector score = load(step.scores + at) + bias;
+    where(bias < -FLT_MAX, score) = bias;
+    store(step.scores + at, score);
+  }
+}
+
 [[gnu::flatten]] void run_step(const PanelStep& given) {
   const PanelStep step = given;  // No store can alias a local copy, so its fields stay in registers.
   multiply(
       {step.keys, step.head_dim, 1}, step.key_count, step.queries, step.head_dim,
       [&](int key, int vector, Vector score) { store(step.scores + key * kWidth + vector * kLanes, score); });
+  if (step.bias != nullptr) add_bias(step);
 
   Vector factors[kVectors];
   for (int vector = 0; vector < kVectors; ++vector) factors[vector] = update_softmax(step, vector);

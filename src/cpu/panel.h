@@ -11,6 +11,7 @@ struct PanelStep {
   const float* queries;  ///< [head_dim][width], already scaled.
   const float* keys;     ///< [key_count][head_dim]
   const float* values;   ///< [key_count][head_dim]
+  const float* bias;     ///< [key_count][width], added to the logits; -inf hides even a NaN. May be null.
   float* scores;         ///< [key_count][width], scratch.
   float* output;         ///< [head_dim][width], not yet divided by `sum`.
   float* max;            ///< [width], the largest logit so far.

@@ -61,7 +61,8 @@ void normalize(const RowTransform& transform, Site site, Moments moments, int ch
   }
 }
 
-void rotate(const RowTransform& transform, Site site, float* row) {
+/// `direction` is 1, or -1 for the inverse.
+void rotate(const RowTransform& transform, Site site, float direction, float* row) {
   Row cos;
   Row sin;
   load_row(transform.cos, site, transform.pairs, cos.data());
@@ -72,8 +73,8 @@ void rotate(const RowTransform& transform, Site site, float* row) {
     const int second = first + (interleaved ? 1 : transform.pairs);
     const float x = row[first];
     const float y = row[second];
-    row[first] = x * cos[pair] - y * sin[pair];
-    row[second] = x * sin[pair] + y * cos[pair];
+    row[first] = x * cos[pair] - y * (direction * sin[pair]);
+    row[second] = x * (direction * sin[pair]) + y * cos[pair];
   }
 }
 
@@ -108,6 +109,42 @@ void merge_site(const Merge& job, Site site) {
   *job.lse.at<float>(site) = static_cast<float>(max + std::log(sum));
 }
 
+/// A long row is taken in parts that fit a Row.
+void modulate_position(const Modulation& job, Site site) {
+  const auto for_each_part = [&](auto visit) {
+    Row row;
+    for (int first = 0; first < job.extent.channels; first += kMaxHeadDim) {
+      const int channels = std::min(kMaxHeadDim, job.extent.channels - first);
+      load_row(job.source.from_channel(first), site, channels, row.data());
+      visit(first, channels, row.data());
+    }
+  };
+  Moments moments;
+  if (!job.norm.is_identity()) {
+    MomentSums sums;
+    for_each_part([&](int /*first*/, int channels, const float* row) { sums.add(row, channels); });
+    moments = sums.finish(job.norm);
+  }
+  for_each_part([&](int first, int channels, float* row) {
+    if (!job.norm.is_identity()) {
+      const RowTransform part{.scope = NormScope::kAllHeads,
+                              .weight = job.norm.weight.from_channel(first),
+                              .bias = job.norm.bias.from_channel(first)};
+      normalize(part, site, moments, channels, row);
+    }
+    Row factor;
+    Row addend;
+    load_row(job.factor.rows.from_channel(first), job.factor.site_for(site, job.index), channels,
+             factor.data());
+    load_row(job.addend.rows.from_channel(first), job.addend.site_for(site, job.index), channels,
+             addend.data());
+    for (int channel = 0; channel < channels; ++channel) {
+      row[channel] = row[channel] * (job.factor_offset + factor[channel]) + addend[channel];
+    }
+    store_row(job.out.from_channel(first), site, channels, row);
+  });
+}
+
 }  // namespace
 
 Moments moments_across_heads(const Input& tensor, const Extent& extent, const RowTransform& transform,
@@ -124,7 +161,11 @@ Moments moments_across_heads(const Input& tensor, const Extent& extent, const Ro
 
 void transform_row(const RowTransform& transform, Site site, Moments across_heads, int channels, float* row) {
   if (transform.scope != NormScope::kNone) normalize(transform, site, across_heads, channels, row);
-  if (transform.pairs > 0) rotate(transform, site, row);
+  if (transform.pairs > 0) rotate(transform, site, 1, row);
+}
+
+void rotate_back(const RowTransform& transform, Site site, float* row) {
+  if (transform.pairs > 0) rotate(transform, site, -1, row);
 }
 
 void rewrite(const Rewrite& job, int threads) {
@@ -143,6 +184,10 @@ void merge(const Merge& job, int threads) {
   for_each_position(job.extent, threads, [&](Site site) {
     for (; site.head < job.extent.heads; ++site.head) merge_site(job, site);
   });
+}
+
+void modulate(const Modulation& job, int threads) {
+  for_each_position(job.extent, threads, [&](Site site) { modulate_position(job, site); });
 }
 
 }  // namespace braid::cpu

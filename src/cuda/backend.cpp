@@ -31,6 +31,7 @@ class CudaBackend final : public Backend {
   void rewrite(std::span<const Rewrite> jobs) override { cuda::rewrite(jobs, queue_); }
   void attend(const Forward& problem) override { sm90::attend(problem, queue_); }
   void merge(const Merge& job) override { cuda::merge(job, queue_); }
+  void modulate(const Modulation& job) override { cuda::modulate(job, queue_); }
 
  private:
   Queue queue_;

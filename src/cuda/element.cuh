@@ -87,14 +87,15 @@ struct ElementPair<float> {
 };
 
 /// Calls `visit` with a value of the type of activations in `dtype`.
+#pragma nv_exec_check_disable  // `visit` runs where its caller does.
 template <typename Visit>
-void visit_activation_type(DType dtype, Visit visit) {
+BRAID_HOST_DEVICE void visit_activation_type(DType dtype, Visit visit) {
   if (dtype == DType::kBFloat16) return visit(__nv_bfloat16{});
   if (dtype == DType::kFloat16) return visit(__half{});
   return visit(float{});
 }
 
-/// The same on the device, for weights and tables, which may have any dtype.
+/// The same for weights and tables, which may have any dtype.
 template <typename Visit>
 __device__ __forceinline__ void visit_table_type(DType dtype, Visit visit) {
   if (dtype == DType::kFloat32) return visit(float{});

@@ -7,7 +7,7 @@
 namespace braid::cuda {
 
 struct Grid {
-  int blocks = 0;
+  dim3 blocks{};
   int threads = 0;
   int shared_bytes = 0;
 };

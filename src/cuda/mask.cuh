@@ -1,43 +1,97 @@
-// Which scores of a step count. Every kind of mask comes down to these bits before the math sees it.
+// Applies masks to a warp's scores for one step.
 #pragma once
 
 #include <cstdint>
 
+#include "common/entry.h"
 #include "cuda/accumulator.cuh"
+#include "plan/bits.h"
 
 namespace braid::cuda {
 
-/// One query's view of a step of 128 keys: bit k is set if it sees key k.
-struct alignas(16) KeyBits {
-  static constexpr int kWords = 4;
-
-  std::uint32_t words[kWords];
-
-  /// Keys [0, count).
-  __device__ static KeyBits first(int count) {
-    KeyBits bits;
-#pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      bits.words[word] = __funnelshift_lc(~0U, 0, max(count - 32 * word, 0));
-    }
-    return bits;
-  }
-};
+using StepScores = Accumulator<plan::Bits::kSize>;
 
 /// Sets hidden scores to -inf, by selection, so that NaN in them does no harm. `rows` are the warp's.
-__device__ __forceinline__ void hide_scores(Accumulator<128>& scores, const KeyBits* rows) {
-  using Scores = Accumulator<128>;
+__device__ __forceinline__ void hide_scores(StepScores& scores, const plan::Bits* rows) {
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
-    KeyBits bits = rows[warp_row(row)];
+    plan::Bits bits = rows[warp_row(row)];
 #pragma unroll
-    for (std::uint32_t& word : bits.words) word >>= Scores::first_column();
+    for (std::uint32_t& word : bits.words) word >>= StepScores::first_column();
 #pragma unroll
-    for (int index = 0; index < Scores::kPerRow; ++index) {
-      const int column = Scores::column_offset(index);
-      if ((bits.words[column / 32] & (1U << column % 32)) == 0) scores.at(row, index) = -kInfinity;
+    for (int index = 0; index < StepScores::kPerRow; ++index) {
+      if (!bits.has(StepScores::column_offset(index))) scores.at(row, index) = -kInfinity;
     }
   }
 }
+
+/// The part of a dense mask that a warp's scores meet.
+struct DenseBlock {
+  Site site;  ///< Of the warp's first row.
+  int rows_end;
+  int first_key;
+  int keys;
+};
+
+/// Shared memory in which a warp turns a slab of a dense mask, with a key for each lane, into biases in the
+/// layout of its scores. Rows of the mask are then read whole, whatever their dtype and alignment.
+class BiasSlab {
+ public:
+  static constexpr int kRows = 16;
+
+  /// It needs a free register for each row.
+  __device__ __forceinline__ void add_to(StepScores& scores, const Input& mask, const DenseBlock& block) {
+#pragma unroll 1
+    for (int first = 0; first < block.keys; first += kWarpSize) {
+      const int key = block.first_key + min(first + ptx::fresh_lane_index(), block.keys - 1);
+      visit_mask_type(mask.dtype, [&]<typename Entry>(Entry) { fill<Entry>(mask, block, key); });
+      __syncwarp();
+#pragma unroll
+      for (int column = 0; column < plan::Bits::kSize; column += kWarpSize) {
+        if (column == first) add_from(scores, column);
+      }
+      __syncwarp();
+    }
+  }
+
+ private:
+  /// Rows are turned against each other, so that neither writing nor reading meets a bank twice.
+  __device__ float& at(unsigned row, unsigned key) { return biases_[row][key ^ (row % 4 * 8)]; }
+
+  template <typename Entry>
+  __device__ void fill(const Input& mask, const DenseBlock& block, int key) {
+    const Entry* next = mask.at<Entry>(block.site) + key * mask.channel_stride;
+    const int rows = block.rows_end - block.site.row;
+    Entry entries[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row, next += mask.row_stride) {
+      entries[row] = {row < rows ? __ldg(&next->bits) : Entry::kNeutral};
+    }
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) at(row, ptx::fresh_lane_index()) = bias_of(entries[row]);
+  }
+
+  __device__ void add_from(StepScores& scores, int column) {
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+#pragma unroll
+      for (int index = 0; index < kWarpSize / kQuadLanes; index += 2) {
+        const int key = StepScores::first_column() + StepScores::column_offset(index);
+        const float2 biases = reinterpret_cast<const float2&>(at(warp_row(row), key));
+        scores.at(row, column / kQuadLanes + index) += biases.x;
+        scores.at(row, column / kQuadLanes + index + 1) += biases.y;
+      }
+    }
+  }
+
+  __device__ static float bias_of(BoolEntry entry) { return entry.hides() ? -kInfinity : 0; }
+  __device__ static float bias_of(HalfEntry entry) { return __half2float(__ushort_as_half(entry.bits)); }
+  __device__ static float bias_of(BFloatEntry entry) {
+    return __uint_as_float(std::uint32_t{entry.bits} << 16);
+  }
+  __device__ static float bias_of(FloatEntry entry) { return __uint_as_float(entry.bits); }
+
+  alignas(8) float biases_[kRows][kWarpSize];
+};
 
 }  // namespace braid::cuda

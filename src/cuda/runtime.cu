@@ -2,22 +2,45 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "braid/error.h"
 #include "common/host_device.h"
 #include "common/message.h"
+#include "cuda/element.cuh"
+#include "cuda/launch.cuh"
 
 namespace braid::cuda {
 namespace {
 
-/// As much as fits in the 4 KB of arguments that launch at full speed.
+template <int kWords>
 struct Parcel {
-  static constexpr int kWords = 248;
+  uint4* target;
+  int count;
   uint4 words[kWords];
 };
 
-__global__ void deliver(const __grid_constant__ Parcel parcel, uint4* target) {
-  target[threadIdx.x] = parcel.words[threadIdx.x];
+// As much as fits in the 4 KB of arguments that launch at full speed, and in the 32 KB that launch at all.
+using SmallParcel = Parcel<248>;
+using LargeParcel = Parcel<2040>;
+
+template <typename Parcel>
+__global__ void deliver(const __grid_constant__ Parcel parcel) {
+  follow_previous_kernel();
+  const unsigned word = blockIdx.x * blockDim.x + threadIdx.x;
+  if (word < parcel.count) parcel.target[word] = parcel.words[word];
+}
+
+/// Sends as many of the bytes as fit, and returns the rest.
+template <typename Parcel>
+std::span<const std::byte> send(std::span<const std::byte> bytes, std::byte* target, const Queue& queue) {
+  Parcel parcel{};
+  const std::size_t size = std::min(bytes.size(), sizeof(parcel.words));
+  parcel.target = reinterpret_cast<uint4*>(target);
+  parcel.count = static_cast<int>(ceil_div(size, sizeof(uint4)));
+  std::memcpy(parcel.words, bytes.data(), size);
+  launch_early(deliver<Parcel>, {dim3(ceil_div(parcel.count, kWarpSize)), kWarpSize}, queue, parcel);
+  return bytes.subspan(size);
 }
 
 }  // namespace
@@ -77,13 +100,10 @@ void* Queue::allocate(std::size_t bytes) {
 
 const void* Queue::upload(const void* source, std::size_t bytes) {
   auto* const target = static_cast<std::byte*>(allocate(round_up(bytes, sizeof(uint4))));
-  for (std::size_t sent = 0; sent < bytes; sent += sizeof(Parcel)) {
-    const std::size_t size = std::min(bytes - sent, sizeof(Parcel));
-    Parcel parcel{};
-    std::memcpy(&parcel, static_cast<const std::byte*>(source) + sent, size);
-    deliver<<<1, ceil_div(size, sizeof(uint4)), 0, stream()>>>(parcel,
-                                                               reinterpret_cast<uint4*>(target + sent));
-    check(cudaGetLastError(), "upload a table");
+  for (std::span rest(static_cast<const std::byte*>(source), bytes); !rest.empty();) {
+    std::byte* const next = target + (bytes - rest.size());
+    const bool small = rest.size() <= sizeof(SmallParcel::words);
+    rest = small ? send<SmallParcel>(rest, next, *this) : send<LargeParcel>(rest, next, *this);
   }
   return target;
 }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "braid/context.h"
+#include "common/memory.h"
 
 namespace braid::cuda {
 
@@ -33,22 +34,19 @@ class DeviceGuard {
 };
 
 /// The stream and scratch memory of one call.
-class Queue {
+class Queue final : public Memory {
  public:
   /// `context` must outlive this.
   explicit Queue(const Context& context);
-  Queue(const Queue&) = delete;
-  Queue& operator=(const Queue&) = delete;
-  ~Queue();
+  ~Queue() override;
 
   [[nodiscard]] cudaStream_t stream() const { return static_cast<cudaStream_t>(context_.stream); }
   [[nodiscard]] int attribute(cudaDeviceAttr name) const;
 
-  void* allocate(std::size_t bytes);
+  void* allocate(std::size_t bytes) override;
 
-  /// Queues a copy of host memory to new scratch memory. The bytes travel as kernel arguments, so the source
-  /// may go at once, the host never waits, and a CUDA graph keeps them.
-  const void* upload(const void* source, std::size_t bytes);
+  /// The bytes travel as kernel arguments, so the host never waits and a CUDA graph keeps them.
+  const void* upload(const void* source, std::size_t bytes) override;
 
  private:
   const Context& context_;

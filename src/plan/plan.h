@@ -1,13 +1,16 @@
 // A plan says which keys each query sees, in the form that kernels walk.
 //
-// A *band* is a run of rows in one query piece that share a list of *spans*; a span is a run of rows in one
-// key piece. Bands are cut into *tiles*, the unit of scheduling, and spans into *steps*, the unit of a
-// kernel's inner loop. Both cuts are computed on the fly, so a plan grows with its ranges and not with its
-// rows. Nothing below depends on which side is the queries: with the roles swapped, it is a plan for a pass
-// that holds keys and walks queries.
+// Queries are cut into *tiles*, the unit of scheduling, and the keys that a tile sees into *steps*, the unit
+// of a kernel's inner loop. A plan lists neither. It holds each kind of mask in its own compact form, and a
+// Walk intersects them as the kernel runs, so nothing is built for each pair of a tile and a step.
 #pragma once
 
-#include "common/host_device.h"
+#include <cstdint>
+
+#include "common/backend.h"
+#include "common/table.h"
+#include "plan/bits.h"
+#include "plan/ranges.h"
 
 namespace braid::plan {
 
@@ -22,68 +25,102 @@ struct Span {
   bool operator==(const Span&) const = default;
 };
 
-struct Band {
+/// Queries that are cut into tiles from their first on: a piece, or a segment of a packed batch.
+struct Section {
   Span rows{};
-  int first_tile = 0;  ///< How many tiles the bands before this one have.
-  int first_span = 0;
-  int span_count = 0;
+  int piece_start = 0;  ///< How many queries the pieces before this one have.
+  int first_tile = 0;   ///< How many tiles the sections before this one have.
 };
 
-/// One tile of one head of one sample.
-struct Work {
+struct Tile {
   int sample = 0;
   int head = 0;
+  int number = 0;  ///< Among the tiles of its head and sample.
   Span rows{};
-  int first_span = 0;
-  int span_count = 0;
+  int first_query = 0;  ///< `rows.begin`, numbered through all the pieces.
 };
 
-/// A plan in memory that someone else owns, on the host or on a device.
-struct PlanView {
-  const Band* bands = nullptr;
-  const Span* spans = nullptr;
-  int band_count = 0;
+/// A run of keys, made of whole pieces, that a tile meets with one version of its queries. Since
+/// q . (R k) = (R' q) . k, a rotation that the keys still lack is undone on the queries instead.
+struct Leg {
+  int first_piece = 0;
+  int begin = 0;
+  int end = 0;
+  RowTransform shift{};
+};
+
+/// What the key masks and the dense mask come to for each tile, as a bit for each key. A survey fills these
+/// in.
+struct KeyMaps {
+  std::uint32_t* seen = nullptr;   ///< Some query of the tile may see the key. Null if all may.
+  std::uint32_t* plain = nullptr;  ///< The dense mask leaves all their logits alone. Null if it always does.
+
+  // Samples, heads and tiles share their map along any axis that the masks are broadcast over.
+  int samples = 1;
+  int heads = 1;
+  int tiles = 1;
+  int words = 0;
+
+  [[nodiscard]] BRAID_HOST_DEVICE std::int64_t count() const { return std::int64_t{samples} * heads * tiles; }
+
+  [[nodiscard]] BRAID_HOST_DEVICE std::int64_t offset_of(const Tile& tile) const {
+    const int slice = min_of(tile.sample, samples - 1) * heads + min_of(tile.head, heads - 1);
+    return std::int64_t{slice * tiles + min_of(tile.number, tiles - 1)} * words;
+  }
+};
+
+struct Plan {
+  Table<Section> sections{};
+  Table<int, 16> key_starts{};  ///< How many keys come before each piece, and then all of them.
+  Table<Leg, 1> legs{};
+  Table<Band, 16> bands{};
+  Table<Range, 16> ranges{};
+  int band_sample_stride = 0;  ///< Samples that have their own ranges lie one after another among the bands.
+  KeyMaps maps{};
+  Input dense_mask{};  ///< Has a channel for each key.
+  int samples = 0;
+  int heads = 0;
   int tile_rows = 0;
-  int tile_count = 0;  ///< Per head and sample.
 
-  /// Work is numbered tile first, so that what runs at the same time shares its keys and values in cache.
-  [[nodiscard]] BRAID_HOST_DEVICE Work work(int index, int heads) const {
-    const int tile = index % tile_count;
-    const int slice = index / tile_count;
-    const Band& band = band_of(tile);
-    const int begin = band.rows.begin + (tile - band.first_tile) * tile_rows;
-    return {.sample = slice / heads,
-            .head = slice % heads,
-            .rows = cut(band.rows, begin, tile_rows),
-            .first_span = band.first_span,
-            .span_count = band.span_count};
+  /// About this many tiles, at the end of the work, are taken from several heads by turns.
+  int closing_tiles = 0;
+
+  /// For each head and sample.
+  [[nodiscard]] BRAID_HOST_DEVICE int tile_count() const {
+    const Section& last = sections[sections.size() - 1];
+    return last.first_tile + ceil_div(last.rows.size(), tile_rows);
   }
 
-  /// Calls `visit(Span)` for each step of at most `step_rows` keys that `work` sees, in order.
-  template <typename Visit>
-  BRAID_HOST_DEVICE void for_each_step(const Work& work, int step_rows, Visit visit) const {
-    for (int index = 0; index < work.span_count; ++index) {
-      const Span span = spans[work.first_span + index];
-      for (int begin = span.begin; begin < span.end; begin += step_rows) visit(cut(span, begin, step_rows));
-    }
+  [[nodiscard]] BRAID_HOST_DEVICE int work_count() const { return tile_count() * heads * samples; }
+
+  [[nodiscard]] BRAID_HOST_DEVICE Tile tile(int sample, int head, int number) const {
+    const Section* all = sections.data();
+    const Section& section =
+        all[last_where(sections.size(), [&](int at) { return all[at].first_tile <= number; })];
+    const int begin = section.rows.begin + (number - section.first_tile) * tile_rows;
+    return {.sample = sample,
+            .head = head,
+            .number = number,
+            .rows = {section.rows.piece, begin, min_of(begin + tile_rows, section.rows.end)},
+            .first_query = section.piece_start + begin};
   }
 
- private:
-  BRAID_HOST_DEVICE static Span cut(const Span& span, int begin, int most) {
-    return {span.piece, begin, span.end - begin < most ? span.end : begin + most};
-  }
-
-  [[nodiscard]] BRAID_HOST_DEVICE const Band& band_of(int tile) const {
-    int low = 0;
-    for (int high = band_count; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      if (bands[middle].first_tile <= tile) {
-        low = middle;
-      } else {
-        high = middle;
+  /// The tiles, in the order to run them. Those of one head come together, to share its keys and values in
+  /// cache, and last rows first, since under most masks they see the most. The last few heads take turns, so
+  /// that the work closes with all their light tiles and no thread is left with a heavy one.
+  [[nodiscard]] BRAID_HOST_DEVICE Tile work(int index) const {
+    const int tiles = tile_count();
+    const int slices = samples * heads;
+    int slice = index / tiles;
+    int place = index % tiles;
+    if (closing_tiles > 0) {
+      const int closing = min_of(ceil_div(closing_tiles, tiles), slices);
+      if (const int late = index - (slices - closing) * tiles; late >= 0) {
+        slice = slices - closing + late % closing;
+        place = late / closing;
       }
     }
-    return bands[low];
+    return tile(slice / heads, slice % heads, tiles - 1 - place);
   }
 };
 

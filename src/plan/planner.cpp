@@ -1,26 +1,159 @@
 #include "plan/planner.h"
 
+#include <algorithm>
+#include <vector>
+
 namespace braid::plan {
 namespace {
 
-std::vector<Span> whole_pieces(std::span<const int> rows) {
-  std::vector<Span> spans;
-  for (int piece = 0; piece < std::ssize(rows); ++piece) {
-    if (rows[piece] > 0) spans.push_back({piece, 0, rows[piece]});
-  }
-  return spans;
+/// Enough for the heaviest tiles to start several rounds before the end.
+constexpr int kClosingTilesPerThread = 4;
+
+template <typename Operand>
+bool any_has_mask(const std::vector<Operand>& pieces) {
+  return std::ranges::any_of(pieces, [](const Operand& piece) { return piece.mask.present(); });
 }
+
+template <typename Operand>
+std::vector<int> starts_of(const std::vector<Operand>& pieces) {
+  std::vector<int> starts{0};
+  for (const Operand& piece : pieces) starts.push_back(starts.back() + piece.extent.rows);
+  return starts;
+}
+
+/// Neighbouring pieces with no shift share a leg. There is always at least one.
+std::vector<Leg> find_legs(const Forward& problem, std::span<const int> starts) {
+  std::vector<Leg> legs;
+  for (int piece = 0; piece < std::ssize(problem.keys); ++piece) {
+    const RowTransform& shift = problem.keys[piece].shift;
+    if (starts[piece] == starts[piece + 1]) continue;
+    if (!legs.empty() && legs.back().shift.is_identity() && shift.is_identity()) {
+      legs.back().end = starts[piece + 1];
+    } else {
+      legs.push_back({piece, starts[piece], starts[piece + 1], shift});
+    }
+  }
+  if (legs.empty()) legs.emplace_back();
+  return legs;
+}
+
+class Planner {
+ public:
+  Planner(const Forward& problem, int tile_rows, Memory& memory)
+      : problem_(problem),
+        memory_(memory),
+        query_starts_(starts_of(problem.queries)),
+        key_starts_(starts_of(problem.keys)),
+        survey_{.plan = {.key_starts = {key_starts_, memory},
+                         .legs = {find_legs(problem, key_starts_), memory},
+                         .dense_mask = problem.dense_mask,
+                         .samples = problem.signature.samples,
+                         .heads = problem.signature.heads,
+                         .tile_rows = tile_rows}} {}
+
+  const Survey& run() {
+    if (problem_.segments) {
+      reserve_segments(*problem_.segments);
+    } else {
+      plan_sections();
+      plan_ranges();
+    }
+    if (any_has_mask(problem_.keys) || problem_.dense_mask.present()) reserve_maps();
+    return survey_;
+  }
+
+ private:
+  void plan_sections() {
+    std::vector<Section> sections;
+    for (int piece = 0; piece < std::ssize(problem_.queries); ++piece) {
+      const int rows = problem_.queries[piece].extent.rows;
+      sections.push_back({{piece, 0, rows}, query_starts_[piece], tile_count_});
+      tile_count_ += ceil_div(rows, plan().tile_rows);
+    }
+    plan().sections = {sections, memory_};
+  }
+
+  /// No mask is one band with one range, and `causal` is a diagonal on every range.
+  void plan_ranges() {
+    const int query_count = query_starts_.back();
+    const int key_count = key_starts_.back();
+    std::vector<Band> bands;
+    std::vector<Range> ranges;
+    int queries = 0;
+    for (const Ranges& mask : problem_.ranges) {
+      for (const Band& band : mask.bands().first(mask.bands().size() - 1)) {
+        bands.push_back({queries + band.first_query, static_cast<int>(ranges.size()) + band.first_range});
+      }
+      ranges.insert(ranges.end(), mask.ranges().begin(), mask.ranges().end());
+      queries += query_count;
+    }
+    if (problem_.ranges.empty()) {
+      bands.emplace_back();
+      ranges.push_back({0, key_count});
+    }
+    bands.push_back({std::max(queries, query_count), static_cast<int>(ranges.size())});
+    if (problem_.causal) {
+      for (Range& range : ranges) range.high = std::min(range.high, key_count - query_count + 1);
+    }
+    plan().bands = {bands, memory_};
+    plan().ranges = {ranges, memory_};
+    plan().band_sample_stride = problem_.ranges.size() > 1 ? query_count : 0;
+  }
+
+  void reserve_segments(const Segmentation& segments) {
+    SegmentSurvey& survey = survey_.segments;
+    survey = {segments, query_starts_.back(), key_starts_.back(), problem_.causal};
+    const int count = survey.section_count();
+    survey.sections = memory_.allocate_array<Section>(count);
+    survey.bands = memory_.allocate_array<Band>(count + 1);
+    survey.ranges = memory_.allocate_array<Range>(count);
+    plan().sections = {survey.sections, count};
+    plan().bands = {survey.bands, count + 1};
+    plan().ranges = {survey.ranges, count};
+  }
+
+  void reserve_maps() {
+    const Input& dense = problem_.dense_mask;
+    std::vector<Input> key_masks;
+    bool by_sample = dense.sample_stride != 0;
+    for (const KeyOperand& piece : problem_.keys) {
+      key_masks.push_back(piece.mask);
+      by_sample = by_sample || piece.mask.sample_stride != 0;
+    }
+    survey_.key_masks = {key_masks, memory_};
+
+    KeyMaps& maps = plan().maps;
+    maps = {.samples = by_sample ? plan().samples : 1,
+            .heads = dense.head_stride != 0 ? plan().heads : 1,
+            .tiles = dense.row_stride != 0 ? tile_count_ : 1,
+            .words = ceil_div(key_starts_.back(), kWordBits) + Bits::kWords};
+    const std::int64_t words = maps.count() * maps.words;
+    const bool hides_whole_keys = !dense.present() || (dense.dtype == DType::kBool && dense.row_stride == 0);
+    maps.seen = memory_.allocate_array<std::uint32_t>(hides_whole_keys ? words : 2 * words);
+    if (!hides_whole_keys) maps.plain = maps.seen + words;
+  }
+
+  Plan& plan() { return survey_.plan; }
+
+  const Forward& problem_;
+  Memory& memory_;
+  std::vector<int> query_starts_;
+  std::vector<int> key_starts_;
+  int tile_count_ = 0;
+  Survey survey_;
+};
 
 }  // namespace
 
-Plan plan_dense(std::span<const int> query_rows, std::span<const int> key_rows, int tile_rows) {
-  Plan plan{.spans = whole_pieces(key_rows), .tile_rows = tile_rows};
-  const int span_count = static_cast<int>(plan.spans.size());
-  for (const Span& rows : whole_pieces(query_rows)) {
-    plan.bands.push_back({.rows = rows, .first_tile = plan.tile_count, .span_count = span_count});
-    plan.tile_count += ceil_div(rows.size(), tile_rows);
-  }
-  return plan;
+bool is_masked(const Forward& problem) {
+  return problem.causal || !problem.ranges.empty() || problem.segments || problem.dense_mask.present() ||
+         any_has_mask(problem.queries) || any_has_mask(problem.keys);
+}
+
+Survey make_plan(const Forward& problem, int tile_rows, int threads, Memory& memory) {
+  Survey survey = Planner(problem, tile_rows, memory).run();
+  if (is_masked(problem)) survey.plan.closing_tiles = kClosingTilesPerThread * threads;
+  return survey;
 }
 
 }  // namespace braid::plan

@@ -1,34 +1,17 @@
-// Builds plans on the host.
+// The host's share of planning.
 #pragma once
 
-#include <span>
-#include <vector>
-
-#include "plan/plan.h"
+#include "common/backend.h"
+#include "common/memory.h"
+#include "plan/survey.h"
 
 namespace braid::plan {
 
-struct Plan {
-  std::vector<Band> bands{};
-  std::vector<Span> spans{};
-  int tile_rows = 0;
-  int tile_count = 0;
+/// Whether anything is hidden or biased. If not, all tiles cost the same and the plan needs no survey.
+bool is_masked(const Forward& problem);
 
-  [[nodiscard]] PlanView view() const {
-    return {bands.data(), spans.data(), static_cast<int>(bands.size()), tile_rows, tile_count};
-  }
-};
-
-/// Every query sees every key. The arguments give the rows of each piece.
-Plan plan_dense(std::span<const int> query_rows, std::span<const int> key_rows, int tile_rows);
-
-/// The rows of each of `pieces`.
-template <typename Piece>
-std::vector<int> rows_of(const std::vector<Piece>& pieces) {
-  std::vector<int> rows;
-  rows.reserve(pieces.size());
-  for (const Piece& piece : pieces) rows.push_back(piece.extent.rows);
-  return rows;
-}
+/// Lays a plan out in `memory`, for `threads` that each take a tile at a time. It is complete once the back
+/// end has carried out the survey.
+Survey make_plan(const Forward& problem, int tile_rows, int threads, Memory& memory);
 
 }  // namespace braid::plan

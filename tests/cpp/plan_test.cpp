@@ -1,75 +1,198 @@
+// Plans, walked as a kernel walks them, against the plain definition of their masks.
 #include <gtest/gtest.h>
 
-#include <map>
+#include <algorithm>
+#include <cstring>
+#include <deque>
 #include <random>
+#include <set>
 #include <tuple>
 #include <vector>
 
+#include "cpu/survey.h"
+#include "plan/blocks.h"
 #include "plan/planner.h"
+#include "plan/team.h"
+#include "plan/walk.h"
 
 namespace braid::plan {
 namespace {
 
-std::vector<Span> steps_of(const PlanView& plan, const Work& work, int step_rows) {
-  std::vector<Span> steps;
-  plan.for_each_step(work, step_rows, [&](Span step) { steps.push_back(step); });
-  return steps;
-}
+constexpr int kTileRows = 8;
+constexpr int kStepKeys = 5;
 
-/// Expects `parts` to run through all the rows of all the pieces, once and in order.
-void expect_partition(const std::vector<Span>& parts, const std::vector<int>& rows, int most) {
-  std::vector<int> covered(rows.size());
-  for (const Span& part : parts) {
-    EXPECT_EQ(part.begin, covered[part.piece]);
-    EXPECT_TRUE(part.size() > 0 && part.size() <= most);
-    covered[part.piece] = part.end;
+class CountingMemory final : public Memory {
+ public:
+  void* allocate(std::size_t bytes) override {
+    total += bytes;
+    return blocks_.emplace_back(bytes).data();
   }
-  EXPECT_EQ(covered, rows);
+
+  const void* upload(const void* source, std::size_t bytes) override {
+    return std::memcpy(allocate(bytes), source, bytes);
+  }
+
+  std::size_t total = 0;
+
+ private:
+  std::deque<std::vector<std::byte>> blocks_;
+};
+
+Forward problem_of(const std::vector<int>& query_rows, const std::vector<int>& key_rows) {
+  Forward problem;
+  for (const int rows : query_rows) problem.queries.push_back({.extent = {.rows = rows}});
+  for (const int rows : key_rows) problem.keys.push_back({.extent = {.rows = rows}});
+  return problem;
 }
 
-TEST(Plan, DensePlansCoverEveryPairOnce) {
-  std::mt19937 random(0);
-  const auto some_pieces = [&] {
-    std::vector<int> rows(1 + random() % 6);
-    for (int& count : rows) count = random() % 3 == 0 ? 0 : static_cast<int>(random() % 500);
-    return rows;
-  };
-  constexpr int kSamples = 2;
-  constexpr int kHeads = 3;
-  for (int trial = 0; trial < 200; ++trial) {
-    const std::vector<int> queries = some_pieces();
-    const std::vector<int> keys = some_pieces();
-    const Plan plan = plan_dense(queries, keys, 128);
-    std::map<std::tuple<int, int>, std::vector<Span>> tiles;
-    for (int index = 0; index < plan.tile_count * kSamples * kHeads; ++index) {
-      const Work work = plan.view().work(index, kHeads);
-      tiles[{work.sample, work.head}].push_back(work.rows);
-      expect_partition(steps_of(plan.view(), work, 96), keys, 96);
+Plan complete_plan(const Forward& problem, Memory& memory, int tile_rows = kTileRows) {
+  const Survey survey = make_plan(problem, tile_rows, 2, memory);
+  cpu::run_survey(survey, 1);
+  return survey.plan;
+}
+
+/// What all the tiles of a plan do.
+struct Tally {
+  std::multiset<std::pair<int, int>> pairs;  ///< Query and key.
+  int steps = 0;
+  int hiding_steps = 0;
+
+  explicit Tally(const Plan& plan) {
+    for (int index = 0; index < plan.work_count(); ++index) {
+      for (int leg = 0; leg < plan.legs.size(); ++leg) add(plan, plan.work(index), plan.legs[leg]);
     }
-    for (int slice = 0; slice < kSamples * kHeads; ++slice) {
-      expect_partition(tiles[{slice / kHeads, slice % kHeads}], queries, 128);
+  }
+
+  void add(const Plan& plan, const Tile& tile, const Leg& leg) {
+    RowCursor cursors[kTileRows];
+    Bits rows[kTileRows];
+    Walk<Solo, kTileRows, kStepKeys> walk(plan, tile, leg, cursors,
+                                          [&](int row) { return row < tile.rows.size(); });
+    for (; !walk.done(); walk.advance(), ++steps) {
+      const Step step = walk.step();
+      EXPECT_EQ(step.first_key, plan.key_starts[step.keys.piece] + step.keys.begin);
+      EXPECT_LE(step.first_key + step.keys.size(), plan.key_starts[step.keys.piece + 1]);
+      if (step.hides) {
+        ++hiding_steps;
+        EXPECT_TRUE(walk.describe(rows).has(0)) << "a step begins at a key that no query sees";
+      }
+      for (int row = 0; row < tile.rows.size(); ++row) {
+        for (int key = 0; key < step.keys.size(); ++key) {
+          if (!step.hides || rows[row].has(key)) pairs.emplace(tile.first_query + row, step.first_key + key);
+        }
+      }
     }
+  }
+};
+
+class RandomPlan : public testing::TestWithParam<int> {
+ protected:
+  int up_to(int most) { return static_cast<int>(random_() % (most + 1)); }
+
+  std::pair<int, int> span_in(int length) { return std::minmax({up_to(length), up_to(length)}); }
+
+  /// Some of the pieces are empty.
+  std::vector<int> pieces_of(int rows) {
+    std::vector<int> pieces(up_to(5));
+    for (int& piece : pieces) rows -= piece = up_to(1) * up_to(rows);
+    pieces.push_back(rows);
+    return pieces;
+  }
+
+ private:
+  std::mt19937 random_{static_cast<unsigned>(GetParam())};
+};
+
+TEST_P(RandomPlan, MeetsEveryVisiblePairOnceAndNoOther) {
+  for (int trial = 0; trial < 100; ++trial) {
+    const int queries = 1 + up_to(40);
+    const int keys = up_to(200);
+    Forward problem = problem_of(pieces_of(queries), pieces_of(keys));
+    problem.causal = up_to(2) == 0;
+
+    std::vector<Block> blocks{{0, queries, 0, keys}};
+    if (up_to(2) > 0) {
+      blocks.resize(up_to(9));
+      for (Block& block : blocks) {
+        std::tie(block.q_start, block.q_stop) = span_in(queries);
+        std::tie(block.k_start, block.k_stop) = span_in(keys);
+      }
+      problem.ranges.push_back(unite(blocks, queries, keys));
+    }
+
+    std::vector<std::uint8_t> live(keys, 1);
+    int first = 0;
+    for (KeyOperand& piece : problem.keys) {
+      piece.shift.pairs = up_to(1);
+      if (up_to(2) == 0) {
+        const auto [begin, end] = span_in(piece.extent.rows);
+        std::fill(live.begin() + first + begin, live.begin() + first + end, 0);
+        piece.mask = {.data = live.data() + first, .dtype = DType::kBool, .row_stride = 1};
+      }
+      first += piece.extent.rows;
+    }
+
+    std::multiset<std::pair<int, int>> want;
+    for (int query = 0; query < queries; ++query) {
+      for (int key = 0; key < keys; ++key) {
+        const bool in_block = std::ranges::any_of(blocks, [&](const Block& block) {
+          return block.q_start <= query && query < block.q_stop && block.k_start <= key && key < block.k_stop;
+        });
+        if (in_block && live[key] != 0 && (!problem.causal || key - query <= keys - queries))
+          want.emplace(query, key);
+      }
+    }
+    CountingMemory memory;
+    ASSERT_EQ(Tally(complete_plan(problem, memory)).pairs, want) << "trial " << trial;
+  }
+}
+
+TEST_P(RandomPlan, OrdersEveryTileOnce) {
+  for (int trial = 0; trial < 100; ++trial) {
+    Forward problem = problem_of(pieces_of(1 + up_to(60)), {1});
+    problem.signature = {.samples = 1 + up_to(3), .heads = 1 + up_to(5)};
+    problem.causal = up_to(1) == 0;
+    CountingMemory memory;
+    const Plan plan = complete_plan(problem, memory);
+    std::set<std::tuple<int, int, int>> tiles;
+    for (int index = 0; index < plan.work_count(); ++index) {
+      const Tile tile = plan.work(index);
+      ASSERT_TRUE(tile.sample < plan.samples && tile.head < plan.heads && tile.rows.size() > 0);
+      ASSERT_TRUE(tiles.emplace(tile.sample, tile.head, tile.first_query).second);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeds, RandomPlan, testing::Range(0, 4));
+
+TEST(Plan, SkipsDeadStepsAndLeavesFullOnesUnmasked) {
+  // Two tiles, which see 2 steps at the front and 3 at the back. The mask comes as ranges, and then dense.
+  const std::vector<Block> blocks{{0, 8, 3, 13}, {8, 16, 985, 1000}};
+  std::vector<std::uint8_t> dense(16UL * 1000);
+  for (const Block& block : blocks) {
+    for (auto query = block.q_start; query < block.q_stop; ++query) {
+      std::fill(dense.begin() + query * 1000 + block.k_start, dense.begin() + query * 1000 + block.k_stop, 1);
+    }
+  }
+  std::vector<Forward> problems(2, problem_of({16}, {1000}));
+  problems[0].ranges.push_back(unite(blocks, 16, 1000));
+  problems[1].dense_mask = {
+      .data = dense.data(), .dtype = DType::kBool, .row_stride = 1000, .channel_stride = 1};
+  for (const Forward& problem : problems) {
+    CountingMemory memory;
+    const Tally tally(complete_plan(problem, memory));
+    EXPECT_EQ(tally.steps, 5);
+    EXPECT_EQ(tally.hiding_steps, 0);
+    EXPECT_EQ(tally.pairs.size(), 8 * 25);
   }
 }
 
 TEST(Plan, SizeDoesNotGrowWithRows) {
-  const std::vector<int> rows{77, 10'000'000};
-  const Plan plan = plan_dense(rows, rows, 128);
-  EXPECT_EQ(plan.bands.size(), 2);
-  EXPECT_EQ(plan.spans.size(), 2);
-  EXPECT_EQ(plan.tile_count, 1 + 78'125);
-}
-
-TEST(Plan, BandsAndSpansMayBeginAndEndAnywhere) {
-  const Plan plan{.bands = {{.rows = {0, 0, 5}, .first_tile = 0, .first_span = 0, .span_count = 1},
-                            {.rows = {0, 5, 12}, .first_tile = 2, .first_span = 1, .span_count = 2}},
-                  .spans = {{0, 0, 3}, {0, 2, 7}, {1, 9, 10}},
-                  .tile_rows = 4,
-                  .tile_count = 4};
-  EXPECT_EQ(plan.view().work(1, 1).rows, (Span{0, 4, 5}));
-  const Work last = plan.view().work(3, 1);
-  EXPECT_EQ(last.rows, (Span{0, 9, 12}));
-  EXPECT_EQ(steps_of(plan.view(), last, 4), (std::vector<Span>{{0, 2, 6}, {0, 6, 7}, {1, 9, 10}}));
+  Forward problem = problem_of({77, 10'000'000}, {77, 10'000'000});
+  problem.causal = true;
+  CountingMemory memory;
+  EXPECT_EQ(complete_plan(problem, memory, 128).tile_count(), 1 + 78'125);
+  EXPECT_EQ(memory.total, 0);
 }
 
 }  // namespace

@@ -45,27 +45,72 @@ def _rotate(x, rope):
     return turned
 
 
-def attention(q, k, v, *, scale=None):
-    """The float64 output and LSE."""
+def attention(q, k, v, *, scale=None, bias=None):
+    """The float64 output and LSE. `bias` is added to the logits, and -inf in it hides a key."""
     group = q.shape[2] // k.shape[2]
     k, v = (t.double().repeat_interleave(group, 2) for t in (k, v))
     logits = torch.einsum("bqhd,bkhd->bhqk", q.double(), k) * (
         q.shape[-1] ** -0.5 if scale is None else scale
     )
-    return torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1), v), logits.logsumexp(-1)
+    if bias is not None:
+        logits = logits + bias
+    weights = logits.softmax(-1).masked_fill((logits == -torch.inf).all(-1, keepdim=True), 0)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v), logits.logsumexp(-1)
 
 
-def join(streams, dtype=torch.float64):
+def visible_in(blocks, q_len, k_len):
+    visible = torch.zeros(q_len, k_len, dtype=torch.bool)
+    for q_start, q_stop, k_start, k_stop in blocks:
+        visible[q_start:q_stop, k_start:k_stop] = True
+    return visible
+
+
+def bias_of(streams, *, mask=None, causal=False, past=()):
+    """All of a call's masks as one float64 `[B, 1 or H, Sq, Sk]` bias."""
+    batch, device = len(streams[0].q), streams[0].q.device
+
+    def live(pieces):
+        ones = [torch.ones(batch, x.shape[1], dtype=torch.bool, device=device) for x, _ in pieces]
+        return torch.cat(
+            [a if m is None else a & (m != 0) for a, (_, m) in zip(ones, pieces, strict=True)], 1
+        )
+
+    queries = live([(s.q, s.query_mask) for s in streams])
+    keys = live([(piece.k, piece.key_mask) for piece in (*past, *streams)])
+    visible = queries[:, None, :, None] & keys[:, None, None, :]
+    if causal:
+        visible = visible.tril(keys.shape[1] - queries.shape[1])
+    if isinstance(mask, (braid.RangeMask, list)):
+        mask = torch.stack([m.to_dense() for m in (mask if isinstance(mask, list) else [mask])])[:, None].to(
+            device
+        )
+    if mask is not None and mask.dtype == torch.bool:
+        visible, mask = visible & mask, None
+    return torch.where(visible, 0.0 if mask is None else mask.double(), -torch.inf).double()
+
+
+def join(streams, dtype=torch.float64, past=()):
     """The q, k and v that a model would concatenate."""
-    parts = []
+    parts = [(streams[0].q[:, :0].to(dtype), norm_rope(kv.k, None, kv.shift, dtype), kv.v) for kv in past]
     for s in streams:
         q_rope, k_rope = s.rope if isinstance(s.rope, tuple) else (s.rope, s.rope)
         parts.append((norm_rope(s.q, s.q_norm, q_rope, dtype), norm_rope(s.k, s.k_norm, k_rope, dtype), s.v))
     return [torch.cat(tensors, 1) for tensors in zip(*parts, strict=True)]
 
 
-def sdpa(q, k, v, *, scale=None):
-    """Torch's flash attention, which the looser bounds are tied to."""
+def sdpa(q, k, v, *, scale=None, bias=None):
+    """Torch's flash attention, which the looser bounds are tied to.
+
+    It takes no mask on a GPU. With one, its two roundings are done here: of the weights, and of the output.
+    """
+    if bias is not None:
+        group = q.shape[2] // k.shape[2]
+        k, v = (t.double().repeat_interleave(group, 2) for t in (k, v))
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        logits = torch.einsum("bqhd,bkhd->bhqk", q.double(), k) * scale + bias
+        weights = (logits - logits.amax(-1, keepdim=True)).exp().nan_to_num(0)
+        weights = weights.to(q.dtype).double() / weights.sum(-1, keepdim=True).clamp(min=1)
+        return torch.einsum("bhqk,bkhd->bqhd", weights, v).to(q.dtype)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
         group = q.shape[2] // k.shape[2]
         k, v = (t.repeat_interleave(group, 2) for t in (k, v))
@@ -104,15 +149,24 @@ def assert_attends_like_flash(q, k, v):
     assert_attends(q, k, v, bound=max(BOUND[q.dtype], 2 * flash))
 
 
-def assert_joins(streams):
-    """The contract with norm and RoPE: 1.25 times the error of the unfused steps, or the plain bound."""
-    dtype = streams[0].q.dtype
-    outs, lses = braid.joint_attention(streams, return_lse=True)
+def assert_joins(streams, *, scale=None, **options):
+    """The contract with norm, RoPE or a shift: 1.25 times the error of the unfused steps, or the plain bound."""
+    dtype, past = streams[0].q.dtype, list(options.get("past", ()))
+    outs, lses = braid.joint_attention(streams, scale=scale, return_lse=True, **options)
     assert [out.shape for out in outs] == [s.q.shape for s in streams]
     assert all(out.is_contiguous() and out.dtype == dtype for out in outs)
-    want_out, want_lse = attention(*join(streams))
+    out, lse = torch.cat(outs, 1), torch.cat(lses, 2)
+
+    bias = bias_of(streams, **options) if options or any_row_mask(streams) else None
+    want_out, want_lse = attention(*join(streams, past=past), scale=scale, bias=bias)
     bound = BOUND[dtype]
     if want_lse.isfinite().any():
-        bound = max(bound, 1.25 * error(sdpa(*join(streams, dtype)), want_out))
-    assert_close(torch.cat(outs, 1), want_out, bound)
-    torch.testing.assert_close(torch.cat(lses, 2).double(), want_lse, rtol=2 * bound, atol=10 * bound)
+        unfused = sdpa(*join(streams, dtype, past), scale=scale, bias=bias)
+        bound = max(bound, 1.25 * error(unfused, want_out))
+    assert_close(out, want_out, bound)
+    torch.testing.assert_close(lse.double(), want_lse, rtol=2 * bound, atol=10 * bound)
+    assert (out.transpose(1, 2)[want_lse == -torch.inf] == 0).all()
+
+
+def any_row_mask(streams):
+    return any(s.key_mask is not None or s.query_mask is not None for s in streams)

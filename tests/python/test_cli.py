@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import braid_attn as braid
-from braid_attn._cli import models, workloads
+from braid_attn._cli import masked_workloads, models, video_workloads, workloads
 from braid_attn._cli.main import main
 from braid_attn._cli.peers import Peer
 
@@ -68,6 +68,39 @@ def test_bench_writes_a_table_progress_and_json(capsys, tmp_path):
             assert result["name"] in printed.out
             assert result["braid_speedup"] == pytest.approx(result["ms"] / ours["ms"])
             assert result["error"] < 3e-2
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        masked_workloads.Padded(90, (40, 77), 2),
+        masked_workloads.Packed((30, 50), 2),
+        masked_workloads.chunks(3, 20, 2),
+        masked_workloads.h3_training(9, 3, 4, 11, 2),
+        *(
+            masked_workloads.DenseMask(64, 2, kind)
+            for kind in ("block-causal bools", "random bools", "random biases")
+        ),
+        video_workloads.Cached((9, 4), 30, 2, 2),
+        *(
+            video_workloads.Modulation(30, 64, kind)
+            for kind in ("modulate", "modulate with a norm", "gated_residual")
+        ),
+    ],
+    ids=lambda workload: workload.describe(),
+)
+def test_all_contenders_of_a_workload_agree(workload, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(masked_workloads, "flash3", lambda: Peer("flash", braid.attention))
+    contest = workload.prepare(torch.device("cpu"))
+    for name, ways in contest.contenders.items():
+        error = contest.own_yardsticks.get(name, contest.yardstick).error
+        assert all(error(way()) <= 2 * contest.tolerance for way in ways), name
+    assert contest.contenders["Braid"]
+
+
+def test_the_h3_mask_has_the_models_density():
+    assert round(workloads.WORKLOADS["h3-train"].mask().density, 2) == 0.55
 
 
 @pytest.mark.usefixtures("tiny")

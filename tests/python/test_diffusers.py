@@ -158,11 +158,35 @@ def test_context_parallelism_is_refused_before_and_after(step):
         fused()
 
 
-def test_a_padding_mask_is_refused_not_ignored():
-    step = models.on_braid(models.qwen_image(SMALL, CPU, torch.float32))
-    step.inputs["encoder_hidden_states_mask"] = torch.arange(SMALL.text_rows)[None] < 3
-    with pytest.raises(NotImplementedError, match="mask"):
-        step()
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+def test_a_qwen_sample_does_not_depend_on_its_batch(dtype):
+    stock = models.qwen_image(SMALL, CPU, torch.float32)
+    step = models.on_braid(stock)
+    one = step.inputs
+    text = one["encoder_hidden_states"]
+    alone = step.model(**{**one, "encoder_hidden_states": text[:, :3]})[0]
+
+    batch = {name: torch.cat([x, x]) if isinstance(x, torch.Tensor) else x for name, x in one.items()}
+    batch["img_shapes"] = one["img_shapes"] * 2
+    batch["encoder_hidden_states"] = torch.cat([text, torch.randn_like(text)])
+    lengths = torch.tensor([[3], [SMALL.text_rows]])
+    batch["encoder_hidden_states_mask"] = (torch.arange(SMALL.text_rows) < lengths).to(dtype)
+    together = step.model(**batch)[0]
+    torch.testing.assert_close(together, stock.model(**batch)[0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(together[:1], alone, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(1, -1), (1, 1, 1, -1)])
+def test_flux_honours_an_attention_mask(shape):
+    stock = models.flux(SMALL, CPU, torch.float32)
+    unmasked = stock()
+    mask = (torch.arange(SMALL.text_rows + SMALL.side**2) % 3 > 0).view(shape)
+    stock.inputs["joint_attention_kwargs"] = {"attention_mask": mask.view(1, 1, 1, -1)}
+    step = models.on_braid(stock)
+    want = stock()
+    step.inputs["joint_attention_kwargs"] = {"attention_mask": mask}
+    torch.testing.assert_close(step(), want, rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(want, unmasked, rtol=1e-3, atol=1e-3)
 
 
 def test_other_models_are_refused():

@@ -27,7 +27,27 @@ def huge(x, *shape):
 
 
 # Each takes an x of shape [2, 10, 4, 64].
+def masked(x, **options):
+    return braid.attention(x, x, x, **options)
+
+
+def varlen(x, *starts):
+    return braid.varlen_attention(x[0], x[0], x[0], *(torch.tensor(s, device=x.device) for s in starts))
+
+
 BAD_VALUES = {
+    "key_mask of stream 1: has shape [2, 9]; expected [2, 10]": lambda x: joint(
+        x, key_mask=x[:, :9, 0, 0] > 0
+    ),
+    "query_mask of stream 0: has shape [10]": lambda x: masked(x, query_mask=x[0, :, 0, 0] > 0),
+    "mask: has shape [2, 10]; expected [B, H, Sq, Sk]": lambda x: masked(x, mask=x[..., 0, 0] > 0),
+    "mask: has shape [2, 2, 10, 10]": lambda x: masked(x, mask=x.new_ones(2, 2, 10, 10)),
+    "mask: has q_len 10 and k_len 9": lambda x: masked(x, mask=braid.RangeMask([], 10, 9)),
+    "mask: got 3 RangeMasks for a batch of 2": lambda x: masked(x, mask=[braid.RangeMask([], 10, 10)] * 3),
+    "mask: got 0 RangeMasks": lambda x: masked(x, mask=[]),
+    "cu_seqlens_k: has 3 boundaries": lambda x: varlen(x, [0, 10], [0, 5, 10]),
+    "cu_seqlens_q: has shape [1, 2]": lambda x: varlen(x, [[0, 10]], [0, 10]),
+    "expected [total, H, D]": lambda x: braid.varlen_attention(x, x, x, x, x),
     "q: has shape [10, 4, 64]": lambda x: braid.attention(x[0], x, x),
     "v: has shape [1, 2, 10, 4, 64]": lambda x: braid.attention(x, x, x[None]),
     "k of stream 0: has shape [1, 10, 4, 64]; expected [2, 10, 4, 64]": lambda x: braid.attention(
@@ -68,10 +88,22 @@ BAD_VALUES = {
 }
 
 BAD_TYPES = {
+    "key_mask of stream 0: is bfloat16; expected bool or an integer": lambda x: masked(
+        x, key_mask=x[..., 0, 0]
+    ),
+    "query_mask: got list": lambda x: masked(x, query_mask=[1] * 10),
+    "mask: is int64; expected bool": lambda x: masked(x, mask=x.new_ones(1, 1, 10, 10).long()),
+    "mask: is float64": lambda x: masked(x, mask=x.new_ones(1, 1, 10, 10).double()),
+    "mask: got str; expected a RangeMask": lambda x: masked(x, mask="causal"),
+    "mask: got Tensor": lambda x: masked(x, mask=[x, x]),
+    "causal: got Tensor": lambda x: masked(x, causal=x),
+    "cu_seqlens_q: is float32; expected an integer": lambda x: varlen(x, [0.0, 10.0], [0, 10]),
+    "q_norm of stream 1: is int64": lambda x: joint(x, q_norm=braid.RMSNorm(x[0, 0, 0].long(), 1e-6)),
+    "rope of stream 1: is bool": lambda x: joint(x, rope=rope(x.bool(), 10, 32)),
     "k: got list": lambda x: braid.attention(x, [1], x),
     "v of stream 0: is float16; expected bfloat16": lambda x: braid.attention(x, x, x.half()),
     "q of stream 0: is float64": lambda x: braid.attention(*[x.double()] * 3),
-    "q: is torch.int32": lambda x: braid.attention(*[x.int()] * 3),
+    "q of stream 0: is int32": lambda x: braid.attention(*[x.int()] * 3),
     "q: got a sparse": lambda x: braid.attention(x.to_sparse(), x, x),
     "scale: got Tensor": lambda x: braid.attention(x, x, x, scale=torch.tensor(1.0)),
     "streams: got tuple": lambda x: braid.joint_attention([(x, x, x)]),
@@ -88,12 +120,6 @@ BAD_TYPES = {
 }
 
 NOT_IMPLEMENTED = {
-    "mask": lambda x: braid.attention(x, x, x, mask=x.new_ones(1, 1, 10, 10)),
-    "key_mask": lambda x: braid.attention(x, x, x, key_mask=x.new_ones(2, 10, dtype=torch.bool)),
-    "query_mask": lambda x: braid.attention(x, x, x, query_mask=x.new_ones(2, 10, dtype=torch.bool)),
-    "causal": lambda x: braid.attention(x, x, x, causal=True),
-    "past": lambda x: braid.joint_attention([braid.Stream(x, x, x)], past=[(x, x)]),
-    "store": lambda x: braid.joint_attention([braid.Stream(x, x, x)], store=[]),
     "precision": lambda x: braid.attention(x, x, x, precision="8bit"),
     "v of stream 0: has head dim 32": lambda x: braid.attention(x, x, x[..., :32]),
 }
@@ -137,6 +163,8 @@ def test_tensors_on_two_devices(gpu):
         braid.attention(x, x.cpu(), x)
     with pytest.raises(ValueError, match="rope: is on cpu"):
         joint(x, rope=rope(x.cpu(), 10, 32))
+    with pytest.raises(ValueError, match="key_mask: is on cpu"):
+        masked(x, key_mask=torch.ones(2, 10, dtype=torch.bool))
 
 
 def test_a_weight_left_on_the_meta_device(bf16):

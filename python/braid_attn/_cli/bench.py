@@ -10,8 +10,9 @@ import torch
 
 from .. import _native
 from . import info
+from .contest import BRAID, Contest
 from .timing import median_ms
-from .workloads import BRAID, WORKLOADS, Contest
+from .workloads import WORKLOADS
 
 
 @dataclass
@@ -24,17 +25,19 @@ class Result:
     braid_speedup: float | None = None
     error: float | None = None
     skipped: str | None = None
+    terabytes_per_s: float | None = None
 
 
 def _judge(contest: Contest, device: torch.device, rounds: int, block_ms: float) -> list[Result]:
     results = {name: Result(name) for name in contest.contenders}
     ways: dict[tuple[str, int], Callable[[], object]] = {}
     errors = {}
+    yardsticks = {name: contest.own_yardsticks.get(name, contest.yardstick) for name in results}
     for name, calls in contest.contenders.items():
         results[name].skipped = "not installed"
         for index, call in enumerate(calls):
             try:
-                errors[name, index] = contest.own_errors.get(name, contest.error)(call())
+                errors[name, index] = yardsticks[name].error(call())
             except RuntimeError as refusal:
                 if name == BRAID:
                     raise
@@ -46,20 +49,23 @@ def _judge(contest: Contest, device: torch.device, rounds: int, block_ms: float)
     for way in sorted(
         times, key=times.__getitem__, reverse=True
     ):  # A contender's fastest way is written last.
-        ms = times[way]
-        tflops = contest.flops / ms / 1e9 if contest.flops else None
-        results[way[0]] = Result(way[0], ms, tflops, ms / times[BRAID, 0], errors[way])
+        name, ms = way[0], times[way]
+        work = yardsticks[name].flops, yardsticks[name].bytes_moved
+        tflops, terabytes = (amount / ms / 1e9 if amount else None for amount in work)
+        results[name] = Result(name, ms, tflops, ms / times[BRAID, 0], errors[way], terabytes_per_s=terabytes)
     return list(results.values())
 
 
 def _print_table(title: str, results: list[Result]) -> None:
-    print(f"\n{title}\n  {'':<30}{'ms':>10}{'TFLOP/s':>10}{'Braid is':>10}{'error':>10}")
+    unit = "TB/s" if results[0].terabytes_per_s else "TFLOP/s"
+    print(f"\n{title}\n  {'':<30}{'ms':>10}{unit:>10}{'Braid is':>10}{'error':>10}")
     for result in results:
         if result.skipped:
             print(f"  {result.name:<30}{result.skipped}")
             continue
         ratio = f"{result.braid_speedup:.3f}x"
-        rate = "" if result.tflops is None else f"{result.tflops:.3g}"
+        amount = result.tflops or result.terabytes_per_s
+        rate = "" if amount is None else f"{amount:.3g}"
         print(f"  {result.name:<30}{result.ms:>10.3f}{rate:>10}{ratio:>10}{result.error:>10.1e}")
     sys.stdout.flush()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from .. import _native
-from .._call import DTYPES
+from .._ops.call import DTYPES
 
 
 def kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> str:

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,39 +17,66 @@ class Peer:
     name: str
     attend: Attend | None  # None if it is not installed.
     likes_heads_first: bool = False
+    attend_varlen: Callable[..., Tensor] | None = None  # As flash_attn_varlen_func.
 
 
-def _sdpa(name: str, backend: SDPBackend) -> Peer:
+def _heads_first(attend: Attend) -> Attend:
+    return lambda q, k, v: attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+
+
+def _sdpa(name: str, backend: SDPBackend, mask: Tensor | None = None) -> Peer:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
-            heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-            return torch.nn.functional.scaled_dot_product_attention(*heads_first).transpose(1, 2)
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
 
-    return Peer(name, attend, likes_heads_first=True)
+    return Peer(name, _heads_first(attend), likes_heads_first=True)
+
+
+def _output_of(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+    result = function(*arguments)
+    return result[0] if isinstance(result, tuple) else result
 
 
 def _flash(name: str, *modules: str) -> Peer:
     """From the first of ``modules`` that imports."""
-    for module in modules:
+    for path in modules:
         try:
-            function = importlib.import_module(module).flash_attn_func
+            module = importlib.import_module(path)
         except ImportError:
             continue
-
-        def attend(q: Tensor, k: Tensor, v: Tensor, function: Callable[..., Tensor] = function) -> Tensor:
-            result = function(q, k, v)
-            return result[0] if isinstance(result, tuple) else result
-
-        return Peer(name, attend)
+        varlen = partial(_output_of, module.flash_attn_varlen_func)
+        return Peer(name, partial(_output_of, module.flash_attn_func), attend_varlen=varlen)
     return Peer(name, None)
 
 
+def flash3() -> Peer:
+    return _flash("FlashAttention-3", "flash_attn_interface", "fa3_fwd_interface")
+
+
+def masked_sdpa(mask: Tensor) -> Peer:
+    if mask.is_cpu:
+        return _sdpa("torch flash with a mask", SDPBackend.FLASH_ATTENTION, mask)
+    return _sdpa("cuDNN with a mask", SDPBackend.CUDNN_ATTENTION, mask)
+
+
+def flex(sees: Callable[[Tensor, Tensor], Tensor], rows: int, device: torch.device) -> Peer:
+    """``sees(query, key)`` is the mask."""
+    if device.type == "cpu":
+        return Peer("flex_attention", None)
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    blocks = create_block_mask(lambda _b, _h, q, k: sees(q, k), None, None, rows, rows, device=str(device))
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return Peer("flex_attention", _heads_first(partial(compiled, block_mask=blocks)), likes_heads_first=True)
+
+
 def peers(device: torch.device) -> list[Peer]:
+    """Those that take no mask, the strongest first."""
     torch_flash = _sdpa("torch flash", SDPBackend.FLASH_ATTENTION)
     if device.type == "cpu":
         return [torch_flash]
     return [
-        _flash("FlashAttention-3", "flash_attn_interface", "fa3_fwd_interface"),
+        flash3(),
         _sdpa("cuDNN", SDPBackend.CUDNN_ATTENTION),
         _flash("FlashAttention-2", "flash_attn"),
         torch_flash,

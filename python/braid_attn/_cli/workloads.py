@@ -1,49 +1,23 @@
 """What the benchmark runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from .._attention import Stream, attention, joint_attention
+from .._attention import attention, joint_attention
+from .._stream import Stream
 from .._transforms import RMSNorm, Rope
 from . import models
+from .contest import BRAID, Contenders, Contest, Workload, Yardstick, error_against_float64
+from .masked_workloads import DenseMask, Packed, Padded, chunks, h3_training
 from .peers import Attend, peers
 from .timing import relative_error
+from .video_workloads import Cached, Modulation
 
-BRAID = "Braid"
 _EPS = 1e-6
-
-
-@dataclass(frozen=True)
-class Contest:
-    """A workload with its inputs made."""
-
-    # Each contender's ways of doing the work, of which its fastest counts. An absent one has none.
-    contenders: dict[str, list[Callable[[], Any]]]
-    error: Callable[[Any], float]  # Of a contender's result.
-    tolerance: float
-    flops: float | None = None
-    # Contenders that work on other inputs, and so have their own measure of error.
-    own_errors: dict[str, Callable[[Any], float]] = field(default_factory=dict)
-
-
-class Workload(Protocol):
-    @property
-    def device_type(self) -> str: ...
-    def describe(self) -> str: ...
-    def prepare(self, device: torch.device) -> Contest: ...
-
-
-def _error_against_float64(q: Tensor, k: Tensor, v: Tensor) -> Callable[[Tensor], float]:
-    """Checks a spread of some 200 rows, since all of them would not fit."""
-    rows = slice(None, None, max(1, q.shape[1] // 199))
-    logits = torch.einsum("bqhd,bkhd->bhqk", q[:, rows].double(), k.double()) * q.shape[-1] ** -0.5
-    want = torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1), v.double())
-    return lambda out: relative_error(out[:, rows], want)
 
 
 @dataclass(frozen=True)
@@ -72,12 +46,13 @@ class Dense:
 
     def prepare(self, device: torch.device) -> Contest:
         q, k, v = self._inputs(device)
-        contenders: dict[str, list[Callable[[], Any]]] = {BRAID: [partial(attention, q, k, v)]}
-        own_errors = {}
+        contenders: Contenders = {BRAID: [partial(attention, q, k, v)]}
+        flops = 4.0 * self.queries * self.keys * self.heads * self.head_dim
+        own = {}
         if self.rising:
             ordinary = self._inputs(device)
             contenders["Braid, ordinary logits"] = [partial(attention, *ordinary)]
-            own_errors["Braid, ordinary logits"] = _error_against_float64(*ordinary)
+            own["Braid, ordinary logits"] = Yardstick(error_against_float64(*ordinary), flops)
             # Each run of 128 keys lies about 90 above the run before it, for every query.
             q[..., 0] = 1024
             k[..., 0] = (torch.arange(self.keys, device=device) // 128)[:, None]
@@ -87,9 +62,8 @@ class Dense:
             contenders[peer.name] = (
                 [partial(peer.attend, *layout) for layout in layouts] if peer.attend else []
             )
-        flops = 4.0 * self.queries * self.keys * self.heads * self.head_dim
         tolerance = {torch.bfloat16: 4e-3, torch.float16: 6e-4, torch.float32: 1e-5}[self.dtype]
-        return Contest(contenders, _error_against_float64(q, k, v), tolerance, flops, own_errors)
+        return Contest(contenders, Yardstick(error_against_float64(q, k, v), flops), tolerance, own)
 
 
 def _unfused_steps(streams: list[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor, Tensor]:
@@ -151,7 +125,7 @@ class Layer:
         ) -> tuple[Tensor, ...]:
             return tuple(attend(*steps(streams)).split([self.text_rows, self.image_rows], 1))
 
-        contenders: dict[str, list[Callable[[], Any]]] = {BRAID: [fused]}
+        contenders: Contenders = {BRAID: [fused]}
         compiled = torch.compile(_unfused_steps, fullgraph=True, dynamic=False)
         for mode, steps in (("eager", _unfused_steps), ("compiled", compiled)):
             for peer in peers(device):
@@ -159,11 +133,11 @@ class Layer:
                     [partial(unfused, steps, peer.attend)] if peer.attend else []
                 )
 
-        error = _error_against_float64(
+        error = error_against_float64(
             *_unfused_steps([tuple(x.float() for x in stream) for stream in streams])
         )
         flops = 4.0 * (self.text_rows + self.image_rows) ** 2 * self.heads * self.head_dim
-        return Contest(contenders, lambda outs: error(torch.cat(outs, 1)), 8e-3, flops)
+        return Contest(contenders, Yardstick(lambda outs: error(torch.cat(outs, 1)), flops), 8e-3)
 
 
 @dataclass(frozen=True)
@@ -187,7 +161,9 @@ class ModelStep:
             for step in steps.values():
                 step.model.compile_repeated_blocks(fullgraph=True, dynamic=False)
         return Contest(
-            {name: [step] for name, step in steps.items()}, partial(relative_error, want=want), 3e-2
+            {name: [step] for name, step in steps.items()},
+            Yardstick(partial(relative_error, want=want)),
+            3e-2,
         )
 
 
@@ -207,6 +183,17 @@ WORKLOADS: dict[str, Workload] = {
     "lumina": Dense(4352, 4352, 24, 96),
     "flux-layer": Layer(512, 4096),
     "qwen-layer": Layer(77, 6889),
+    "hunyuan": Padded(5224, (4156, 4396), 28),
+    "varlen": Packed(tuple(range(300, 4200, 250)), 24),
+    "chunks": chunks(8, 1560, 24),
+    "h3-train": h3_training(3008, 330, 340, 5040, 56),
+    "bool-blocks": DenseMask(12_480, 24, "block-causal bools"),
+    "bool-random": DenseMask(4608, 24, "random bools"),
+    "bias": DenseMask(4608, 24, "random biases"),
+    "h3-cache": Cached((3008, *[330] * 6, 340), 5040, 5, 56),
+    "modulate": Modulation(35_568, 5376, "modulate"),
+    "modulate-norm": Modulation(35_568, 5376, "modulate with a norm"),
+    "gated-residual": Modulation(35_568, 5376, "gated_residual"),
     "flux-step": ModelStep(models.flux, _FLUX),
     "flux-step-compiled": ModelStep(models.flux, _FLUX, compiled=True),
     "qwen-step": ModelStep(models.qwen_image, _QWEN),

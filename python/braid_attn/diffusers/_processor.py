@@ -7,7 +7,8 @@ import torch
 from diffusers.models.normalization import RMSNorm as DiffusersRMSNorm
 from torch import Tensor
 
-from .._attention import Stream, joint_attention
+from .._attention import joint_attention
+from .._stream import Stream
 from .._transforms import RMSNorm, Rope
 
 
@@ -84,6 +85,8 @@ class FusedProcessor:
     def attend(self, streams: list[Stream], mask: Tensor | None) -> list[Tensor]:
         """One ``[B, S, H * D]`` output for each stream."""
         require_one_device(self)
+        if mask is not None and mask.dim() == 2:  # To diffusers, that is [B, Sk].
+            mask = mask[:, None, None]
         return [out.flatten(2) for out in joint_attention(streams, mask=mask)]
 
     def attend_and_project(

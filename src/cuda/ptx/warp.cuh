@@ -79,6 +79,11 @@ __device__ __forceinline__ void store_if(bool wanted, void* target, uint4 value)
       "l"(target), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
+/// Brings a line of global memory to L2.
+__device__ __forceinline__ void prefetch(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
 /// A 16 x 16 matrix of 16-bit elements, spread over a warp as the tensor cores take their left operand.
 struct Fragment {
   std::uint32_t registers[4];

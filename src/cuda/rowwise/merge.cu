@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "common/table.h"
 #include "cuda/element.cuh"
 #include "cuda/rowwise/rowwise.h"
-#include "cuda/table.h"
 
 namespace braid::cuda {
 namespace {

@@ -194,7 +194,8 @@ void launch(std::span<const Rewrite> jobs, Queue& queue) {
     batch.moments[index] = measure_across_heads(job.source, job.extent, job.transform, queue);
     batch.first_block[index + 1] = batch.first_block[index] + ceil_div(runs, kWarps);
   }
-  launch_early(rewrite_kernel<Config>, {batch.first_block[jobs.size()], kWarps * kWarpSize}, queue, batch);
+  launch_early(rewrite_kernel<Config>, {dim3(batch.first_block[jobs.size()]), kWarps * kWarpSize}, queue,
+               batch);
 }
 
 bool is_narrow(const Rewrite& job) { return job.extent.channels <= 128; }

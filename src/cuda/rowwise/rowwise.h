@@ -17,5 +17,6 @@ const Moments* measure_across_heads(const Input& tensor, const Extent& extent, c
 void rewrite(std::span<const Rewrite> jobs, Queue& queue);
 
 void merge(const Merge& job, Queue& queue);
+void modulate(const Modulation& job, Queue& queue);
 
 }  // namespace braid::cuda

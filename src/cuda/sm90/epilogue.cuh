@@ -11,12 +11,12 @@ __device__ __forceinline__ void store_lse(const Assignment& assignment, int firs
 #pragma unroll
   for (int index = 0; index < cuda::kLaneRows; ++index) {
     const int row = first_row + cuda::warp_row(index);
-    if (row < assignment.work.rows.size()) assignment.lse[row * assignment.lse_row_stride] = lse[index];
+    if (assignment.live.has(row)) assignment.lse[row * assignment.lse_row_stride] = lse[index];
   }
 }
 
 /// The rows pass through the warp's outbox, 64 channels at a time, to leave as whole cache lines. Unlike a
-/// TMA store, this can stop at any row, so a tile may end anywhere in its piece.
+/// TMA store, this can leave out any row, so a tile may end anywhere in its piece.
 template <typename Element, int kChannels>
 __device__ __forceinline__ void store_output(const Assignment& assignment, int first_row, int head_dim,
                                              const cuda::Accumulator<kChannels>& output,
@@ -34,7 +34,8 @@ __device__ __forceinline__ void store_output(const Assignment& assignment, int f
   const int lane = ptx::fresh_lane_index();
   const int lane_row = lane / kRowLanes;
   const int lane_channel = lane % kRowLanes * kChunk;
-  const int rows_left = assignment.work.rows.size() - first_row - lane_row;
+  const std::uint32_t live =
+      assignment.live.words[first_row / plan::kWordBits] >> (first_row % plan::kWordBits + lane_row);
   const std::int64_t row_bytes = assignment.out_row_bytes;
   std::byte* const target =
       assignment.out + (first_row + lane_row) * row_bytes + lane_channel * sizeof(Element);
@@ -50,7 +51,7 @@ __device__ __forceinline__ void store_output(const Assignment& assignment, int f
 #pragma unroll
     for (int row = 0; row < kWarpRows; row += kRowsAtOnce) {
       const uint4 chunk = reinterpret_cast<const uint4&>(outbox.at(row + lane_row, lane_channel));
-      ptx::store_if(row < rows_left && box + lane_channel < head_dim,
+      ptx::store_if((live >> row & 1) != 0 && box + lane_channel < head_dim,
                     target + row * row_bytes + box * sizeof(Element), chunk);
     }
     __syncwarp();

@@ -1,5 +1,6 @@
 #include "cuda/sm90/forward.h"
 
+#include <algorithm>
 #include <array>
 #include <cfloat>
 #include <cmath>
@@ -10,6 +11,7 @@
 #include "cuda/rowwise/rowwise.h"
 #include "cuda/sm90/config.h"
 #include "cuda/sm90/params.h"
+#include "cuda/survey.h"
 #include "plan/planner.h"
 
 namespace braid::sm90 {
@@ -37,7 +39,7 @@ CUtensorMap make_map(const Input& tensor, const Extent& extent, int box_rows) {
   return map;
 }
 
-cuda::Table<QuerySource> query_table(const Forward& problem, cuda::Queue& queue) {
+decltype(Params::queries) query_table(const Forward& problem, cuda::Queue& queue) {
   std::vector<QuerySource> sources;
   sources.reserve(problem.queries.size());
   for (const QueryOperand& piece : problem.queries) {
@@ -47,12 +49,13 @@ cuda::Table<QuerySource> query_table(const Forward& problem, cuda::Queue& queue)
                    .moments = cuda::measure_across_heads(piece.q, piece.extent, piece.transform, queue),
                    .rows = piece.extent.rows,
                    .out = piece.out,
-                   .lse = piece.lse}});
+                   .lse = piece.lse,
+                   .mask = piece.mask}});
   }
   return {sources, queue};
 }
 
-cuda::Table<KeySource> key_table(const Forward& problem, cuda::Queue& queue) {
+decltype(Params::keys) key_table(const Forward& problem, cuda::Queue& queue) {
   std::vector<KeySource> sources;
   sources.reserve(problem.keys.size());
   for (const KeyOperand& piece : problem.keys) {
@@ -62,19 +65,27 @@ cuda::Table<KeySource> key_table(const Forward& problem, cuda::Queue& queue) {
   return {sources, queue};
 }
 
-bool scale_vanishes(const Forward& problem) { return std::abs(problem.scale) < FLT_MIN; }
+bool vanishes(float scale) { return std::abs(scale) < FLT_MIN; }
 
-SoftmaxScale softmax_scale(const Forward& problem) {
+SoftmaxScale softmax_scale(const Forward& problem, float signed_scale) {
   // Weights run from 2^exponent, at the reference, up to 2^highest. In fp16 they must stay in range, with
   // room below for faint ones. In bf16 range is no concern, but large values must not overflow the output.
   const bool half = problem.signature.dtype == DType::kFloat16;
   const int highest = half ? 15 : safe_weight_exponent(problem);
   const int exponent = highest - (half ? 11 : 15);
-  const float scale = scale_vanishes(problem) ? 1 : std::abs(problem.scale);
+  const float scale = vanishes(signed_scale) ? 1 : std::abs(signed_scale);
   return {.natural = scale,
           .log2 = static_cast<float>(scale * std::numbers::log2e),
           .reference_exponent = static_cast<float>(exponent),
           .sum_limit = std::ldexp(1.0F, highest)};
+}
+
+/// The host cannot count the tiles of segments. Blocks that find none leave at once.
+int count_blocks(const Forward& problem, int processors) {
+  if (problem.segments) return processors;
+  int tiles = 0;
+  for (const QueryOperand& piece : problem.queries) tiles += ceil_div(piece.extent.rows, kTileRows);
+  return std::min(tiles * problem.signature.heads * problem.signature.samples, processors);
 }
 
 }  // namespace
@@ -97,20 +108,21 @@ std::string describe(const Signature& signature) {
 
 void attend(const Forward& problem, cuda::Queue& queue) {
   const Signature& signature = problem.signature;
-  const plan::Plan plan =
-      plan::plan_dense(plan::rows_of(problem.queries), plan::rows_of(problem.keys), kTileRows);
+  const int blocks = count_blocks(problem, queue.attribute(cudaDevAttrMultiProcessorCount));
+  const plan::Survey survey = plan::make_plan(problem, kTileRows, blocks, queue);
+  const bool is_additive = problem.dense_mask.present() && problem.dense_mask.dtype != DType::kBool;
+  const float late_scale = is_additive ? 1 : problem.scale;
   const Params params{.queries = query_table(problem, queue),
                       .keys = key_table(problem, queue),
-                      .bands = {plan.bands, queue},
-                      .spans = {plan.spans, queue},
-                      .tile_count = plan.tile_count,
-                      .work_count = plan.tile_count * signature.heads * signature.samples,
-                      .heads = signature.heads,
+                      .plan = survey.plan,
+                      .claimed = plan::is_masked(problem) ? cuda::run_survey(survey, queue) : nullptr,
                       .heads_per_key_head = signature.heads / signature.key_heads,
                       .head_dim = signature.head_dim,
-                      .query_sign = scale_vanishes(problem) ? 0 : std::copysign(1.0F, problem.scale),
-                      .scale = softmax_scale(problem)};
-  launch_forward(params, signature.dtype, tile_channels(signature), queue);
+                      .query_sign = vanishes(late_scale) ? 0 : std::copysign(1.0F, late_scale),
+                      .scale = softmax_scale(problem, late_scale),
+                      .is_additive = is_additive,
+                      .logit_scale = problem.scale};
+  launch_forward(params, signature.dtype, tile_channels(signature), blocks, queue);
 }
 
 }  // namespace braid::sm90

@@ -1,6 +1,4 @@
 // The Hopper forward kernel: one persistent block on each SM, whose warps split into three roles.
-#include <algorithm>
-
 #include "cuda/launch.cuh"
 #include "cuda/sm90/key_loader.cuh"
 #include "cuda/sm90/mainloop.cuh"
@@ -23,7 +21,7 @@ __global__ void __launch_bounds__(kThreads, 1) forward_kernel(const __grid_const
     if (warp == 0) {
       KeyLoader<Config>(params, shared).run();
     } else {
-      QueryLoader<Config>(params, shared, warp - 1).run();
+      load_queries(params, shared, warp - 1);
     }
   } else {
     ptx::grow_registers<kMathRegisters>();
@@ -32,27 +30,26 @@ __global__ void __launch_bounds__(kThreads, 1) forward_kernel(const __grid_const
 }
 
 template <typename Config>
-void launch(const Params& params, const cuda::Queue& queue) {
+void launch(const Params& params, int blocks, const cuda::Queue& queue) {
   constexpr int kSharedBytes = sizeof(Shared<Config>);
   static_assert(kSharedBytes <= 227 * 1024);
   cuda::check(
       cudaFuncSetAttribute(forward_kernel<Config>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
       "reserve shared memory");
-  const int blocks = std::min(params.work_count, queue.attribute(cudaDevAttrMultiProcessorCount));
-  cuda::launch_early(forward_kernel<Config>, {blocks, kThreads, kSharedBytes}, queue, params);
+  cuda::launch_early(forward_kernel<Config>, {dim3(blocks), kThreads, kSharedBytes}, queue, params);
 }
 
 template <typename Element>
-void launch(const Params& params, int channels, const cuda::Queue& queue) {
-  if (channels == 64) return launch<Config<Element, 64>>(params, queue);
-  return launch<Config<Element, 128>>(params, queue);
+void launch(const Params& params, int channels, int blocks, const cuda::Queue& queue) {
+  if (channels == 64) return launch<Config<Element, 64>>(params, blocks, queue);
+  return launch<Config<Element, 128>>(params, blocks, queue);
 }
 
 }  // namespace
 
-void launch_forward(const Params& params, DType dtype, int channels, const cuda::Queue& queue) {
-  if (dtype == DType::kFloat16) return launch<__half>(params, channels, queue);
-  return launch<__nv_bfloat16>(params, channels, queue);
+void launch_forward(const Params& params, DType dtype, int channels, int blocks, const cuda::Queue& queue) {
+  if (dtype == DType::kFloat16) return launch<__half>(params, channels, blocks, queue);
+  return launch<__nv_bfloat16>(params, channels, blocks, queue);
 }
 
 }  // namespace braid::sm90

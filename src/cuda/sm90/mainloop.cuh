@@ -6,6 +6,7 @@
 // drains.
 #pragma once
 
+#include "cuda/mask.cuh"
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/query_transform.cuh"
 #include "cuda/sm90/shared.cuh"
@@ -20,11 +21,11 @@ class Mainloop {
   __device__ Mainloop(const Params& params, Shared<Config>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
-  __device__ void run() {
-    transform_first_queries();
-    take_queries();  // Every block has at least one tile.
+  __device__ __forceinline__ void run() {
+    prepare_first_queries();
+    if (!take_queries()) return;
     first_step();
-    while (!flags_.has(StepFlags::kLast) || take_queries()) steps();
+    while (!flags_.has(StepFlags::kEndsLeg) || take_queries()) steps();
     drain();
   }
 
@@ -32,10 +33,10 @@ class Mainloop {
   using Element = typename Config::Element;
   using Sums = cuda::Softmax::Sums;
 
-  /// Runs steps up to one that ends its tile or has to touch the output. A taken branch costs some 40 cycles,
+  /// Runs steps up to one that ends its leg or has to touch the output. A taken branch costs some 40 cycles,
   /// so all that is rare either comes while the warps would wait anyway, or lies outside the loop.
-  __device__ void steps() {
-    const bool new_tile = flags_.has(StepFlags::kLast);
+  __device__ __forceinline__ void steps() {
+    const bool new_tile = flags_.has(StepFlags::kEndsTile);
     const bool rebases = new_tile || !softmax_.is_settled();
     cuda::RowFactors factors;  // For the output so far.
     Sums sums;
@@ -45,8 +46,8 @@ class Mainloop {
       start_output();
 
       await_scores<2>();
-      if (rebases || flags_.has(StepFlags::kMasked)) {
-        hide_scores();
+      if (rebases || flags_.has(StepFlags::kAltered)) {
+        apply_masks();
         if (new_tile) factors = finish_softmax();
         if (rebases) {
           const cuda::RowFactors shrinkage = rebase();
@@ -55,7 +56,7 @@ class Mainloop {
       }
       shared_.key_ring.release(key_cursor_);
       exponentiate_under_output(sums);
-      if (cuda::any_lane(rebases || flags_.has(StepFlags::kLast) || sums.overflow(params_.scale))) break;
+      if (cuda::any_lane(rebases || flags_.has(StepFlags::kEndsLeg) || sums.overflow(params_.scale))) break;
       softmax_.count(sums);
     }
 
@@ -82,12 +83,12 @@ class Mainloop {
   }
 
   /// A step with no step before it.
-  __device__ void first_step() {
+  __device__ __forceinline__ void first_step() {
     shared_.key_ring.wait(key_cursor_);
     start_scores();
 
     await_scores<0>();
-    hide_scores();
+    apply_masks();
     shared_.key_ring.release(key_cursor_);
     softmax_.reset();
     rebase();
@@ -107,22 +108,23 @@ class Mainloop {
     store_tile();
   }
 
-  /// With nothing else to do yet, these warps transform the first queries far sooner than the query warps
+  /// With nothing else to do yet, these warps prepare the first queries far sooner than the query warps
   /// could.
-  __device__ void transform_first_queries() {
+  __device__ void prepare_first_queries() {
     shared_.queries_landed.wait(0);
-    if (!queries_need_transform(params_, shared_)) return;
+    const Assignment& assignment = shared_.assignment(0);
+    if (assignment.ends_work() || !queries_need_preparing(params_, shared_, assignment)) return;
     static_assert(kMathWarps == kSwizzleRows);
-    QueryTransform<Config, 4>(params_, shared_, shared_.assignment(0).work, warp_).run();
+    prepare_queries<4>(params_, shared_, assignment, warp_);
     ptx::sync_threads<1, kMathWarps * cuda::kWarpSize>();
   }
 
-  /// Moves the next tile's queries to registers. Returns false if the block has no more.
+  /// Moves the next assignment's queries to registers. Returns false if the block has no more.
   __device__ bool take_queries() {
-    const std::uint32_t tile = tiles_taken_++;
-    Cursor<1> cursor = query_cursor(tile);
+    const std::uint32_t turn = turns_taken_++;
+    Cursor<1> cursor = query_cursor(turn);
     shared_.query_ring.wait(cursor);
-    if (cuda::uniform(shared_.assignment(tile).work.rows.size()) == 0) return false;
+    if (shared_.assignment(turn).ends_work()) return false;
     const int lane = ptx::fresh_lane_index();
 #pragma unroll
     for (int channel = 0; channel < Config::kChannels; channel += 16) {
@@ -143,7 +145,7 @@ class Mainloop {
 
   template <int kPending>
   __device__ void await_scores() {
-    flags_ = {cuda::uniform(shared_.flags[key_cursor_.stage].bits)};
+    flags_ = {cuda::uniform(shared_.notes[key_cursor_.stage].flags.bits)};
     await<kPending>(scores_);
   }
 
@@ -152,7 +154,18 @@ class Mainloop {
     shared_.value_ring.release(value_cursor_);
   }
 
-  __device__ void hide_scores() {
+  __device__ __forceinline__ void apply_masks() {
+    if (flags_.has(StepFlags::kScaled)) scores_.scale_rows({params_.logit_scale, params_.logit_scale});
+    if (flags_.has(StepFlags::kDense)) {
+      await<0>(output_);  // The entries need the registers of the old weights.
+      const plan::Tile& tile = shared_.assignment(turns_taken_ - 1).tile;
+      const StepNote& note = shared_.notes[key_cursor_.stage];
+      shared_.desks[warp_].biases.add_to(scores_, params_.plan.dense_mask,
+                                         {.site = {tile.sample, tile.first_query + first_row(), tile.head},
+                                          .rows_end = tile.first_query + tile.rows.size(),
+                                          .first_key = note.first_key,
+                                          .keys = cuda::uniform(note.keys)});
+    }
     if (flags_.has(StepFlags::kMasked)) {
       cuda::hide_scores(scores_, &shared_.visible[key_cursor_.stage][first_row()]);
     }
@@ -174,13 +187,13 @@ class Mainloop {
   }
 
   __device__ void store_tile() {
-    store_output(finished_tile(), first_row(), params_.head_dim, output_, shared_.outboxes[warp_]);
+    store_output(finished_tile(), first_row(), params_.head_dim, output_, shared_.desks[warp_].outbox);
     output_begun_ = false;
   }
 
   /// A tile is finished once the next, or the end, has been taken.
   [[nodiscard]] __device__ const Assignment& finished_tile() const {
-    return shared_.assignment(tiles_taken_ - 2);
+    return shared_.assignment(turns_taken_ - 2);
   }
 
   [[nodiscard]] __device__ int first_row() const { return warp_ * kWarpRows; }
@@ -191,7 +204,7 @@ class Mainloop {
   Cursor<kKeyStages> key_cursor_;
   Cursor<kValueStages> value_cursor_;
   StepFlags flags_;  ///< Of the latest step.
-  std::uint32_t tiles_taken_ = 0;
+  std::uint32_t turns_taken_ = 0;
   bool output_begun_ = false;  ///< If not, the next product overwrites `output_`.
 
   cuda::Operand<Config::kChannels> queries_;

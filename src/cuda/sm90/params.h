@@ -4,8 +4,9 @@
 #include <cuda.h>
 
 #include "common/backend.h"
+#include "common/table.h"
 #include "common/weights.h"
-#include "cuda/table.h"
+#include "cuda/runtime.h"
 #include "plan/plan.h"
 
 namespace braid::sm90 {
@@ -17,6 +18,7 @@ struct QueryFacts {
   int rows = 0;
   Output out{};
   Output lse{};
+  Input mask{};
 };
 
 struct QuerySource {
@@ -30,24 +32,26 @@ struct KeySource {
 };
 
 struct Params {
-  cuda::Table<QuerySource> queries;
-  cuda::Table<KeySource> keys;
-  cuda::Table<plan::Band> bands;
-  cuda::Table<plan::Span> spans;
-  int tile_count = 0;
-  int work_count = 0;
-  int heads = 0;
+  Table<QuerySource, 3> queries;
+  Table<KeySource> keys;
+  plan::Plan plan;
+  int* claimed =
+      nullptr;  ///< Counts the tiles taken after each block's first. Null if they all cost the same.
   int heads_per_key_head = 0;
   int head_dim = 0;
 
   /// The softmax needs a positive scale, so the sign of the caller's, or its being 0, goes into the queries.
   float query_sign = 1;
   SoftmaxScale scale{};
+
+  /// With an additive mask the scale comes before the softmax instead, and as it is.
+  bool is_additive = false;
+  float logit_scale = 1;
 };
 
 static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");
 
 /// Starts the kernel for `dtype` whose tiles have `channels` channels.
-void launch_forward(const Params& params, DType dtype, int channels, const cuda::Queue& queue);
+void launch_forward(const Params& params, DType dtype, int channels, int blocks, const cuda::Queue& queue);
 
 }  // namespace braid::sm90

@@ -7,14 +7,18 @@
 #include "cuda/sm90/params.h"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tile.cuh"
+#include "plan/walk.h"
 
 namespace braid::sm90 {
 
-/// Comes with each step of keys. It is all that the math warps know of the plan.
 struct StepFlags {
   enum Flag : std::uint8_t {
-    kLast = 1,    ///< The tile ends with this step.
-    kMasked = 2,  ///< Some scores are hidden, as the step's KeyBits say.
+    kEndsLeg = 1,   ///< The next step has other queries.
+    kEndsTile = 2,  ///< And other outputs.
+    kMasked = 4,    ///< Some scores are hidden, as the step's `visible` bits say.
+    kDense = 8,     ///< The dense mask applies.
+    kScaled = 16,   ///< The scores must be scaled to logits, which is what an additive mask is added to.
+    kAltered = kMasked | kDense | kScaled,
   };
 
   std::uint32_t bits;
@@ -22,13 +26,26 @@ struct StepFlags {
   [[nodiscard]] __device__ bool has(Flag flag) const { return (bits & flag) != 0; }
 };
 
-/// A tile that the block has taken on. One with no rows ends the block's work.
+/// Comes with each step of keys. It is all that the math warps know of the walk.
+struct alignas(16) StepNote {
+  StepFlags flags;
+  int first_key;
+  int keys;
+};
+
+/// One leg of a tile that the block has taken on.
 struct Assignment {
-  plan::Work work;
+  plan::Bits live;  ///< The rows that exist and are not hidden. The math warps store only those.
+  plan::Tile tile;
+  int index;  ///< Of the tile, in the plan's order of work.
+  int leg;
+  int key_head;
   std::byte* out;  ///< At the tile's first row, as is `lse`.
   std::int64_t out_row_bytes;
   float* lse;  ///< May be null.
   std::int64_t lse_row_stride;
+
+  [[nodiscard]] __device__ bool ends_work() const { return cuda::any_lane(tile.rows.size() == 0); }
 };
 
 template <typename Config>
@@ -41,10 +58,16 @@ struct Shared {
   SharedTile<Element, kTileRows, Config::kChannels> queries;
   SharedTile<Element, kStepKeys, Config::kChannels> keys[kKeyStages];
   SharedTile<Element, kStepKeys, Config::kChannels> values[kValueStages];
-  SharedTile<Element, kWarpRows, kBoxChannels> outboxes[kMathWarps];
 
-  cuda::KeyBits visible[kKeyStages][kTileRows];
-  StepFlags flags[kKeyStages];
+  /// Each math warp's own, for whichever it is doing.
+  union Desk {
+    SharedTile<Element, kWarpRows, kBoxChannels> outbox;
+    cuda::BiasSlab biases;
+  } desks[kMathWarps];
+
+  plan::RowCursor row_cursors[kTileRows];
+  plan::Bits visible[kKeyStages][kTileRows];
+  StepNote notes[kKeyStages];
   Assignment assignments[kAssignments];
   QueryFacts query_facts;  ///< Of the piece in `queries`.
 
@@ -52,16 +75,19 @@ struct Shared {
   ptx::Barrier assignment_posted;
   ptx::Barrier queries_landed;
 
+  ptx::Barrier values_landed;  ///< For values that the key loader has to see before the math warps do.
+
   Ring<1> query_ring;
   Ring<kKeyStages> key_ring;
   Ring<kValueStages> value_ring;
 
-  /// The block's `tile`th assignment.
-  __device__ Assignment& assignment(std::uint32_t tile) { return assignments[tile % kAssignments]; }
+  /// A block counts its assignments in turns.
+  __device__ Assignment& assignment(std::uint32_t turn) { return assignments[turn % kAssignments]; }
 
   __device__ void init_barriers() {
     assignment_posted.init(1);
     queries_landed.init(1);
+    values_landed.init(1);
     query_ring.init(kQueryWarps, kMathWarps + 1);  // The key loader reads each assignment too.
     key_ring.init(1, kMathWarps);
     value_ring.init(1, kMathWarps);
@@ -69,11 +95,7 @@ struct Shared {
   }
 };
 
-/// The place in `query_ring` of the block's `tile`th tile.
-__device__ __forceinline__ Cursor<1> query_cursor(std::uint32_t tile) { return {.lap = tile % 2}; }
-
-__device__ __forceinline__ plan::PlanView plan_of(const Params& params) {
-  return {params.bands.data(), params.spans.data(), params.bands.size(), kTileRows, params.tile_count};
-}
+/// The place in `query_ring` of a turn's queries.
+__device__ __forceinline__ Cursor<1> query_cursor(std::uint32_t turn) { return {.lap = turn % 2}; }
 
 }  // namespace braid::sm90

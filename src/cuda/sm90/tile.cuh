@@ -8,6 +8,7 @@
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/config.h"
+#include "plan/bits.h"
 
 namespace braid::sm90 {
 
@@ -22,21 +23,26 @@ class alignas(1024) SharedTile {
     return boxes_[channel / kBoxChannels][row][(channel % kBoxChannels) ^ (row % kSwizzleRows * 8)];
   }
 
-  /// Fetches rows from `site` on, and arrives at `barrier` for them. One thread calls this.
+  /// Fetches rows from `site` on, and makes `barrier` wait for them too. One thread calls this.
   __device__ void load(const CUtensorMap& map, Site site, ptx::Barrier& barrier) {
-    barrier.arrive_expecting(kBytes);
+    barrier.expect(kBytes);
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       ptx::tma_load(boxes_[box], map, {box * kBoxChannels, site.row, site.head, site.sample}, barrier);
     }
   }
 
-  /// A warp zeroes the tile, in time for wgmma once it has told the readers.
-  __device__ void clear() {
-    auto* const chunks = reinterpret_cast<uint4*>(boxes_);
+  /// A warp zeroes these rows. All its writes to the tile are then in order with later wgmma and TMA.
+  __device__ void clear_rows(const plan::Bits& rows) {
+    const int lane = ptx::fresh_lane_index();
+#pragma unroll
+    for (int word = 0; word < kRows / plan::kWordBits; ++word) {
+      if ((rows.words[word] >> lane & 1) == 0) continue;
 #pragma unroll 4
-    for (int chunk = cuda::lane_index(); chunk < kBytes / sizeof(uint4); chunk += cuda::kWarpSize)
-      chunks[chunk] = {};
+      for (int channel = 0; channel < kChannels; channel += sizeof(uint4) / sizeof(Element)) {
+        reinterpret_cast<uint4&>(at(word * plan::kWordBits + lane, channel)) = {};
+      }
+    }
     ptx::fence_async_proxy();
   }
 

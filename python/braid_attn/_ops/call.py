@@ -6,14 +6,24 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from . import _encoding
+from .. import _encoding
 
 if TYPE_CHECKING:
-    from ._native import Context, Norm, Rope, Transform, View
+    from .._native import Context, Norm, Rope, Table, Transform, View
 
-DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float64: 3}
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+DTYPES = {dtype: number for number, dtype in enumerate(_FLOATS + _INTEGERS)}
 _NORM_KINDS = {_encoding.RMS_NORM: 0, _encoding.LAYER_NORM: 1}
 _LAYOUTS = {_encoding.INTERLEAVED: 0, _encoding.HALF: 1}
+
+
+def range_table(table: torch.Tensor) -> Table:
+    if not table.is_cpu or table.dtype != torch.int32 or table.dim() != 1 or not table.is_contiguous():
+        raise ValueError(
+            f"mask: a RangeMask's table is {table.dtype} on {table.device}; it must stay int32 on the CPU"
+        )
+    return table.data_ptr(), len(table)
 
 
 class Call:
@@ -36,7 +46,10 @@ class Call:
             raise ValueError(f"{name}: is on {tensor.device}; expected {self._device}, like the first tensor")
         dtype = DTYPES.get(tensor.dtype)
         if dtype is None:
-            raise TypeError(f"{name}: is {tensor.dtype}; expected bfloat16, float16 or float32")
+            raise TypeError(
+                f"{name}: is {tensor.dtype}; expected bfloat16, float16 or float32, "
+                "or for a mask or an index, bool, uint8 or a signed integer"
+            )
         if tensor.is_neg():  # The imaginary part of a conjugate view: its sign is not in its memory.
             tensor = self._keep(tensor.resolve_neg())
         return tensor.data_ptr(), dtype, tensor.shape, tensor.stride()
@@ -54,12 +67,14 @@ class Call:
         if norm_kind != _encoding.ABSENT:
             affine = self.optional_view(norm_name, weight), self.optional_view(norm_name, bias)
             norm = _NORM_KINDS[norm_kind], *affine, eps[index]
-        return norm, None if cos is None or sin is None else self._rope(cos, sin, layout)
+        return norm, self.rope("rope", cos, sin, layout)
 
-    def _rope(self, cos: torch.Tensor, sin: torch.Tensor, layout: int) -> Rope:
+    def rope(self, name: str, cos: torch.Tensor | None, sin: torch.Tensor | None, layout: int) -> Rope | None:
+        if cos is None or sin is None:
+            return None
         if cos.stride() != sin.stride() or cos.is_neg() or sin.is_neg():
             cos, sin = (self._keep(table.resolve_neg().contiguous()) for table in (cos, sin))
-        return self.view("rope", cos), self.view("rope", sin), _LAYOUTS[layout]
+        return self.view(name, cos), self.view(name, sin), _LAYOUTS[layout]
 
     def _allocate(self, size: int) -> int:
         return self._keep(torch.empty(size, dtype=torch.uint8, device=self._device)).data_ptr()
@@ -67,3 +82,9 @@ class Call:
     def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
         self._kept.append(tensor)
         return tensor
+
+
+def new_lse(like: torch.Tensor) -> torch.Tensor:
+    """For ``[..., S, H, D]``."""
+    *samples, rows, heads, _ = like.shape
+    return like.new_empty((*samples, heads, rows), dtype=torch.float32)

@@ -52,20 +52,31 @@ def _autograd_rule(name: str, op: Any) -> Callable[..., Any]:
     return rule
 
 
-def define_op(schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
-    """``allocate`` makes the op's outputs, which is all that tracing needs."""
+def define_op(
+    schema: str, run: Callable[..., Any], allocate: Callable[..., Any], *, ends_on_host: bool = False
+) -> Any:
+    """``allocate`` makes the op's outputs, which is all that tracing needs.
+
+    With ``ends_on_host``, the last argument is on the CPU wherever the others are, and is read at each call.
+    The compiler must then keep the op out of its own CUDA graphs, which would replay the first value.
+    """
     name = schema.partition("(")[0]
+    tags = [torch.Tag.pt2_compliant_tag]
+    if ends_on_host and hasattr(torch.Tag, "cudagraph_unsafe"):  # Until it had one, any CPU input did this.
+        tags.append(torch.Tag.cudagraph_unsafe)
 
     def fake(*arguments: Any) -> Any:
         # One tensor on the meta device sends a whole call here, and its outputs would never be written.
-        devices = {str(tensor.device) for tensor in _tensors_in(arguments)}
+        devices = {
+            str(tensor.device) for tensor in _tensors_in(arguments[:-1] if ends_on_host else arguments)
+        }
         if len(devices) > 1:
             raise ValueError(
                 f"braid.{name}: got tensors on {' and '.join(sorted(devices))}; expected one device"
             )
         return allocate(*arguments)
 
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.define(schema, tags=tags)
     op = getattr(torch.ops.braid, name).default
     for key in ("CPU", "CUDA"):
         _LIBRARY.impl(name, run, key)

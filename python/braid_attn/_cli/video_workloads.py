@@ -1,0 +1,125 @@
+"""The benchmark's parts of a streaming video model: attention to a cache, and modulation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from .._attention import attention, joint_attention
+from .._cache import KV
+from .._rowwise import gated_residual, modulate
+from .._stream import Stream
+from .._transforms import RMSNorm, Rope
+from .contest import BRAID, Contenders, Contest, Yardstick, error_against_float64
+from .peers import Attend, peers
+from .timing import relative_error
+
+_PAIRS = 48
+_Piece = tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]  # k, v, and the cos and sin of a shift.
+
+
+def _shift_and_join(pieces: list[_Piece]) -> tuple[Tensor, Tensor]:
+    """What a model does without Braid, in each layer. Tensors are heads first in memory, in and out."""
+
+    def shifted(k: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x, y = k[..., :_PAIRS].float(), k[..., _PAIRS : 2 * _PAIRS].float()
+        turned = torch.cat([x * cos - y * sin, x * sin + y * cos], -1)
+        return torch.cat([turned.to(k.dtype), k[..., 2 * _PAIRS :]], -1)
+
+    keys = [
+        k.transpose(1, 2) if shift is None else shifted(k.transpose(1, 2), *shift) for k, _, shift in pieces
+    ]
+    values = [v.transpose(1, 2) for _, v, _ in pieces]
+    return torch.cat(keys, 2).transpose(1, 2), torch.cat(values, 2).transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class Cached:
+    """A chunk attends to pieces that stay, to earlier chunks that each wait for a shift, and to itself."""
+
+    fixed_rows: tuple[int, ...]
+    chunk_rows: int
+    earlier_chunks: int
+    heads: int
+    device_type: str = "cuda"
+
+    def describe(self) -> str:
+        pieces = len(self.fixed_rows) + self.earlier_chunks + 1
+        return (
+            f"{self.chunk_rows} queries, {pieces} pieces, {self.earlier_chunks} shifted, {self.heads} x 128"
+        )
+
+    def prepare(self, device: torch.device) -> Contest:
+        def tensor(rows: int) -> Tensor:
+            return torch.randn(1, self.heads, rows, 128, device=device, dtype=torch.bfloat16).transpose(1, 2)
+
+        angles = torch.rand(self.earlier_chunks, 1, _PAIRS, device=device) * 2 * torch.pi
+        pieces: list[_Piece] = [(tensor(rows), tensor(rows), None) for rows in self.fixed_rows]
+        pieces += [(tensor(self.chunk_rows), tensor(self.chunk_rows), (a.cos(), a.sin())) for a in angles]
+        past = [KV(k, v, shift and Rope(*shift, "half")) for k, v, shift in pieces]
+        own = Stream(*(tensor(self.chunk_rows) for _ in range(3)))
+        pieces.append((own.k, own.v, None))
+
+        def unfused(steps: Callable[..., tuple[Tensor, Tensor]], attend: Attend) -> Tensor:
+            return attend(own.q, *steps(pieces))
+
+        k, v = _shift_and_join(pieces)
+        contenders: Contenders = {
+            BRAID: [lambda: joint_attention([own], past=past)[0]],
+            "Braid, one K and V": [partial(attention, own.q, k, v)],
+        }
+        compiled = torch.compile(_shift_and_join, fullgraph=True, dynamic=False)
+        for mode, steps in (("eager", _shift_and_join), ("compiled", compiled)):
+            for peer in peers(device)[:2]:
+                contenders[f"{mode} + {peer.name}"] = (
+                    [partial(unfused, steps, peer.attend)] if peer.attend else []
+                )
+        exact, _ = _shift_and_join([(k.float(), v, shift) for k, v, shift in pieces])
+        flops = 4.0 * self.chunk_rows * k.numel()
+        return Contest(contenders, Yardstick(error_against_float64(own.q, exact, v), flops), 4e-3)
+
+
+@dataclass(frozen=True)
+class Modulation:
+    """One rowwise operation with indexed tables, beside a plain copy of its input."""
+
+    rows: int
+    channels: int
+    kind: Literal["modulate", "modulate with a norm", "gated_residual"]
+    device_type: str = "cuda"
+
+    def describe(self) -> str:
+        return f"{self.kind}, {self.rows} x {self.channels}, indexed"
+
+    def _plain(self, x: Tensor, update: Tensor, tables: Tensor, weight: Tensor, index: Tensor) -> Tensor:
+        if self.kind == "gated_residual":
+            return x + update * tables[0][index]
+        if self.kind == "modulate with a norm":
+            x = torch.nn.functional.rms_norm(x, [self.channels], weight, 1e-5)
+        return x * (1 + tables[1][index]) + tables[0][index]
+
+    def prepare(self, device: torch.device) -> Contest:
+        x, update = torch.randn(2, 1, self.rows, self.channels, device=device, dtype=torch.bfloat16)
+        tables = torch.randn(2, 24, self.channels, device=device, dtype=torch.bfloat16)
+        weight = (torch.rand(self.channels, device=device) + 0.5).bfloat16()
+        index = torch.arange(self.rows, device=device) * 24 // self.rows
+        norm = RMSNorm(weight, 1e-5) if self.kind == "modulate with a norm" else None
+        gated = self.kind == "gated_residual"
+        inputs = x, update, tables, weight, index
+        contenders: Contenders = {
+            BRAID: [
+                partial(gated_residual, x, update, tables[0], index)
+                if gated
+                else partial(modulate, x, tables[0], tables[1], index, norm)
+            ],
+            "eager": [partial(self._plain, *inputs)],
+            "compiled": [partial(torch.compile(self._plain, fullgraph=True, dynamic=False), *inputs)],
+            "a plain copy": [x.clone],
+        }
+        want = self._plain(x.float(), update.float(), tables.float(), weight.float(), index)
+        yardstick = Yardstick(partial(relative_error, want=want), bytes_moved=(3 if gated else 2) * x.nbytes)
+        copy = Yardstick(partial(relative_error, want=x), bytes_moved=2 * x.nbytes)
+        return Contest(contenders, yardstick, 4e-3, {"a plain copy": copy})

@@ -1,0 +1,20 @@
+"""The ``braid::`` torch ops.
+
+Their names and schemas are stored in exported programs. An op may gain trailing arguments with defaults, and
+may change in no other way.
+"""
+
+from .joint import attention, masked_attention, ranged_attention
+from .rowwise import gated_residual, merge, modulate, norm_rope
+from .varlen import varlen_attention
+
+__all__ = [
+    "attention",
+    "gated_residual",
+    "masked_attention",
+    "merge",
+    "modulate",
+    "norm_rope",
+    "ranged_attention",
+    "varlen_attention",
+]

@@ -1,0 +1,70 @@
+"""Attention over a packed batch."""
+
+from typing import Literal, overload
+
+from torch import Tensor
+
+from . import _ops
+from ._autocast import autocast
+from ._checks import require_causal, require_scale, require_strided
+
+
+@overload
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    causal: bool = ...,
+    scale: float | None = ...,
+    return_lse: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    causal: bool = ...,
+    scale: float | None = ...,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention within each segment of a packed batch. Segments do not affect each other in any way.
+
+    Args:
+        q: ``[total_q, H, D]``.
+        k, v: ``[total_k, Hkv, D]``.
+        cu_seqlens_q, cu_seqlens_k: The ``N + 1`` boundaries of the segments, as integers on the same device.
+            The host never reads them, so any that are out of range or out of order are clamped.
+        causal: Hides the keys after each query, with a segment's last query facing its last key.
+
+    Returns:
+        The ``[total_q, H, D]`` output. With ``return_lse``, that and the fp32 ``[H, total_q]`` LSE. A row
+        outside every segment gives 0 and -inf.
+    """
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        require_strided(name, tensor)
+        if tensor.dim() != 3:
+            raise ValueError(f"{name}: has shape {list(tensor.shape)}; expected [total, H, D]")
+    require_strided("cu_seqlens_q", cu_seqlens_q)
+    require_strided("cu_seqlens_k", cu_seqlens_k)
+    require_scale(scale)
+    results: list[Tensor] = _ops.varlen_attention(
+        *autocast([q, k, v]), cu_seqlens_q, cu_seqlens_k, require_causal(causal), scale, return_lse
+    )
+    return (results[0], results[1]) if return_lse else results[0]

@@ -1,0 +1,134 @@
+#include <algorithm>
+
+#include "common/message.h"
+#include "core/lower.h"
+
+namespace braid {
+namespace {
+
+template <typename Void>
+BasicStrided<Void> strided_rows(const BasicView<Void>& view) {
+  return {view.data, view.dtype, stride_of(view, 0), stride_of(view, 1), 0, view.strides[2]};
+}
+
+/// Checks the operands of one modulation against its first, which is [B,S,C].
+class Lowering {
+ public:
+  Lowering(const TensorView& first, const Argument& argument, const std::optional<TensorView>& index,
+           const MutableView& out)
+      : first_(first) {
+    check_activation_dtype(first, argument);
+    if (first.rank != 3) {
+      throw InvalidArgument(message(argument, ": has shape ", shape_text(first), "; expected [B, S, C]"));
+    }
+    if (std::max({samples(), rows(), channels()}) > kMaxRows || samples() * rows() > kMaxRows ||
+        channels() > kMaxChannels) {
+      throw InvalidArgument(message(argument, ": has shape ", shape_text(first), "; B * S may be at most ",
+                                    kMaxRows, ", and C at most ", kMaxChannels));
+    }
+    check_matches(out, {"out"}, first.dtype, {samples(), rows(), channels()});
+    job.extent = {static_cast<int>(samples()), static_cast<int>(rows()), 1, static_cast<int>(channels())};
+    job.out = strided_rows(out);
+    if (index) lower_index(*index);
+  }
+
+  [[nodiscard]] Input rows_of(const TensorView& view, const Argument& argument) const {
+    check_activation_dtype(view, argument);
+    check_matches(view, argument, view.dtype, {samples(), rows(), channels()});
+    return strided_rows(view);
+  }
+
+  [[nodiscard]] RowTable table_of(const TensorView& table, const Argument& argument) const {
+    check_activation_dtype(table, argument);
+    const auto broadcasts = [&](int axis, std::int64_t size) {
+      return table.shape[axis] == 1 || table.shape[axis] == size;
+    };
+    const bool has_channels = table.rank > 0 && table.shape[table.rank - 1] == channels();
+    if (indexed_) {
+      const bool has_entries =
+          table.shape[0] <= kMaxRows && (table.shape[0] > 0 || job.extent.positions() == 0);
+      if (table.rank != 2 || !has_channels || !has_entries) {
+        throw InvalidArgument(message(argument, ": has shape ", shape_text(table),
+                                      "; with an index, expected [T, ", channels(), "], where T is 1 to ",
+                                      kMaxRows));
+      }
+      return {{table.data, table.dtype, 0, stride_of(table, 0), 0, table.strides[1]},
+              static_cast<int>(table.shape[0])};
+    }
+    if (has_channels && broadcasts(0, samples())) {
+      if (table.rank == 2) return {{table.data, table.dtype, stride_of(table, 0), 0, 0, table.strides[1]}};
+      if (table.rank == 3 && broadcasts(1, rows())) return {strided_rows(table)};
+    }
+    throw InvalidArgument(message(argument, ": has shape ", shape_text(table),
+                                  "; without an index, expected [B, C] or [B, S, C] for ", shape_text(first_),
+                                  ", where B and S may be 1"));
+  }
+
+  void lower_norm(const Norm& norm) {
+    check_eps(norm.eps, {"norm"});
+    if (channels() > kMaxNormChannels) {
+      throw InvalidArgument(
+          message("norm: spans ", channels(), " channels; at most ", kMaxNormChannels, " are accepted"));
+    }
+    job.norm = {.scope = NormScope::kHead,
+                .kind = norm.kind,
+                .eps = norm.eps,
+                .weight = lower_affine(norm.weight, "norm's weight"),
+                .bias = lower_affine(norm.bias, "norm's bias")};
+  }
+
+  Modulation job{};
+
+ private:
+  static constexpr std::int64_t kMaxChannels = 1 << 24;
+
+  void lower_index(const TensorView& index) {
+    check_index(index, {"index"});
+    const bool by_sample = index.rank == 2 && (index.shape[0] == 1 || index.shape[0] == samples());
+    if ((index.rank != 1 && !by_sample) || index.shape[index.rank - 1] != rows()) {
+      throw InvalidArgument(message("index: has shape ", shape_text(index), "; expected [", rows(), "] or [",
+                                    samples(), ", ", rows(), "]"));
+    }
+    indexed_ = true;
+    job.index = {index.data, index.dtype, by_sample ? stride_of(index, 0) : 0, index.strides[index.rank - 1]};
+  }
+
+  [[nodiscard]] Input lower_affine(const std::optional<TensorView>& view, std::string_view name) const {
+    if (!view) return {};
+    check_activation_dtype(*view, {name});
+    check_matches(*view, {name}, view->dtype, {channels()});
+    return {.data = view->data, .dtype = view->dtype, .channel_stride = view->strides[0]};
+  }
+
+  [[nodiscard]] std::int64_t samples() const { return first_.shape[0]; }
+  [[nodiscard]] std::int64_t rows() const { return first_.shape[1]; }
+  [[nodiscard]] std::int64_t channels() const { return first_.shape[2]; }
+
+  TensorView first_;
+  bool indexed_ = false;
+};
+
+}  // namespace
+
+Modulation lower_modulate(const TensorView& x, const TensorView& shift, const TensorView& scale,
+                          const std::optional<TensorView>& index, const std::optional<Norm>& norm,
+                          const MutableView& out) {
+  Lowering lowering(x, {"x"}, index, out);
+  if (norm) lowering.lower_norm(*norm);
+  lowering.job.source = strided_rows(x);
+  lowering.job.factor = lowering.table_of(scale, {"scale"});
+  lowering.job.factor_offset = 1;
+  lowering.job.addend = lowering.table_of(shift, {"shift"});
+  return lowering.job;
+}
+
+Modulation lower_gated_residual(const TensorView& residual, const TensorView& update, const TensorView& gate,
+                                const std::optional<TensorView>& index, const MutableView& out) {
+  Lowering lowering(residual, {"residual"}, index, out);
+  lowering.job.source = lowering.rows_of(update, {"update"});
+  lowering.job.factor = lowering.table_of(gate, {"gate"});
+  lowering.job.addend = {strided_rows(residual)};
+  return lowering.job;
+}
+
+}  // namespace braid

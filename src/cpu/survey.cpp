@@ -1,0 +1,29 @@
+#include "cpu/survey.h"
+
+#include "plan/team.h"
+
+namespace braid::cpu {
+
+void run_survey(const plan::Survey& survey, int threads) {
+  if (survey.segments.sections != nullptr)
+    plan::survey_segments<plan::Solo>(survey.segments, survey.plan.tile_rows);
+
+  const plan::KeyMaps& maps = survey.plan.maps;
+  if (maps.seen == nullptr) return;
+#pragma omp parallel for num_threads(threads)
+  for (std::int64_t word = 0; word < maps.count() * maps.words; ++word) {
+    const plan::Tile tile = plan::tile_of_map(survey.plan, static_cast<int>(word / maps.words));
+    const int first_key = static_cast<int>(word % maps.words) * plan::kWordBits;
+    std::uint32_t seen = 0;
+    std::uint32_t plain = 0;
+    for (int bit = 0; bit < plan::kWordBits; ++bit) {
+      const plan::KeyFacts facts = plan::survey_key(survey, tile, first_key + bit);
+      seen |= (facts.seen ? 1U : 0U) << bit;
+      plain |= (facts.plain ? 1U : 0U) << bit;
+    }
+    maps.seen[word] = seen;
+    if (maps.plain != nullptr) maps.plain[word] = plain;
+  }
+}
+
+}  // namespace braid::cpu

@@ -1,0 +1,126 @@
+// The warp that chooses what its block does next.
+//
+// When all tiles cost the same, each block takes every nth. Under a mask they do not, and blocks draw them
+// from a counter. This warp also writes the results of hidden queries, so a tile with no live one never
+// reaches the math warps.
+#pragma once
+
+#include "cuda/sm90/shared.cuh"
+#include "cuda/team.cuh"
+
+namespace braid::sm90 {
+
+template <typename Config>
+class Dispatcher {
+ public:
+  __device__ Dispatcher(const Params& params, Shared<Config>& shared, std::uint32_t turn)
+      : params_(params), shared_(shared), turn_(turn), assignment_(shared.assignment(turn)) {}
+
+  /// Tells the key loader of the block's next assignment, and fetches its queries.
+  __device__ void post() {
+    const bool found = find_work();
+    if (!ptx::elect_one()) return;
+    if (!found) assignment_.tile.rows = {};
+    shared_.assignment_posted.arrive();
+    if (found) {
+      const CUtensorMap& map = params_.queries[assignment_.tile.rows.piece].q;
+      if (params_.queries.is_uploaded()) ptx::acquire_tensor_map(map);
+      shared_.queries.load(map, first_site(assignment_.tile), shared_.queries_landed);
+    }
+    shared_.queries_landed.arrive();
+  }
+
+ private:
+  using Element = typename Config::Element;
+
+  __device__ static Site first_site(const plan::Tile& tile) {
+    return {tile.sample, tile.rows.begin, tile.head};
+  }
+
+  __device__ bool find_work() {
+    int index = static_cast<int>(blockIdx.x);
+    if (turn_ > 0) {
+      const Assignment& last = shared_.assignment(turn_ - 1);
+      if (cuda::uniform(last.leg) + 1 < params_.plan.legs.size()) {
+        if (ptx::elect_one()) {
+          assignment_ = last;
+          ++assignment_.leg;
+        }
+        __syncwarp();
+        return true;
+      }
+      index = claim_after(cuda::uniform(last.index));
+    }
+    for (const int count = cuda::uniform(params_.plan.work_count()); index < count;
+         index = claim_after(index)) {
+      describe(index);
+      blank_hidden_rows();
+      if (cuda::any_lane(assignment_.live.any())) return true;
+    }
+    return false;
+  }
+
+  [[nodiscard]] __device__ int claim_after(int index) const {
+    if (params_.claimed != nullptr)
+      index = cuda::uniform(cuda::lane_index() == 0 ? atomicAdd(params_.claimed, 1) : 0);
+    return index + static_cast<int>(gridDim.x);
+  }
+
+  __device__ void describe(int index) {
+    const plan::Tile tile = params_.plan.work(index);
+    copy_facts(params_.queries[tile.rows.piece].facts);
+    const QueryFacts& facts = shared_.query_facts;
+    const Site site = first_site(tile);
+    const plan::Bits live = plan::Bits::generate([&](int word) {
+      const int row = site.row + word * plan::kWordBits + cuda::lane_index();
+      return cuda::ballot(row < tile.rows.end && is_live(facts.mask, {site.sample, row}));
+    });
+    if (ptx::elect_one()) {
+      assignment_ = {.live = live,
+                     .tile = tile,
+                     .index = index,
+                     .leg = 0,
+                     .key_head = tile.head / params_.heads_per_key_head,
+                     .out = reinterpret_cast<std::byte*>(facts.out.at<Element>(site)),
+                     .out_row_bytes = facts.out.row_stride * std::int64_t{sizeof(Element)},
+                     .lse = facts.lse.present() ? facts.lse.at<float>(site) : nullptr,
+                     .lse_row_stride = facts.lse.row_stride};
+    }
+    __syncwarp();
+  }
+
+  /// These warps have too few registers to hold the facts, and shared memory is the next nearest place.
+  __device__ void copy_facts(const QueryFacts& facts) {
+    constexpr int kWords = sizeof(QueryFacts) / sizeof(std::uint64_t);
+    for (int word = ptx::fresh_lane_index(); word < kWords; word += cuda::kWarpSize) {
+      memcpy(reinterpret_cast<std::uint64_t*>(&shared_.query_facts) + word,
+             static_cast<const std::uint64_t*>(__builtin_assume_aligned(&facts, 8)) + word,
+             sizeof(std::uint64_t));
+    }
+    __syncwarp();
+  }
+
+  __device__ void blank_hidden_rows() const {
+    constexpr int kChunk = sizeof(uint4) / sizeof(Element);
+    constexpr int kRowLanes = Config::kChannels / kChunk;
+    const int rows = assignment_.tile.rows.size();
+    if (!cuda::any_lane((plan::Bits::first(rows) - assignment_.live).any())) return;
+    const int lane = ptx::fresh_lane_index();
+    const int channel = lane % kRowLanes * kChunk;
+#pragma unroll 4
+    for (int row = lane / kRowLanes; row < rows; row += cuda::kWarpSize / kRowLanes) {
+      if (assignment_.live.has(row) || channel >= params_.head_dim) continue;
+      *reinterpret_cast<uint4*>(assignment_.out + row * assignment_.out_row_bytes +
+                                channel * sizeof(Element)) = {};
+      if (channel == 0 && assignment_.lse != nullptr)
+        assignment_.lse[row * assignment_.lse_row_stride] = -cuda::kInfinity;
+    }
+  }
+
+  const Params& params_;
+  Shared<Config>& shared_;
+  std::uint32_t turn_;
+  Assignment& assignment_;
+};
+
+}  // namespace braid::sm90

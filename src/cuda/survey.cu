@@ -1,0 +1,54 @@
+#include "cuda/survey.h"
+
+#include <algorithm>
+
+#include "cuda/launch.cuh"
+#include "cuda/team.cuh"
+
+namespace braid::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr std::int64_t kMaxBlocks = 1 << 20;
+
+struct SurveyParams {
+  plan::Survey survey;
+  int* counter;
+};
+
+/// A warp makes a word of each map, with a lane for each key.
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    survey_kernel(const __grid_constant__ SurveyParams params) {
+  follow_previous_kernel();
+  const plan::Survey& survey = params.survey;
+  const int warp = static_cast<int>(blockIdx.x) * kWarps + warp_index();
+  if (warp == 0) {
+    if (lane_index() == 0) *params.counter = 0;
+    if (survey.segments.sections != nullptr)
+      plan::survey_segments<WarpTeam>(survey.segments, survey.plan.tile_rows);
+  }
+
+  const plan::KeyMaps& maps = survey.plan.maps;
+  for (std::int64_t word = warp; word < maps.count() * maps.words; word += std::int64_t{gridDim.x} * kWarps) {
+    const plan::Tile tile = plan::tile_of_map(survey.plan, static_cast<int>(word / maps.words));
+    const int key = static_cast<int>(word % maps.words) * plan::kWordBits + lane_index();
+    const plan::KeyFacts facts = plan::survey_key(survey, tile, key);
+    const std::uint32_t seen = ballot(facts.seen);
+    const std::uint32_t plain = ballot(facts.plain);
+    if (lane_index() != 0) continue;
+    maps.seen[word] = seen;
+    if (maps.plain != nullptr) maps.plain[word] = plain;
+  }
+}
+
+}  // namespace
+
+int* run_survey(const plan::Survey& survey, Queue& queue) {
+  const SurveyParams params{survey, queue.allocate_array<int>(1)};
+  const std::int64_t words = survey.plan.maps.count() * survey.plan.maps.words;
+  const auto blocks = std::clamp<std::int64_t>(ceil_div<std::int64_t>(words, kWarps), 1, kMaxBlocks);
+  launch_early(survey_kernel, {dim3(blocks), kWarps * kWarpSize}, queue, params);
+  return params.counter;
+}
+
+}  // namespace braid::cuda

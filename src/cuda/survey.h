@@ -1,0 +1,13 @@
+// Completes a plan on the GPU.
+#pragma once
+
+#include "cuda/runtime.h"
+#include "plan/survey.h"
+
+namespace braid::cuda {
+
+/// Queues one kernel. Returns a counter that it also sets to 0, for the blocks of the next to share out
+/// tiles.
+int* run_survey(const plan::Survey& survey, Queue& queue);
+
+}  // namespace braid::cuda

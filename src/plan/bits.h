@@ -1,0 +1,72 @@
+// A set of up to 128 rows: the keys of a step, or the queries of a tile.
+#pragma once
+
+#include <cstdint>
+
+#include "common/host_device.h"
+
+namespace braid::plan {
+
+inline constexpr int kWordBits = 32;
+
+struct alignas(16) Bits {
+  static constexpr int kWords = 4;
+  static constexpr int kSize = kWords * kWordBits;
+
+  std::uint32_t words[kWords];
+
+  /// `word(index)` gives each word.
+  template <typename Word>
+  BRAID_HOST_DEVICE static Bits generate(Word word) {
+    return {{word(0), word(1), word(2), word(3)}};
+  }
+
+  /// Rows [0, count), for any count.
+  BRAID_HOST_DEVICE static Bits first(int count) {
+    return generate([&](int index) {
+      const int ones = clamp_to(count - index * kWordBits, 0, kWordBits);
+      return static_cast<std::uint32_t>((std::uint64_t{1} << ones) - 1);
+    });
+  }
+
+  /// The part of a long bitmap that starts at `bit`. Reads kWords words beyond that bit's.
+  BRAID_HOST_DEVICE static Bits window(const std::uint32_t* bitmap, unsigned bit) {
+    const std::uint32_t* from = bitmap + bit / kWordBits;
+    return generate([&](int index) {
+      return static_cast<std::uint32_t>((std::uint64_t{from[index + 1]} << kWordBits | from[index]) >>
+                                        bit % kWordBits);
+    });
+  }
+
+  [[nodiscard]] BRAID_HOST_DEVICE bool any() const {
+    return (words[0] | words[1] | words[2] | words[3]) != 0;
+  }
+
+  [[nodiscard]] BRAID_HOST_DEVICE bool has(unsigned row) const {
+    return (words[row / kWordBits] >> row % kWordBits & 1) != 0;
+  }
+
+  BRAID_HOST_DEVICE friend Bits operator&(const Bits& a, const Bits& b) {
+    return generate([&](int index) { return a.words[index] & b.words[index]; });
+  }
+
+  BRAID_HOST_DEVICE friend Bits operator|(const Bits& a, const Bits& b) {
+    return generate([&](int index) { return a.words[index] | b.words[index]; });
+  }
+
+  /// The rows of `a` that are not in `b`.
+  BRAID_HOST_DEVICE friend Bits operator-(const Bits& a, const Bits& b) {
+    return generate([&](int index) { return a.words[index] & ~b.words[index]; });
+  }
+};
+
+/// Of a word that is not 0.
+BRAID_HOST_DEVICE int lowest_bit(std::uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __ffs(static_cast<int>(word)) - 1;
+#else
+  return __builtin_ctz(word);
+#endif
+}
+
+}  // namespace braid::plan

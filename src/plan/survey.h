@@ -1,0 +1,99 @@
+// Completes a plan from the masks and lengths that live on the device. Each back end runs this code there,
+// just before its kernel, so the host never has to see them.
+#pragma once
+
+#include <cstdint>
+
+#include "common/entry.h"
+#include "plan/plan.h"
+
+namespace braid::plan {
+
+/// A packed batch becomes a section and a band for each segment, and for the rows before and behind them all.
+struct SegmentSurvey {
+  Segmentation segments{};
+  int query_count = 0;
+  int key_count = 0;
+  bool causal = false;
+  Section* sections = nullptr;  ///< Null without segments.
+  Band* bands = nullptr;
+  Range* ranges = nullptr;
+
+  [[nodiscard]] BRAID_HOST_DEVICE int section_count() const { return segments.count + 2; }
+};
+
+struct Survey {
+  Plan plan{};
+  Table<Input, 16> key_masks{};  ///< One for each piece, if the plan has maps.
+  SegmentSurvey segments{};
+};
+
+/// Boundaries are clamped to the rows, and those of the queries to the ones before them. Whatever they hold,
+/// every query is then in exactly one section.
+template <typename Team>
+BRAID_HOST_DEVICE void survey_segments(const SegmentSurvey& survey, int tile_rows) {
+  const Segmentation& segments = survey.segments;
+  int reached = 0;
+  int tiles = 0;
+  for (int first = 0; first < survey.section_count(); first += Team::kSize) {
+    const int index = first + Team::rank();
+    const int boundary = index <= segments.count
+                             ? read_index(segments.query_starts, {.row = index}, survey.query_count)
+                             : survey.query_count;
+    const int begin = Team::scan(boundary, reached, [](int a, int b) { return max_of(a, b); });
+    const int end = max_of(begin, boundary);
+    const int first_tile =
+        Team::scan(ceil_div(end - begin, tile_rows), tiles, [](int a, int b) { return a + b; });
+    if (index >= survey.section_count()) continue;
+
+    Range range;
+    if (index >= 1 && index <= segments.count) {
+      range.start = read_index(segments.key_starts, {.row = index - 1}, survey.key_count);
+      range.stop = read_index(segments.key_starts, {.row = index}, survey.key_count);
+      if (survey.causal) range.high = range.stop - end + 1;
+    }
+    survey.sections[index] = {.rows = {0, begin, end}, .first_tile = first_tile};
+    survey.bands[index] = {begin, index};
+    survey.ranges[index] = range;
+  }
+  if (Team::rank() == 0) survey.bands[survey.section_count()] = {survey.query_count, survey.section_count()};
+}
+
+/// A key's bits in KeyMaps.
+struct KeyFacts {
+  bool seen = false;
+  bool plain = false;
+};
+
+/// The tile that stands for map number `map`.
+BRAID_HOST_DEVICE Tile tile_of_map(const Plan& plan, int map) {
+  const int slice = map / plan.maps.tiles;
+  return plan.tile(slice / plan.maps.heads, slice % plan.maps.heads, map % plan.maps.tiles);
+}
+
+/// `key` may lie in the padding of the map.
+BRAID_HOST_DEVICE KeyFacts survey_key(const Survey& survey, const Tile& tile, int key) {
+  const Plan& plan = survey.plan;
+  const int* starts = plan.key_starts.data();
+  const int piece = last_where(plan.key_starts.size(), [&](int at) { return starts[at] <= key; });
+  if (piece == survey.key_masks.size()) return {};
+  if (!is_live(survey.key_masks[piece], {.sample = tile.sample, .row = key - starts[piece]})) return {};
+
+  const Input& mask = plan.dense_mask;
+  if (!mask.present()) return {true, true};
+  KeyFacts facts{false, true};
+  visit_mask_type(mask.dtype, [&]<typename Element>(Element) {
+    const int rows = mask.row_stride == 0 ? 1 : tile.rows.size();
+    const Element* column =
+        mask.at<Element>({tile.sample, tile.first_query, tile.head}) + key * mask.channel_stride;
+    BRAID_UNROLL(8)
+    for (int row = 0; row < rows; ++row) {
+      const Element entry = column[row * mask.row_stride];
+      facts.seen |= !entry.hides();
+      facts.plain &= entry.is_neutral();
+    }
+  });
+  return facts;
+}
+
+}  // namespace braid::plan
