@@ -112,9 +112,11 @@ struct RowTable {
   Input rows{};
   int entries = 0;  ///< If not 0, a position's row is the entry that the index names.
 
-  /// Where the row for `position` lies.
-  [[nodiscard]] BRAID_HOST_DEVICE Site site_for(Site position, const Input& index) const {
-    return entries == 0 ? position : Site{.row = read_index(index, position, entries - 1)};
+  [[nodiscard]] BRAID_HOST_DEVICE bool varies_by_row() const { return entries == 0 && rows.row_stride != 0; }
+
+  /// Where the row for `position` lies, if the index there holds `entry`.
+  [[nodiscard]] BRAID_HOST_DEVICE Site site_for(Site position, int entry) const {
+    return entries == 0 ? position : Site{.row = min_of(entry, entries - 1)};
   }
 };
 
@@ -128,6 +130,10 @@ struct Modulation {
   float factor_offset = 0;
   RowTable addend{};
   Output out{};
+
+  [[nodiscard]] BRAID_HOST_DEVICE int entry_at(Site position) const {
+    return index.present() ? read_index(index, position, max_of(factor.entries, addend.entries)) : 0;
+  }
 };
 
 /// A device, for the length of one call.

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstddef>
 #include <limits>
+#include <ranges>
 #include <vector>
 
 #include "common/weights.h"
@@ -61,8 +62,9 @@ class Worker {
     output_.fill(0);
     max_.fill(-kInfinity);
     sum_.fill(0);
-    for (int leg = 0; leg < plan_.legs.size(); ++leg) {
-      Walk walk(plan_, tile, plan_.legs[leg], cursors_, [&](int row) { return row_is_live(row); });
+    const bool any_live = std::ranges::any_of(std::views::iota(0, kTileRows), [&](int row) { return row_is_live(row); });
+    for (int leg = 0; any_live && leg < plan_.legs.size(); ++leg) {
+      Walk walk(plan_, cursors_, tile, plan_.legs[leg], [&](int row) { return row_is_live(row); });
       if (!walk.done()) load_queries(moments, plan_.legs[leg].shift);
       for (; !walk.done(); walk.advance()) take_step(walk);
     }

@@ -17,7 +17,7 @@ struct SurveyParams {
 };
 
 /// A warp makes a word of each map, with a lane for each key.
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kWarps* kWarpSize, 4)
     survey_kernel(const __grid_constant__ SurveyParams params) {
   follow_previous_kernel();
   const plan::Survey& survey = params.survey;

@@ -24,8 +24,12 @@ struct alignas(16) Bits {
   /// Rows [0, count), for any count.
   BRAID_HOST_DEVICE static Bits first(int count) {
     return generate([&](int index) {
-      const int ones = clamp_to(count - index * kWordBits, 0, kWordBits);
-      return static_cast<std::uint32_t>((std::uint64_t{1} << ones) - 1);
+      const int ones = max_of(count - index * kWordBits, 0);
+#ifdef __CUDA_ARCH__
+      return __funnelshift_lc(~0U, 0, ones);
+#else
+      return ones < kWordBits ? (1U << ones) - 1 : ~0U;
+#endif
     });
   }
 

@@ -25,7 +25,8 @@ struct Span {
   bool operator==(const Span&) const = default;
 };
 
-/// Queries that are cut into tiles from their first on: a piece, or a segment of a packed batch.
+/// Queries that are cut into tiles from their first on: a piece, or a segment of a packed batch. A list of
+/// sections ends with an empty one.
 struct Section {
   Span rows{};
   int piece_start = 0;  ///< How many queries the pieces before this one have.
@@ -70,12 +71,13 @@ struct KeyMaps {
 };
 
 struct Plan {
-  Table<Section> sections{};
+  Table<Section, 5> sections{};
   Table<int, 16> key_starts{};  ///< How many keys come before each piece, and then all of them.
   Table<Leg, 1> legs{};
   Table<Band, 16> bands{};
   Table<Range, 16> ranges{};
   int band_sample_stride = 0;  ///< Samples that have their own ranges lie one after another among the bands.
+  bool has_diagonals = false;  ///< If not, the queries of a band see the very same keys.
   KeyMaps maps{};
   Input dense_mask{};  ///< Has a channel for each key.
   int samples = 0;
@@ -85,11 +87,12 @@ struct Plan {
   /// About this many tiles, at the end of the work, are taken from several heads by turns.
   int closing_tiles = 0;
 
-  /// For each head and sample.
-  [[nodiscard]] BRAID_HOST_DEVICE int tile_count() const {
-    const Section& last = sections[sections.size() - 1];
-    return last.first_tile + ceil_div(last.rows.size(), tile_rows);
+  [[nodiscard]] bool is_uploaded() const {
+    return sections.is_uploaded() || key_starts.is_uploaded() || legs.is_uploaded() || bands.is_uploaded() || ranges.is_uploaded();
   }
+
+  /// For each head and sample.
+  [[nodiscard]] BRAID_HOST_DEVICE int tile_count() const { return sections[sections.size() - 1].first_tile; }
 
   [[nodiscard]] BRAID_HOST_DEVICE int work_count() const { return tile_count() * heads * samples; }
 

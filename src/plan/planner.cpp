@@ -7,7 +7,7 @@ namespace braid::plan {
 namespace {
 
 /// Enough for the heaviest tiles to start several rounds before the end.
-constexpr int kClosingTilesPerThread = 4;
+constexpr int kClosingTilesPerThread = 8;
 
 template <typename Operand>
 bool any_has_mask(const std::vector<Operand>& pieces) {
@@ -70,6 +70,7 @@ class Planner {
       sections.push_back({{piece, 0, rows}, query_starts_[piece], tile_count_});
       tile_count_ += ceil_div(rows, plan().tile_rows);
     }
+    sections.push_back({.first_tile = tile_count_});
     plan().sections = {sections, memory_};
   }
 
@@ -95,6 +96,7 @@ class Planner {
     if (problem_.causal) {
       for (Range& range : ranges) range.high = std::min(range.high, key_count - query_count + 1);
     }
+    plan().has_diagonals = std::ranges::any_of(ranges, [](const Range& range) { return range.low > -kFar || range.high < kFar; });
     plan().bands = {bands, memory_};
     plan().ranges = {ranges, memory_};
     plan().band_sample_stride = problem_.ranges.size() > 1 ? query_count : 0;
@@ -104,10 +106,11 @@ class Planner {
     SegmentSurvey& survey = survey_.segments;
     survey = {segments, query_starts_.back(), key_starts_.back(), problem_.causal};
     const int count = survey.section_count();
-    survey.sections = memory_.allocate_array<Section>(count);
+    survey.sections = memory_.allocate_array<Section>(count + 1);
     survey.bands = memory_.allocate_array<Band>(count + 1);
     survey.ranges = memory_.allocate_array<Range>(count);
-    plan().sections = {survey.sections, count};
+    plan().sections = {survey.sections, count + 1};
+    plan().has_diagonals = problem_.causal;
     plan().bands = {survey.bands, count + 1};
     plan().ranges = {survey.ranges, count};
   }

@@ -56,7 +56,9 @@ BRAID_HOST_DEVICE void survey_segments(const SegmentSurvey& survey, int tile_row
     survey.bands[index] = {begin, index};
     survey.ranges[index] = range;
   }
-  if (Team::rank() == 0) survey.bands[survey.section_count()] = {survey.query_count, survey.section_count()};
+  if (Team::rank() != 0) return;
+  survey.sections[survey.section_count()] = {.first_tile = tiles};
+  survey.bands[survey.section_count()] = {survey.query_count, survey.section_count()};
 }
 
 /// A key's bits in KeyMaps.

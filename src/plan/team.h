@@ -10,6 +10,10 @@ struct Solo {
   static constexpr int kSize = 1;
 
   static int rank() { return 0; }
+
+  /// For a condition that all members share. Saying so lets a compiler see that they stay together.
+  static bool agree(bool condition) { return condition; }
+
   static int min(int value) { return value; }
   static int max(int value) { return value; }
   static std::uint32_t unite(std::uint32_t bits) { return bits; }

@@ -66,9 +66,15 @@ struct Tally {
   void add(const Plan& plan, const Tile& tile, const Leg& leg) {
     RowCursor cursors[kTileRows];
     Bits rows[kTileRows];
-    Walk<Solo, kTileRows, kStepKeys> walk(plan, tile, leg, cursors,
+    Walk<Solo, kTileRows, kStepKeys> walk(plan, cursors, tile, leg,
                                           [&](int row) { return row < tile.rows.size(); });
     for (; !walk.done(); walk.advance(), ++steps) {
+      const Span open = walk.take_open_steps();
+      steps += open.size() / kStepKeys;
+      for (int row = 0; row < tile.rows.size(); ++row) {
+        for (int key = open.begin; key < open.end; ++key) pairs.emplace(tile.first_query + row, plan.key_starts[open.piece] + key);
+      }
+
       const Step step = walk.step();
       EXPECT_EQ(step.first_key, plan.key_starts[step.keys.piece] + step.keys.begin);
       EXPECT_LE(step.first_key + step.keys.size(), plan.key_starts[step.keys.piece + 1]);

@@ -99,7 +99,7 @@ def test_an_exported_program_saves_and_loads(bf16, tmp_path):
 
 RUN_PACKAGE = """
 import sys, torch, torch._inductor.codecache, braid_attn
-inputs, want = torch.load(sys.argv[2])
+inputs, want = torch.load(sys.argv[2], weights_only=False)
 got = torch._inductor.aoti_load_package(sys.argv[1])(*inputs)
 assert all(torch.equal(a, b) for a, b in zip(got, want, strict=True))
 """

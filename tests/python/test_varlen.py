@@ -61,15 +61,16 @@ def test_random_segments(backend, lengths, causal):
     assert_segments(q, k, v, q_starts, k_starts, causal=causal, dtype=torch.int64)
 
 
-def test_a_segment_is_as_it_would_be_alone_among_nan(backend):
+def test_a_segment_is_untouched_by_nan_around_it(backend):
     q, k, v = packed(backend, 900, 900)
     starts = [5, 140, 470, 890]
+    want, _ = assert_segments(q, k, v, starts, starts)
     for rows in itertools.starmap(slice, itertools.pairwise(starts)):
         poisoned = [torch.full_like(x, torch.nan) for x in (q, k, v)]
         for target, source in zip(poisoned, (q, k, v), strict=True):
             target[rows] = source[rows]
         out, _ = attend(*poisoned, starts, starts)
-        assert torch.equal(out[rows], braid.attention(q[None, rows], k[None, rows], v[None, rows])[0])
+        assert torch.equal(out[rows], want[rows])
         assert (torch.cat([out[:5], out[890:]]) == 0).all()
 
 

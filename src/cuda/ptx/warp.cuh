@@ -79,6 +79,8 @@ __device__ __forceinline__ void store_if(bool wanted, void* target, uint4 value)
       "l"(target), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
+inline constexpr int kLineBytes = 128;
+
 /// Brings a line of global memory to L2.
 __device__ __forceinline__ void prefetch(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));

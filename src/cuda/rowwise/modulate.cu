@@ -1,9 +1,10 @@
 // modulate and gated_residual, in one trip through memory. A block holds a row, or a part of a long one, in
 // registers, and takes in one operand after another, each in its own dtype.
-#include <algorithm>
+#include <type_traits>
 
 #include "cuda/element.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/ptx/warp.cuh"
 #include "cuda/rowwise/rowwise.h"
 
 namespace braid::cuda {
@@ -14,8 +15,31 @@ constexpr int kRunChannels = 8;
 constexpr int kRuns = 4;
 constexpr int kMaxWarps = kMaxNormChannels / (kRuns * kRunChannels * kWarpSize);
 
+/// A block's loads come one after another, so it first has L2 fetch the row that lies this far ahead.
+constexpr int kBytesAhead = 3 << 20;
+
+struct ModulateParams {
+  Modulation job;
+  int rows_ahead;
+};
+
 /// Whether a run moves as whole 16-byte words, or element by element.
 enum class Access : std::uint8_t { kWide, kSingle };
+
+/// `Common` is the element type of all operands, or void if they differ. Knowing it halves the instructions.
+template <Access kAccessKind, typename Common = void>
+struct ModulateConfig {
+  static constexpr Access kAccess = kAccessKind;
+
+  template <typename Visit>
+  __device__ static void visit_type(DType dtype, Visit visit) {
+    if constexpr (std::is_void_v<Common>) {
+      visit_activation_type(dtype, visit);
+    } else {
+      visit(Common{});
+    }
+  }
+};
 
 template <typename Element>
 struct alignas(16) Run {
@@ -31,7 +55,7 @@ __device__ float block_sum(float value, float (&sums)[kMaxWarps]) {
 }
 
 /// A thread's share of a row. Channels beyond the row hold 0.
-template <Access kAccess>
+template <typename Config>
 class RowShare {
  public:
   __device__ explicit RowShare(int channels)
@@ -41,7 +65,7 @@ class RowShare {
   /// Replaces each value with `combine(value, the tensor's element)`.
   template <typename Combine>
   __device__ void take_in(const Input& tensor, Site site, Combine combine) {
-    visit_activation_type(tensor.dtype, [&]<typename Element>(Element) {
+    Config::visit_type(tensor.dtype, [&]<typename Element>(Element) {
       const Element* row = tensor.at<Element>(site);
       if constexpr (kAccess == Access::kWide) {
         Run<Element> runs[kRuns] = {};
@@ -64,6 +88,13 @@ class RowShare {
     });
   }
 
+  __device__ void prefetch(const Input& tensor, Site site) const {
+    Config::visit_type(tensor.dtype, [&]<typename Element>(Element) {
+      const int channel = first_ + static_cast<int>(threadIdx.x * (ptx::kLineBytes / sizeof(Element) - kRunChannels));
+      if (channel < channels_) ptx::prefetch(tensor.at<Element>(site) + channel);
+    });
+  }
+
   __device__ void normalize(const RowTransform& norm) {
     __shared__ float sums[2][kMaxWarps];
     const float share = 1 / static_cast<float>(channels_);
@@ -80,7 +111,7 @@ class RowShare {
   }
 
   __device__ void store(const Output& tensor, Site site) {
-    visit_activation_type(tensor.dtype, [&]<typename Element>(Element) {
+    Config::visit_type(tensor.dtype, [&]<typename Element>(Element) {
       Element* row = tensor.at<Element>(site);
       if constexpr (kAccess == Access::kWide) {
 #pragma unroll
@@ -101,6 +132,7 @@ class RowShare {
   }
 
  private:
+  static constexpr Access kAccess = Config::kAccess;
   static constexpr int kRunPairs = kRunChannels / 2;
   static constexpr int kPairs = kRuns * kRunPairs;
 
@@ -125,17 +157,19 @@ class RowShare {
   float2 pairs_[kPairs] = {};
 };
 
-template <Access kAccess>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize)
-    modulate_kernel(const __grid_constant__ Modulation job) {
+template <typename Config>
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize) modulate_kernel(const __grid_constant__ ModulateParams params) {
   follow_previous_kernel();
-  const int position = static_cast<int>(blockIdx.x);
-  const Site site{position / job.extent.rows, position % job.extent.rows, 0};
-  const Site factor_site = job.factor.site_for(site, job.index);
-  const Site addend_site = job.addend.site_for(site, job.index);
-  const auto add = [](float value, float addend) { return value + addend; };
+  const Modulation& job = params.job;
+  const Site site{static_cast<int>(blockIdx.x / job.extent.rows), static_cast<int>(blockIdx.x % job.extent.rows), 0};
+  RowShare<Config> row(job.extent.channels);
+  if (const Site ahead{site.sample, site.row + params.rows_ahead, 0}; Config::kAccess == Access::kWide && ahead.row < job.extent.rows) {
+    row.prefetch(job.source, ahead);
+    if (job.addend.varies_by_row()) row.prefetch(job.addend.rows, ahead);
+  }
 
-  RowShare<kAccess> row(job.extent.channels);
+  const int entry = job.entry_at(site);
+  const auto add = [](float value, float addend) { return value + addend; };
   row.take_in(job.source, site, [](float /*value*/, float source) { return source; });
   if (!job.norm.is_identity()) {
     row.normalize(job.norm);
@@ -143,18 +177,24 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
       row.take_in(job.norm.weight, {}, [](float value, float weight) { return value * weight; });
     if (job.norm.bias.present()) row.take_in(job.norm.bias, {}, add);
   }
-  row.take_in(job.factor.rows, factor_site,
+  row.take_in(job.factor.rows, job.factor.site_for(site, entry),
               [&](float value, float factor) { return value * (job.factor_offset + factor); });
-  row.take_in(job.addend.rows, addend_site, add);
+  row.take_in(job.addend.rows, job.addend.site_for(site, entry), add);
   row.store(job.out, site);
 }
 
-bool is_wide(const Modulation& job) {
-  const auto operands = {job.source,      job.norm.weight, job.norm.bias,
-                         job.factor.rows, job.addend.rows, job.out.as_input()};
-  return job.extent.channels % kRunChannels == 0 && std::ranges::all_of(operands, [](const Input& tensor) {
-           return !tensor.present() || is_aligned(tensor, 16);
-         });
+auto choose_kernel(const Modulation& job) {
+  bool aligned = job.extent.channels % kRunChannels == 0;
+  bool alike = true;
+  for (const Input& tensor : {job.source, job.norm.weight, job.norm.bias, job.factor.rows, job.addend.rows, job.out.as_input()}) {
+    aligned = aligned && (!tensor.present() || is_aligned(tensor, 16));
+    alike = alike && (!tensor.present() || tensor.dtype == job.out.dtype);
+  }
+  auto kernel = aligned ? modulate_kernel<ModulateConfig<Access::kWide>> : modulate_kernel<ModulateConfig<Access::kSingle>>;
+  if (aligned && alike) {
+    visit_activation_type(job.out.dtype, [&]<typename Element>(Element) { kernel = modulate_kernel<ModulateConfig<Access::kWide, Element>>; });
+  }
+  return kernel;
 }
 
 }  // namespace
@@ -162,10 +202,12 @@ bool is_wide(const Modulation& job) {
 void modulate(const Modulation& job, Queue& queue) {
   const int warps = ceil_div(job.extent.channels, kRuns * kRunChannels * kWarpSize);
   const int parts = ceil_div(warps, kMaxWarps);
+  // Two streams of rows keep memory busy by themselves, and fetching ahead only slows them.
+  const int rows_ahead = job.addend.varies_by_row() ? 0 : kBytesAhead / (job.extent.channels * size_of(job.source.dtype));
   const Grid grid{.blocks = dim3(job.extent.positions(), parts),
                   .threads = ceil_div(warps, parts) * kWarpSize};
-  launch_early(is_wide(job) ? modulate_kernel<Access::kWide> : modulate_kernel<Access::kSingle>, grid, queue,
-               job);
+  launch_early(choose_kernel(job), grid, queue,
+               {job, rows_ahead});
 }
 
 }  // namespace braid::cuda

@@ -16,48 +16,46 @@ class Dispatcher {
   __device__ Dispatcher(const Params& params, Shared<Config>& shared, std::uint32_t turn)
       : params_(params), shared_(shared), turn_(turn), assignment_(shared.assignment(turn)) {}
 
-  /// Tells the key loader of the block's next assignment, and fetches its queries.
-  __device__ void post() {
-    const bool found = find_work();
-    if (!ptx::elect_one()) return;
-    if (!found) assignment_.tile.rows = {};
-    shared_.assignment_posted.arrive();
-    if (found) {
-      const CUtensorMap& map = params_.queries[assignment_.tile.rows.piece].q;
-      if (params_.queries.is_uploaded()) ptx::acquire_tensor_map(map);
-      shared_.queries.load(map, first_site(assignment_.tile), shared_.queries_landed);
+  /// Chooses the assignment and begins its walk. This is slow, and comes a whole turn before it is needed.
+  __device__ void plan() {
+    int index = static_cast<int>(blockIdx.x);
+    int leg = 0;
+    if (turn_ > 0) {
+      const Assignment& last = shared_.assignment(turn_ - 1);
+      index = cuda::uniform(last.index);
+      leg = cuda::uniform(last.leg + 1 < params_.plan.legs.size() ? last.leg + 1 : 0);
+      if (leg == 0) index = claim_after(index);
     }
-    shared_.queries_landed.arrive();
+    for (const int count = cuda::uniform(params_.plan.work_count()); index < count; index = claim_after(index)) {
+      describe(index, leg);
+      if (leg == 0) blank_hidden_rows();
+      if (cuda::any_lane(assignment_.live.any())) return begin_walk();
+    }
+    if (ptx::elect_one()) assignment_.tile.rows = {};
+    __syncwarp();
+  }
+
+  /// Tells the key loader of the assignment, and fetches its queries.
+  __device__ void post() {
+    const bool ends_work = assignment_.ends_work();
+    if (!ptx::elect_one()) return;
+    shared_.assignment_posted.arrive();
+    if (ends_work) return shared_.queries_landed.arrive();
+    const CUtensorMap& map = params_.queries[assignment_.tile.rows.piece].q;
+    if (params_.queries.is_uploaded()) ptx::acquire_tensor_map(map);
+    shared_.queries.load(map, first_site(assignment_.tile), shared_.queries_landed);
   }
 
  private:
   using Element = typename Config::Element;
 
-  __device__ static Site first_site(const plan::Tile& tile) {
-    return {tile.sample, tile.rows.begin, tile.head};
-  }
+  __device__ static Site first_site(const plan::Tile& tile) { return {tile.sample, tile.rows.begin, tile.head}; }
 
-  __device__ bool find_work() {
-    int index = static_cast<int>(blockIdx.x);
-    if (turn_ > 0) {
-      const Assignment& last = shared_.assignment(turn_ - 1);
-      if (cuda::uniform(last.leg) + 1 < params_.plan.legs.size()) {
-        if (ptx::elect_one()) {
-          assignment_ = last;
-          ++assignment_.leg;
-        }
-        __syncwarp();
-        return true;
-      }
-      index = claim_after(cuda::uniform(last.index));
-    }
-    for (const int count = cuda::uniform(params_.plan.work_count()); index < count;
-         index = claim_after(index)) {
-      describe(index);
-      blank_hidden_rows();
-      if (cuda::any_lane(assignment_.live.any())) return true;
-    }
-    return false;
+  __device__ void begin_walk() {
+    const Walk walk(params_.plan, assignment_.row_cursors, assignment_.tile, params_.plan.legs[assignment_.leg],
+                    [&](int row) { return assignment_.live.has(row); });
+    if (ptx::elect_one()) assignment_.place = walk.place();
+    __syncwarp();
   }
 
   [[nodiscard]] __device__ int claim_after(int index) const {
@@ -66,25 +64,25 @@ class Dispatcher {
     return index + static_cast<int>(gridDim.x);
   }
 
-  __device__ void describe(int index) {
+  __device__ void describe(int index, int leg) {
     const plan::Tile tile = params_.plan.work(index);
     copy_facts(params_.queries[tile.rows.piece].facts);
-    const QueryFacts& facts = shared_.query_facts;
+    const QueryFacts& facts = assignment_.facts;
     const Site site = first_site(tile);
     const plan::Bits live = plan::Bits::generate([&](int word) {
       const int row = site.row + word * plan::kWordBits + cuda::lane_index();
       return cuda::ballot(row < tile.rows.end && is_live(facts.mask, {site.sample, row}));
     });
     if (ptx::elect_one()) {
-      assignment_ = {.live = live,
-                     .tile = tile,
-                     .index = index,
-                     .leg = 0,
-                     .key_head = tile.head / params_.heads_per_key_head,
-                     .out = reinterpret_cast<std::byte*>(facts.out.at<Element>(site)),
-                     .out_row_bytes = facts.out.row_stride * std::int64_t{sizeof(Element)},
-                     .lse = facts.lse.present() ? facts.lse.at<float>(site) : nullptr,
-                     .lse_row_stride = facts.lse.row_stride};
+      assignment_.live = live;
+      assignment_.tile = tile;
+      assignment_.index = index;
+      assignment_.leg = leg;
+      assignment_.key_head = tile.head / params_.heads_per_key_head;
+      assignment_.out = reinterpret_cast<std::byte*>(facts.out.at<Element>(site));
+      assignment_.out_row_bytes = facts.out.row_stride * std::int64_t{sizeof(Element)};
+      assignment_.lse = facts.lse.present() ? facts.lse.at<float>(site) : nullptr;
+      assignment_.lse_row_stride = facts.lse.row_stride;
     }
     __syncwarp();
   }
@@ -93,7 +91,7 @@ class Dispatcher {
   __device__ void copy_facts(const QueryFacts& facts) {
     constexpr int kWords = sizeof(QueryFacts) / sizeof(std::uint64_t);
     for (int word = ptx::fresh_lane_index(); word < kWords; word += cuda::kWarpSize) {
-      memcpy(reinterpret_cast<std::uint64_t*>(&shared_.query_facts) + word,
+      memcpy(reinterpret_cast<std::uint64_t*>(&assignment_.facts) + word,
              static_cast<const std::uint64_t*>(__builtin_assume_aligned(&facts, 8)) + word,
              sizeof(std::uint64_t));
     }

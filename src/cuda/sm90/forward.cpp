@@ -112,7 +112,7 @@ void attend(const Forward& problem, cuda::Queue& queue) {
   const plan::Survey survey = plan::make_plan(problem, kTileRows, blocks, queue);
   const bool is_additive = problem.dense_mask.present() && problem.dense_mask.dtype != DType::kBool;
   const float late_scale = is_additive ? 1 : problem.scale;
-  const Params params{.queries = query_table(problem, queue),
+  Params params{.queries = query_table(problem, queue),
                       .keys = key_table(problem, queue),
                       .plan = survey.plan,
                       .claimed = plan::is_masked(problem) ? cuda::run_survey(survey, queue) : nullptr,
@@ -122,6 +122,7 @@ void attend(const Forward& problem, cuda::Queue& queue) {
                       .scale = softmax_scale(problem, late_scale),
                       .is_additive = is_additive,
                       .logit_scale = problem.scale};
+  params.plan_is_in_memory = params.claimed != nullptr || params.queries.is_uploaded() || survey.plan.is_uploaded();
   launch_forward(params, signature.dtype, tile_channels(signature), blocks, queue);
 }
 

@@ -13,18 +13,19 @@ __global__ void __launch_bounds__(kThreads, 1) forward_kernel(const __grid_const
   auto& shared = *reinterpret_cast<Shared<Config>*>(memory);
   if (threadIdx.x == 0) shared.init_barriers();
   __syncthreads();
-  cuda::follow_previous_kernel();
 
   const int warp = cuda::warp_index();
   if (warp < kGroupWarps) {
     ptx::shrink_registers<kFeederRegisters>();
     if (warp == 0) {
+      cuda::follow_previous_kernel();
       KeyLoader<Config>(params, shared).run();
     } else {
       load_queries(params, shared, warp - 1);
     }
   } else {
     ptx::grow_registers<kMathRegisters>();
+    cuda::follow_previous_kernel();
     Mainloop<Config>(params, shared, warp - kGroupWarps).run();
   }
 }

@@ -47,7 +47,7 @@ class Mainloop {
 
       await_scores<2>();
       if (rebases || flags_.has(StepFlags::kAltered)) {
-        apply_masks();
+        apply_masks(value_cursor_.next());
         if (new_tile) factors = finish_softmax();
         if (rebases) {
           const cuda::RowFactors shrinkage = rebase();
@@ -88,7 +88,7 @@ class Mainloop {
     start_scores();
 
     await_scores<0>();
-    apply_masks();
+    apply_masks(value_cursor_);
     shared_.key_ring.release(key_cursor_);
     softmax_.reset();
     rebase();
@@ -113,7 +113,7 @@ class Mainloop {
   __device__ void prepare_first_queries() {
     shared_.queries_landed.wait(0);
     const Assignment& assignment = shared_.assignment(0);
-    if (assignment.ends_work() || !queries_need_preparing(params_, shared_, assignment)) return;
+    if (assignment.ends_work() || !queries_need_preparing(params_, assignment)) return;
     static_assert(kMathWarps == kSwizzleRows);
     prepare_queries<4>(params_, shared_, assignment, warp_);
     ptx::sync_threads<1, kMathWarps * cuda::kWarpSize>();
@@ -154,20 +154,21 @@ class Mainloop {
     shared_.value_ring.release(value_cursor_);
   }
 
-  __device__ __forceinline__ void apply_masks() {
+  /// `values` is the place of this step's.
+  __device__ __forceinline__ void apply_masks(Cursor<kValueStages> values) {
     if (flags_.has(StepFlags::kScaled)) scores_.scale_rows({params_.logit_scale, params_.logit_scale});
     if (flags_.has(StepFlags::kDense)) {
       await<0>(output_);  // The entries need the registers of the old weights.
       const plan::Tile& tile = shared_.assignment(turns_taken_ - 1).tile;
       const StepNote& note = shared_.notes[key_cursor_.stage];
-      shared_.desks[warp_].biases.add_to(scores_, params_.plan.dense_mask,
+      cuda::add_dense_mask(scores_, params_.plan.dense_mask,
                                          {.site = {tile.sample, tile.first_query + first_row(), tile.head},
                                           .rows_end = tile.first_query + tile.rows.size(),
                                           .first_key = note.first_key,
-                                          .keys = cuda::uniform(note.keys)});
+                                          .keys = cuda::uniform(note.keys)}, shared_.desks[warp_].slab);
     }
     if (flags_.has(StepFlags::kMasked)) {
-      cuda::hide_scores(scores_, &shared_.visible[key_cursor_.stage][first_row()]);
+      cuda::hide_scores(scores_, &shared_.visible[values.stage][first_row()]);
     }
   }
 

@@ -37,6 +37,7 @@ struct Params {
   plan::Plan plan;
   int* claimed =
       nullptr;  ///< Counts the tiles taken after each block's first. Null if they all cost the same.
+  bool plan_is_in_memory = true;  ///< Whether choosing a tile reads anything but these arguments.
   int heads_per_key_head = 0;
   int head_dim = 0;
 

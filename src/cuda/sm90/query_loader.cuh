@@ -4,6 +4,7 @@
 // the next ones in the same buffer, so norm, RoPE and shifts cost the tensor cores nothing.
 #pragma once
 
+#include "cuda/launch.cuh"
 #include "cuda/sm90/dispatcher.cuh"
 #include "cuda/sm90/query_transform.cuh"
 #include "cuda/sm90/shared.cuh"
@@ -13,15 +14,25 @@ namespace braid::sm90 {
 /// `warp` counts among the query warps. The first of them is also the dispatcher.
 template <typename Config>
 __device__ void load_queries(const Params& params, Shared<Config>& shared, int warp) {
+  // If the arguments say all, the first tile is planned while the kernel before this one is still running.
+  if (params.plan_is_in_memory) cuda::follow_previous_kernel();
   for (std::uint32_t turn = 0;; ++turn) {
+    Dispatcher<Config> dispatcher(params, shared, turn);
+    if (warp == 0) dispatcher.plan();
+    if (turn == 0) cuda::follow_previous_kernel();
     ptx::Barrier& ready = shared.query_ring.acquire(query_cursor(turn));
-    if (warp == 0) Dispatcher<Config>(params, shared, turn).post();
-    shared.queries_landed.wait(turn % 2);
+    if (warp == 0) {
+      dispatcher.post();
+    } else {
+      shared.queries_landed.wait(turn % 2);
+    }
     const Assignment& assignment = shared.assignment(turn);
     if (assignment.ends_work()) return arrive_as_warp(ready);
 
-    // The math warps prepare the first queries themselves.
-    if (turn > 0 && queries_need_preparing(params, shared, assignment)) {
+    // The math warps prepare the first queries themselves. With nothing to prepare, the dispatcher goes on to the
+    // next turn while the other warps wait for the queries.
+    if (turn > 0 && queries_need_preparing(params, assignment)) {
+      shared.queries_landed.wait(turn % 2);
 #pragma unroll 1
       for (int row = warp; row < kSwizzleRows; row += kQueryWarps)
         prepare_queries<2>(params, shared, assignment, row);

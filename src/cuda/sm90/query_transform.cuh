@@ -61,14 +61,14 @@ class QueryRows {
 template <typename Config, int kRows>
 class QueryTransform {
  public:
-  __device__ QueryTransform(const Params& params, Shared<Config>& shared, const plan::Tile& tile,
+  __device__ QueryTransform(const Params& params, Shared<Config>& shared, const Assignment& assignment,
                             int first_row)
-      : facts_(shared.query_facts),
-        tile_(tile),
+      : facts_(assignment.facts),
+        tile_(assignment.tile),
         lane_(facts_.transform, params.head_dim),
-        weight_(lane_.load_weight(tile.head)),
-        bias_(lane_.load_bias(tile.head)),
-        row_(tile.rows.begin + first_row),
+        weight_(lane_.load_weight(tile_.head)),
+        bias_(lane_.load_bias(tile_.head)),
+        row_(tile_.rows.begin + first_row),
         rows_(shared, lane_, first_row) {
     Lane::scale(weight_, params.query_sign);
     Lane::scale(bias_, params.query_sign);
@@ -165,18 +165,16 @@ __device__ __forceinline__ bool is_shifted(const Params& params, const Assignmen
   return cuda::any_lane(!params.plan.legs[assignment.leg].shift.is_identity());
 }
 
-template <typename Config>
-__device__ bool queries_need_preparing(const Params& params, const Shared<Config>& shared,
-                                       const Assignment& assignment) {
-  return need_transform(params, shared.query_facts) || is_shifted(params, assignment) ||
+__device__ __forceinline__ bool queries_need_preparing(const Params& params, const Assignment& assignment) {
+  return need_transform(params, assignment.facts) || is_shifted(params, assignment) ||
          cuda::any_lane((plan::Bits::first(kTileRows) - assignment.live).any());
 }
 
 template <int kRows, typename Config>
 __device__ void prepare_queries(const Params& params, Shared<Config>& shared, const Assignment& assignment,
                                 int first_row) {
-  if (need_transform(params, shared.query_facts)) {
-    QueryTransform<Config, kRows>(params, shared, assignment.tile, first_row).run();
+  if (need_transform(params, assignment.facts)) {
+    QueryTransform<Config, kRows>(params, shared, assignment, first_row).run();
   }
   __syncwarp();
   if (is_shifted(params, assignment)) undo_shift(params, shared, assignment, first_row);

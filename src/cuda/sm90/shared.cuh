@@ -7,6 +7,7 @@
 #include "cuda/sm90/params.h"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tile.cuh"
+#include "cuda/team.cuh"
 #include "plan/walk.h"
 
 namespace braid::sm90 {
@@ -33,6 +34,8 @@ struct alignas(16) StepNote {
   int keys;
 };
 
+using Walk = plan::Walk<cuda::WarpTeam, kTileRows, kStepKeys>;
+
 /// One leg of a tile that the block has taken on.
 struct Assignment {
   plan::Bits live;  ///< The rows that exist and are not hidden. The math warps store only those.
@@ -44,6 +47,11 @@ struct Assignment {
   std::int64_t out_row_bytes;
   float* lse;  ///< May be null.
   std::int64_t lse_row_stride;
+  QueryFacts facts;
+
+  // The walk, begun.
+  plan::Place place;
+  plan::RowCursor row_cursors[kTileRows];
 
   [[nodiscard]] __device__ bool ends_work() const { return cuda::any_lane(tile.rows.size() == 0); }
 };
@@ -52,7 +60,7 @@ template <typename Config>
 struct Shared {
   using Element = typename Config::Element;
 
-  /// While one tile is being stored, the next is running and a third may have been posted.
+  /// While one tile is being stored, the next is running, a third is posted and a fourth is being planned.
   static constexpr int kAssignments = 4;
 
   SharedTile<Element, kTileRows, Config::kChannels> queries;
@@ -62,14 +70,12 @@ struct Shared {
   /// Each math warp's own, for whichever it is doing.
   union Desk {
     SharedTile<Element, kWarpRows, kBoxChannels> outbox;
-    cuda::BiasSlab biases;
+    cuda::BiasSlab slab;
   } desks[kMathWarps];
 
-  plan::RowCursor row_cursors[kTileRows];
-  plan::Bits visible[kKeyStages][kTileRows];
+  plan::Bits visible[kValueStages][kTileRows];  ///< Written before there is room for their keys.
   StepNote notes[kKeyStages];
   Assignment assignments[kAssignments];
-  QueryFacts query_facts;  ///< Of the piece in `queries`.
 
   // These two need no way back: their next phase waits, through `query_ring`, for all who wait on this one.
   ptx::Barrier assignment_posted;

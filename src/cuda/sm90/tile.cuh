@@ -23,9 +23,9 @@ class alignas(1024) SharedTile {
     return boxes_[channel / kBoxChannels][row][(channel % kBoxChannels) ^ (row % kSwizzleRows * 8)];
   }
 
-  /// Fetches rows from `site` on, and makes `barrier` wait for them too. One thread calls this.
+  /// Fetches rows from `site` on, and arrives at `barrier` for them. One thread calls this.
   __device__ void load(const CUtensorMap& map, Site site, ptx::Barrier& barrier) {
-    barrier.expect(kBytes);
+    barrier.arrive_expecting(kBytes);
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       ptx::tma_load(boxes_[box], map, {box * kBoxChannels, site.row, site.head, site.sample}, barrier);
