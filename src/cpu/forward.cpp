@@ -62,11 +62,12 @@ class Worker {
     output_.fill(0);
     max_.fill(-kInfinity);
     sum_.fill(0);
-    const bool any_live = std::ranges::any_of(std::views::iota(0, kTileRows), [&](int row) { return row_is_live(row); });
+    const bool any_live =
+        std::ranges::any_of(std::views::iota(0, kTileRows), [&](int row) { return row_is_live(row); });
     for (int leg = 0; any_live && leg < plan_.legs.size(); ++leg) {
       Walk walk(plan_, cursors_, tile, plan_.legs[leg], [&](int row) { return row_is_live(row); });
       if (!walk.done()) load_queries(moments, plan_.legs[leg].shift);
-      for (; !walk.done(); walk.advance()) take_step(walk);
+      while (!walk.done()) take_stride(walk);
     }
     store_results();
   }
@@ -105,10 +106,18 @@ class Worker {
     }
   }
 
-  void take_step(Walk& walk) {
-    plan::Step step = walk.step();
-    const plan::Bits seen = step.hides ? walk.describe(visible_) : plan::Bits::first(step.keys.size());
-    if (!seen.any()) return;
+  void take_stride(Walk& walk) {
+    const plan::Stride stride = walk.stride();
+    const plan::Bits seen = stride.hides ? walk.describe(visible_) : plan::Bits::first(kStepKeys);
+    for (plan::Stride step = stride; step.keys.begin < stride.keys.end; step.first_key += kStepKeys) {
+      step.keys.end = std::min(step.keys.begin + kStepKeys, stride.keys.end);
+      if (seen.any()) take_step(step, seen);
+      step.keys.begin = step.keys.end;
+    }
+    walk.move_past(stride);
+  }
+
+  void take_step(plan::Stride step, const plan::Bits& seen) {
     while (!seen.has(step.keys.size() - 1)) --step.keys.end;
     load_keys(step.keys, seen);
     for (int first = 0; first < tile_.rows.size(); first += kernel_.width) {
@@ -145,7 +154,7 @@ class Worker {
   }
 
   /// Turns all the masks into one bias for the panel. Returns false if that hides everything.
-  bool load_bias(const plan::Step& step, int first_row) {
+  bool load_bias(const plan::Stride& step, int first_row) {
     const int keys = step.keys.size();
     bool sees = false;
     for (int lane = 0; lane < kernel_.width; ++lane) {

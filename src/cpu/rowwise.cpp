@@ -135,10 +135,8 @@ void modulate_position(const Modulation& job, Site site) {
     }
     Row factor;
     Row addend;
-    load_row(job.factor.rows.from_channel(first), job.factor.site_for(site, entry), channels,
-             factor.data());
-    load_row(job.addend.rows.from_channel(first), job.addend.site_for(site, entry), channels,
-             addend.data());
+    load_row(job.factor.rows.from_channel(first), job.factor.site_for(site, entry), channels, factor.data());
+    load_row(job.addend.rows.from_channel(first), job.addend.site_for(site, entry), channels, addend.data());
     for (int channel = 0; channel < channels; ++channel) {
       row[channel] = row[channel] * (job.factor_offset + factor[channel]) + addend[channel];
     }

@@ -33,12 +33,14 @@ struct DenseBlock {
   int keys;
 };
 
-  __device__ __forceinline__ float bias_of(BoolEntry entry) { return entry.hides() ? -kInfinity : 0; }
-  __device__ __forceinline__ float bias_of(HalfEntry entry) { return __half2float(__ushort_as_half(entry.bits)); }
-  __device__ __forceinline__ float bias_of(BFloatEntry entry) {
-    return __uint_as_float(std::uint32_t{entry.bits} << 16);
-  }
-  __device__ __forceinline__ float bias_of(FloatEntry entry) { return __uint_as_float(entry.bits); }
+__device__ __forceinline__ float bias_of(BoolEntry entry) { return entry.hides() ? -kInfinity : 0; }
+__device__ __forceinline__ float bias_of(HalfEntry entry) {
+  return __half2float(__ushort_as_half(entry.bits));
+}
+__device__ __forceinline__ float bias_of(BFloatEntry entry) {
+  return __uint_as_float(std::uint32_t{entry.bits} << 16);
+}
+__device__ __forceinline__ float bias_of(FloatEntry entry) { return __uint_as_float(entry.bits); }
 
 /// Shared memory in which a warp turns a slab of a dense mask, with a key for each lane, into biases in the
 /// layout of its scores. Rows of the mask are then read whole, whatever their dtype and alignment.
@@ -96,15 +98,20 @@ class BiasSlab {
 
 /// Each lane reads its own entries, kRun neighbours at a time, straight into free registers.
 template <typename Entry, int kRun>
-__device__ __forceinline__ void add_whole_step(StepScores& scores, const Input& mask, const DenseBlock& block) {
+__device__ __forceinline__ void add_whole_step(StepScores& scores, const Input& mask,
+                                               const DenseBlock& block) {
   struct alignas(kRun * sizeof(Entry)) Run {
     Entry entries[kRun];
   };
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
-    const Site site{block.site.sample, min(block.site.row + warp_row(row), block.rows_end - 1), block.site.head};
+    const Site site{block.site.sample, min(block.site.row + warp_row(row), block.rows_end - 1),
+                    block.site.head};
     const Entry* first = mask.at<Entry>(site) + block.first_key + StepScores::first_column();
     __builtin_assume(__isGlobal(first) != 0);
+#ifdef PF
+    if (true) ptx::prefetch(first + plan::Bits::kSize + StepScores::first_column() * 16);
+#endif
     Run runs[StepScores::kPerRow / kRun];
 #pragma unroll
     for (int index = 0; index < StepScores::kPerRow; index += kRun) {
@@ -118,10 +125,12 @@ __device__ __forceinline__ void add_whole_step(StepScores& scores, const Input& 
 }
 
 /// Scores beyond the block's keys are left with any value.
-__device__ __forceinline__ void add_dense_mask(StepScores& scores, const Input& mask, const DenseBlock& block, BiasSlab& slab) {
+__device__ __forceinline__ void add_dense_mask(StepScores& scores, const Input& mask, const DenseBlock& block,
+                                               BiasSlab& slab) {
   if (block.keys < plan::Bits::kSize || mask.channel_stride != 1) return slab.add_to(scores, mask, block);
   visit_mask_type(mask.dtype, [&]<typename Entry>(Entry) {
-    const std::int64_t start = reinterpret_cast<std::intptr_t>(mask.data) / std::int64_t{sizeof(Entry)} + block.first_key;
+    const std::int64_t start =
+        reinterpret_cast<std::intptr_t>(mask.data) / std::int64_t{sizeof(Entry)} + block.first_key;
     if (any_lane((start | mask.sample_stride | mask.head_stride | mask.row_stride) % 2 == 0)) {
       add_whole_step<Entry, 2>(scores, mask, block);
     } else {

@@ -11,7 +11,6 @@ struct WarpTeam {
   __device__ static int rank() { return lane_index(); }
   __device__ static bool agree(bool condition) { return any_lane(condition); }
   __device__ static int min(int value) { return __reduce_min_sync(kAllLanes, value); }
-  __device__ static int max(int value) { return __reduce_max_sync(kAllLanes, value); }
   __device__ static std::uint32_t unite(std::uint32_t bits) { return __reduce_or_sync(kAllLanes, bits); }
 
   template <typename Combine>

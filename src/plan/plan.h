@@ -88,7 +88,8 @@ struct Plan {
   int closing_tiles = 0;
 
   [[nodiscard]] bool is_uploaded() const {
-    return sections.is_uploaded() || key_starts.is_uploaded() || legs.is_uploaded() || bands.is_uploaded() || ranges.is_uploaded();
+    return sections.is_uploaded() || key_starts.is_uploaded() || legs.is_uploaded() || bands.is_uploaded() ||
+           ranges.is_uploaded();
   }
 
   /// For each head and sample.

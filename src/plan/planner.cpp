@@ -96,7 +96,8 @@ class Planner {
     if (problem_.causal) {
       for (Range& range : ranges) range.high = std::min(range.high, key_count - query_count + 1);
     }
-    plan().has_diagonals = std::ranges::any_of(ranges, [](const Range& range) { return range.low > -kFar || range.high < kFar; });
+    plan().has_diagonals = std::ranges::any_of(
+        ranges, [](const Range& range) { return range.low > -kFar || range.high < kFar; });
     plan().bands = {bands, memory_};
     plan().ranges = {ranges, memory_};
     plan().band_sample_stride = problem_.ranges.size() > 1 ? query_count : 0;

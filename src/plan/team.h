@@ -15,7 +15,6 @@ struct Solo {
   static bool agree(bool condition) { return condition; }
 
   static int min(int value) { return value; }
-  static int max(int value) { return value; }
   static std::uint32_t unite(std::uint32_t bits) { return bits; }
 
   /// Combines `total` with the values of the members before this one. `total` then takes in all the values.

@@ -1,8 +1,8 @@
 // Finds the steps of one tile, and what each of its queries sees in them.
 //
-// Every query keeps a cursor on its current run of visible keys. Three numbers sum the cursors up: the first
-// start, the last start and the first stop. Between the last two all queries see all keys, so an ordinary
-// step costs a few comparisons, and the cursors are only touched where a run ends. In most tiles all queries have the same runs, and one cursor for each member of the team stands for them all.
+// Every query keeps a cursor on its current run of visible keys. Up to the next *event*, where some run starts or
+// stops, every step looks the same, so the walk takes them all in one stride and the cursors are only touched at
+// events. In most tiles all queries have the same runs, and one cursor for each member of the team stands for all.
 #pragma once
 
 #include <climits>
@@ -19,11 +19,13 @@ struct alignas(16) RowCursor {
   int end_range;
 };
 
-struct Step {
+/// One step, or several whole ones that the same bits describe. It starts at a key that some query may see, and
+/// stays in that key's piece.
+struct Stride {
   Span keys{};
   int first_key = 0;   ///< `keys.begin`, numbered through all the pieces.
   bool hides = false;  ///< Whether `describe` may find one of these keys hidden from a query.
-  bool dense = false;  ///< Whether the dense mask has to be applied as well.
+  bool dense = false;  ///< Whether the dense mask has to be applied as well. It is then one step.
 };
 
 /// Where a walk stands. With the cursors, it lets one team begin a walk and another go on with it.
@@ -36,9 +38,9 @@ struct Place {
   int piece = 0;
   int piece_start = 0;
   int piece_end = 0;
-  int first_start = 0;
-  int last_start = 0;
-  int first_stop = 0;
+  int next_event = 0;
+  bool some_see = false;  ///< Until the next event, as is the next.
+  bool all_see = false;
 };
 
 template <typename Team, int kTileRows, int kStepKeys>
@@ -52,22 +54,23 @@ class Walk {
 
   /// `is_live(row)` is false for the tile's hidden rows, and beyond its end.
   template <typename IsLive>
-  BRAID_HOST_DEVICE Walk(const Plan& plan, RowCursor (&cursors)[kTileRows], const Tile& tile, const Leg& leg, IsLive is_live)
-      : Walk(plan, cursors, {.map_offset = plan.maps.offset_of(tile),
-                             .first_query = tile.first_query,
-                             .end = leg.end,
-                             .piece = leg.first_piece,
-                             .piece_start = leg.begin,
-                             .piece_end = plan.key_starts[leg.first_piece + 1]}) {
+  BRAID_HOST_DEVICE Walk(const Plan& plan, RowCursor (&cursors)[kTileRows], const Tile& tile, const Leg& leg,
+                         IsLive is_live)
+      : Walk(plan, cursors,
+             {.map_offset = plan.maps.offset_of(tile),
+              .first_query = tile.first_query,
+              .end = leg.end,
+              .piece = leg.first_piece,
+              .piece_start = leg.begin,
+              .piece_end = plan.key_starts[leg.first_piece + 1]}) {
     const Band* bands = plan.bands.data();
     const int first = tile.sample * plan.band_sample_stride + tile.first_query;
-    const int first_band = last_where(plan.bands.size() - 1, [&](int at) { return bands[at].first_query <= first; });
-    const bool alike = Team::agree(!plan.has_diagonals && first + tile.rows.size() <= bands[first_band + 1].first_query);
+    bands += last_where(plan.bands.size() - 1, [&](int band) { return bands[band].first_query <= first; });
+    const bool alike = Team::agree(!plan.has_diagonals && first + tile.rows.size() <= bands[1].first_query);
     at_.cursor_count = alike ? Team::kSize : kTileRows;
     for_each_cursor([&](int row, RowCursor& cursor) {
-      const Band* band = bands + first_band;
-      while (!alike && row < tile.rows.size() && band[1].first_query - row <= first) ++band;
-      cursor = {0, 0, alike || is_live(row) ? band[0].first_range : -1, band[1].first_range};
+      while (row < tile.rows.size() && bands[1].first_query <= first + row) ++bands;
+      cursor = {0, 0, alike || is_live(row) ? bands[0].first_range : -1, bands[1].first_range};
     });
     seek(leg.begin);
   }
@@ -75,44 +78,58 @@ class Walk {
   [[nodiscard]] BRAID_HOST_DEVICE const Place& place() const { return at_; }
   [[nodiscard]] BRAID_HOST_DEVICE bool done() const { return Team::agree(at_.key >= at_.end); }
 
-  /// Moves past whole steps that hide nothing and need no dense mask, and returns their keys. There may be none,
-  /// and the walk is not done afterwards.
-  BRAID_HOST_DEVICE Span take_open_steps() {
-    int limit = at_.key < at_.last_start ? at_.key : min_of(at_.piece_end, at_.first_stop);
-    if (plan_.maps.seen != nullptr) {
-      const int from = at_.key / kWordBits * kWordBits;
-      const int closed = find_bit(from, [&](std::int64_t word) {
-        return ~(plan_.maps.seen[word] & (plan_.maps.plain != nullptr ? plan_.maps.plain[word] : ~0U));
-      });
-      limit = min_of(limit, min_of(closed, from + kKeysAtOnce));
-    }
-    const int begin = at_.key;
-    at_.key += max_of(limit - 1 - begin, 0) / kStepKeys * kStepKeys;
-    return {at_.piece, begin - at_.piece_start, at_.key - at_.piece_start};
-  }
-
-  /// A step starts at a key that some query may see, and stays in that key's piece.
-  [[nodiscard]] BRAID_HOST_DEVICE Step step() const {
-    Step step{.keys = {at_.piece, at_.key - at_.piece_start, step_end() - at_.piece_start},
-              .first_key = at_.key,
-              .hides = !runs_cover_step()};
-    if (plan_.maps.seen != nullptr) {
+  [[nodiscard]] BRAID_HOST_DEVICE Stride stride() const {
+    const bool has_maps = plan_.maps.seen != nullptr;
+    const int steady_end = min_of(min_of(at_.piece_end, at_.next_event), has_maps ? open_end() : kNever);
+    const int whole_steps = static_cast<unsigned>(steady_end - at_.key) / kStepKeys * kStepKeys;
+    const int end = max_of(at_.key + whole_steps, step_end());
+    Stride stride{.keys = {at_.piece, at_.key - at_.piece_start, end - at_.piece_start},
+                  .first_key = at_.key,
+                  .hides = !at_.all_see || end > at_.next_event};
+    if (has_maps && Team::agree(end > steady_end)) {
       const Bits live = live_keys();
-      step.hides = step.hides || (Bits::first(step.keys.size()) - live).any();
-      step.dense = plan_.maps.plain != nullptr && (live - Bits::window(plan_.maps.plain + at_.map_offset, at_.key)).any();
+      stride.hides = stride.hides || (Bits::first(stride.keys.size()) - live).any();
+      stride.dense = plan_.maps.plain != nullptr && (live - Bits::window(plan_.maps.plain + at_.map_offset, at_.key)).any();
     }
-    return step;
+    return stride;
   }
 
-  /// Gives each row the step's keys that it sees, and returns those that some row sees. A row that is not live
-  /// gets all of those: its result is dropped, and a row with keys costs less than one without. It may be called
-  /// once for each step, after `step`.
+  /// Gives each row the keys that it sees in a step of the stride, and returns those that some row sees. A row
+  /// that is not live gets all of those: its result is dropped, and a row with keys costs less than one without.
+  /// It may be called once for each stride, after `stride`.
   BRAID_HOST_DEVICE Bits describe(Bits (&rows)[kTileRows]) {
-    const Bits live = live_keys();
-    if (runs_cover_step()) {
-      for (int first = 0; first < kTileRows; first += Team::kSize) rows[first + Team::rank()] = live;
-      return live;
+    Bits seen = live_keys();
+    const bool by_row = Team::agree(!at_.all_see || step_end() > at_.next_event);
+    if (by_row) seen = describe_rows(seen, rows);
+    for (int first = 0; first < kTileRows; first += Team::kSize) {
+      const int row = first + Team::rank();
+      if (!by_row || first >= at_.cursor_count || cursors_[row].next_range < 0) rows[row] = seen;
     }
+    return seen;
+  }
+
+  BRAID_HOST_DEVICE void move_past(const Stride& stride) { seek(at_.key + stride.keys.size()); }
+
+ private:
+  static constexpr int kNever = INT_MAX;
+  static constexpr int kKeysAtOnce = Team::kSize * kWordBits;
+
+  template <typename Visit>
+  BRAID_HOST_DEVICE void for_each_cursor(Visit visit) {
+    BRAID_UNROLL(1)
+    for (int first = 0; Team::agree(first < at_.cursor_count); first += Team::kSize) {
+      visit(first + Team::rank(), cursors_[first + Team::rank()]);
+    }
+  }
+
+  [[nodiscard]] BRAID_HOST_DEVICE int step_end() const { return min_of(at_.key + kStepKeys, at_.piece_end); }
+
+  [[nodiscard]] BRAID_HOST_DEVICE Bits live_keys() const {
+    const Bits keys = Bits::first(step_end() - at_.key);
+    return plan_.maps.seen == nullptr ? keys : keys & Bits::window(plan_.maps.seen + at_.map_offset, at_.key);
+  }
+
+  BRAID_HOST_DEVICE Bits describe_rows(const Bits& live, Bits (&rows)[kTileRows]) {
     Bits seen{};
     for_each_cursor([&](int row, RowCursor& cursor) {
       if (cursor.next_range < 0) return;
@@ -125,42 +142,14 @@ class Walk {
       rows[row] = bits;
       seen = seen | bits;
     });
-    seen = Bits::generate([&](int index) { return Team::unite(seen.words[index]); });
-    for (int first = 0; first < kTileRows; first += Team::kSize) {
-      const int row = first + Team::rank();
-      if (first >= at_.cursor_count || cursors_[row].next_range < 0) rows[row] = seen;
-    }
-    return seen;
-  }
-
-  BRAID_HOST_DEVICE void advance() { seek(step_end()); }
-
- private:
-  static constexpr int kNever = INT_MAX;
-  static constexpr int kKeysAtOnce = Team::kSize * kWordBits;
-
-  template <typename Visit>
-  BRAID_HOST_DEVICE void for_each_cursor(Visit visit) {
-    BRAID_UNROLL(1)
-    for (int first = 0; Team::agree(first < at_.cursor_count); first += Team::kSize) visit(first + Team::rank(), cursors_[first + Team::rank()]);
-  }
-
-  [[nodiscard]] BRAID_HOST_DEVICE int step_end() const { return min_of(at_.key + kStepKeys, at_.piece_end); }
-
-  [[nodiscard]] BRAID_HOST_DEVICE bool runs_cover_step() const {
-    return Team::agree(at_.last_start <= at_.key && step_end() <= at_.first_stop);
-  }
-
-  [[nodiscard]] BRAID_HOST_DEVICE Bits live_keys() const {
-    const Bits keys = Bits::first(step_end() - at_.key);
-    return plan_.maps.seen == nullptr ? keys : keys & Bits::window(plan_.maps.seen + at_.map_offset, at_.key);
+    return Bits::generate([&](int index) { return Team::unite(seen.words[index]); });
   }
 
   /// Moves to the first key from `key` on that both the ranges and the map allow.
   BRAID_HOST_DEVICE void seek(int key) {
-    for (at_.key = key; !done();) {
-      if (Team::agree(at_.key >= at_.first_stop)) catch_up();
-      key = at_.key = max_of(at_.key, at_.first_start);
+    for (at_.key = key; !done(); key = at_.key) {
+      if (Team::agree(at_.key >= at_.next_event)) catch_up();
+      if (!at_.some_see) at_.key = at_.next_event;
       if (plan_.maps.seen != nullptr) at_.key = next_seen();
       if (Team::agree(at_.key == key)) break;
     }
@@ -170,21 +159,23 @@ class Walk {
     }
   }
 
-  /// Moves every cursor to a run that ends after the current key.
+  /// Moves every cursor to a run that ends after the current key, and finds the next event.
   BRAID_HOST_DEVICE void catch_up() {
-    int first_start = kNever;
-    int last_start = 0;
-    int first_stop = kNever;
+    constexpr std::uint32_t kInside = 1;
+    constexpr std::uint32_t kOutside = 2;
+    std::uint32_t sides = 0;
+    int next_event = kNever;
     for_each_cursor([&](int row, RowCursor& cursor) {
       if (cursor.next_range < 0) return;
       while (cursor.stop <= at_.key) next_run(row, cursor);
-      first_start = min_of(first_start, cursor.start);
-      last_start = max_of(last_start, cursor.start);
-      first_stop = min_of(first_stop, cursor.stop);
+      const bool inside = cursor.start <= at_.key;
+      sides |= inside ? kInside : kOutside;
+      next_event = min_of(next_event, inside ? cursor.stop : cursor.start);
     });
-    at_.first_start = Team::min(first_start);
-    at_.last_start = Team::max(last_start);
-    at_.first_stop = Team::min(first_stop);
+    sides = Team::unite(sides);
+    at_.next_event = Team::min(next_event);
+    at_.some_see = (sides & kInside) != 0;
+    at_.all_see = sides == kInside;
   }
 
   BRAID_HOST_DEVICE void next_run(int row, RowCursor& cursor) const {
@@ -205,8 +196,16 @@ class Walk {
     return kNever;
   }
 
-  /// Each member reads a word of the maps, from key `from` on. Returns the first key, not before the current
-  /// one, whose bit is set.
+  /// How far the maps hide and bias nothing, as far as one read of them shows.
+  [[nodiscard]] BRAID_HOST_DEVICE int open_end() const {
+    const KeyMaps& maps = plan_.maps;
+    const int from = at_.key / kWordBits * kWordBits;
+    const auto closed = [&](std::int64_t word) { return ~(maps.seen[word] & (maps.plain != nullptr ? maps.plain[word] : ~0U)); };
+    return min_of(find_bit(from, closed), from + kKeysAtOnce);
+  }
+
+  /// Each member reads a word of the maps, from key `from` on. Returns the first key, not before the current one,
+  /// whose bit is set.
   template <typename ReadWord>
   [[nodiscard]] BRAID_HOST_DEVICE int find_bit(int from, ReadWord read_word) const {
     const int first = from + Team::rank() * kWordBits;

@@ -55,7 +55,7 @@ Plan complete_plan(const Forward& problem, Memory& memory, int tile_rows = kTile
 struct Tally {
   std::multiset<std::pair<int, int>> pairs;  ///< Query and key.
   int steps = 0;
-  int hiding_steps = 0;
+  int hiding_strides = 0;
 
   explicit Tally(const Plan& plan) {
     for (int index = 0; index < plan.work_count(); ++index) {
@@ -68,25 +68,23 @@ struct Tally {
     Bits rows[kTileRows];
     Walk<Solo, kTileRows, kStepKeys> walk(plan, cursors, tile, leg,
                                           [&](int row) { return row < tile.rows.size(); });
-    for (; !walk.done(); walk.advance(), ++steps) {
-      const Span open = walk.take_open_steps();
-      steps += open.size() / kStepKeys;
-      for (int row = 0; row < tile.rows.size(); ++row) {
-        for (int key = open.begin; key < open.end; ++key) pairs.emplace(tile.first_query + row, plan.key_starts[open.piece] + key);
-      }
-
-      const Step step = walk.step();
-      EXPECT_EQ(step.first_key, plan.key_starts[step.keys.piece] + step.keys.begin);
-      EXPECT_LE(step.first_key + step.keys.size(), plan.key_starts[step.keys.piece + 1]);
-      if (step.hides) {
-        ++hiding_steps;
-        EXPECT_TRUE(walk.describe(rows).has(0)) << "a step begins at a key that no query sees";
+    while (!walk.done()) {
+      const Stride stride = walk.stride();
+      const int keys = stride.keys.size();
+      EXPECT_EQ(stride.first_key, plan.key_starts[stride.keys.piece] + stride.keys.begin);
+      EXPECT_LE(stride.first_key + keys, plan.key_starts[stride.keys.piece + 1]);
+      EXPECT_TRUE(keys < kStepKeys || keys % kStepKeys == 0);
+      steps += ceil_div(keys, kStepKeys);
+      if (stride.hides) {
+        ++hiding_strides;
+        EXPECT_TRUE(walk.describe(rows).has(0)) << "a stride begins at a key that no query sees";
       }
       for (int row = 0; row < tile.rows.size(); ++row) {
-        for (int key = 0; key < step.keys.size(); ++key) {
-          if (!step.hides || rows[row].has(key)) pairs.emplace(tile.first_query + row, step.first_key + key);
+        for (int key = 0; key < keys; ++key) {
+          if (!stride.hides || rows[row].has(key % kStepKeys)) pairs.emplace(tile.first_query + row, stride.first_key + key);
         }
       }
+      walk.move_past(stride);
     }
   }
 };
@@ -188,9 +186,18 @@ TEST(Plan, SkipsDeadStepsAndLeavesFullOnesUnmasked) {
     CountingMemory memory;
     const Tally tally(complete_plan(problem, memory));
     EXPECT_EQ(tally.steps, 5);
-    EXPECT_EQ(tally.hiding_steps, 0);
+    EXPECT_EQ(tally.hiding_strides, 0);
     EXPECT_EQ(tally.pairs.size(), 8 * 25);
   }
+}
+
+TEST(Plan, ATileAcrossTwoBandsIsDescribedOnce) {
+  Forward problem = problem_of({8}, {1000});
+  problem.ranges.push_back(unite(std::vector<Block>{{0, 3, 0, 500}, {3, 8, 0, 1000}}, 8, 1000));
+  CountingMemory memory;
+  const Tally tally(complete_plan(problem, memory));
+  EXPECT_EQ(tally.steps, 200);
+  EXPECT_EQ(tally.hiding_strides, 1);
 }
 
 TEST(Plan, SizeDoesNotGrowWithRows) {

@@ -86,6 +86,19 @@ __device__ __forceinline__ void prefetch(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
+/// Brings the sector at `source` to L1, even if it is a kernel's argument, which a prefetch passes over. The word
+/// goes to `sink`, in shared memory, since ptxas drops a load whose result is not used.
+__device__ __forceinline__ void touch(const void* source, void* sink) {
+  asm volatile(
+      "{\n"
+      ".reg .b32 word;\n"
+      "ld.b32 word, [%0];\n"
+      "st.shared.b32 [%1], word;\n"
+      "}" ::"l"(source),
+      "r"(shared_address(sink))
+      : "memory");
+}
+
 /// A 16 x 16 matrix of 16-bit elements, spread over a warp as the tensor cores take their left operand.
 struct Fragment {
   std::uint32_t registers[4];

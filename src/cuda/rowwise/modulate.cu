@@ -90,7 +90,8 @@ class RowShare {
 
   __device__ void prefetch(const Input& tensor, Site site) const {
     Config::visit_type(tensor.dtype, [&]<typename Element>(Element) {
-      const int channel = first_ + static_cast<int>(threadIdx.x * (ptx::kLineBytes / sizeof(Element) - kRunChannels));
+      const int channel =
+          first_ + static_cast<int>(threadIdx.x * (ptx::kLineBytes / sizeof(Element) - kRunChannels));
       if (channel < channels_) ptx::prefetch(tensor.at<Element>(site) + channel);
     });
   }
@@ -158,12 +159,15 @@ class RowShare {
 };
 
 template <typename Config>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize) modulate_kernel(const __grid_constant__ ModulateParams params) {
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize)
+    modulate_kernel(const __grid_constant__ ModulateParams params) {
   follow_previous_kernel();
   const Modulation& job = params.job;
-  const Site site{static_cast<int>(blockIdx.x / job.extent.rows), static_cast<int>(blockIdx.x % job.extent.rows), 0};
+  const Site site{static_cast<int>(blockIdx.x / job.extent.rows),
+                  static_cast<int>(blockIdx.x % job.extent.rows), 0};
   RowShare<Config> row(job.extent.channels);
-  if (const Site ahead{site.sample, site.row + params.rows_ahead, 0}; Config::kAccess == Access::kWide && ahead.row < job.extent.rows) {
+  if (const Site ahead{site.sample, site.row + params.rows_ahead, 0};
+      Config::kAccess == Access::kWide && ahead.row < job.extent.rows) {
     row.prefetch(job.source, ahead);
     if (job.addend.varies_by_row()) row.prefetch(job.addend.rows, ahead);
   }
@@ -186,13 +190,17 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) modulate_kernel(const __
 auto choose_kernel(const Modulation& job) {
   bool aligned = job.extent.channels % kRunChannels == 0;
   bool alike = true;
-  for (const Input& tensor : {job.source, job.norm.weight, job.norm.bias, job.factor.rows, job.addend.rows, job.out.as_input()}) {
+  for (const Input& tensor :
+       {job.source, job.norm.weight, job.norm.bias, job.factor.rows, job.addend.rows, job.out.as_input()}) {
     aligned = aligned && (!tensor.present() || is_aligned(tensor, 16));
     alike = alike && (!tensor.present() || tensor.dtype == job.out.dtype);
   }
-  auto kernel = aligned ? modulate_kernel<ModulateConfig<Access::kWide>> : modulate_kernel<ModulateConfig<Access::kSingle>>;
+  auto kernel = aligned ? modulate_kernel<ModulateConfig<Access::kWide>>
+                        : modulate_kernel<ModulateConfig<Access::kSingle>>;
   if (aligned && alike) {
-    visit_activation_type(job.out.dtype, [&]<typename Element>(Element) { kernel = modulate_kernel<ModulateConfig<Access::kWide, Element>>; });
+    visit_activation_type(job.out.dtype, [&]<typename Element>(Element) {
+      kernel = modulate_kernel<ModulateConfig<Access::kWide, Element>>;
+    });
   }
   return kernel;
 }
@@ -203,11 +211,11 @@ void modulate(const Modulation& job, Queue& queue) {
   const int warps = ceil_div(job.extent.channels, kRuns * kRunChannels * kWarpSize);
   const int parts = ceil_div(warps, kMaxWarps);
   // Two streams of rows keep memory busy by themselves, and fetching ahead only slows them.
-  const int rows_ahead = job.addend.varies_by_row() ? 0 : kBytesAhead / (job.extent.channels * size_of(job.source.dtype));
+  const int rows_ahead =
+      job.addend.varies_by_row() ? 0 : kBytesAhead / (job.extent.channels * size_of(job.source.dtype));
   const Grid grid{.blocks = dim3(job.extent.positions(), parts),
                   .threads = ceil_div(warps, parts) * kWarpSize};
-  launch_early(choose_kernel(job), grid, queue,
-               {job, rows_ahead});
+  launch_early(choose_kernel(job), grid, queue, {job, rows_ahead});
 }
 
 }  // namespace braid::cuda

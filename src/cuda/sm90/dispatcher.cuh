@@ -16,8 +16,8 @@ class Dispatcher {
   __device__ Dispatcher(const Params& params, Shared<Config>& shared, std::uint32_t turn)
       : params_(params), shared_(shared), turn_(turn), assignment_(shared.assignment(turn)) {}
 
-  /// Chooses the assignment and begins its walk. This is slow, and comes a whole turn before it is needed.
-  __device__ void plan() {
+  /// Finds the next leg of the last tile, or the next tile with a live query, or the end of the work.
+  __device__ void choose() {
     int index = static_cast<int>(blockIdx.x);
     int leg = 0;
     if (turn_ > 0) {
@@ -26,20 +26,27 @@ class Dispatcher {
       leg = cuda::uniform(last.leg + 1 < params_.plan.legs.size() ? last.leg + 1 : 0);
       if (leg == 0) index = claim_after(index);
     }
-    for (const int count = cuda::uniform(params_.plan.work_count()); index < count; index = claim_after(index)) {
+    for (const int count = cuda::uniform(params_.plan.work_count()); index < count;
+         index = claim_after(index)) {
       describe(index, leg);
-      if (leg == 0) blank_hidden_rows();
-      if (cuda::any_lane(assignment_.live.any())) return begin_walk();
+      if (cuda::any_lane(assignment_.facts.mask.present())) hide_rows();
+      if (cuda::any_lane(assignment_.live.any())) return;
     }
     if (ptx::elect_one()) assignment_.tile.rows = {};
     __syncwarp();
   }
 
-  /// Tells the key loader of the assignment, and fetches its queries.
-  __device__ void post() {
+  __device__ void begin_walk() {
+    if (assignment_.ends_work()) return;
+    const Walk walk(params_.plan, assignment_.row_cursors, assignment_.tile, params_.plan.legs[assignment_.leg],
+                    [&](int row) { return assignment_.live.has(row); });
+    if (ptx::elect_one()) assignment_.place = walk.place();
+    __syncwarp();
+  }
+
+  __device__ void fetch_queries() {
     const bool ends_work = assignment_.ends_work();
     if (!ptx::elect_one()) return;
-    shared_.assignment_posted.arrive();
     if (ends_work) return shared_.queries_landed.arrive();
     const CUtensorMap& map = params_.queries[assignment_.tile.rows.piece].q;
     if (params_.queries.is_uploaded()) ptx::acquire_tensor_map(map);
@@ -49,13 +56,8 @@ class Dispatcher {
  private:
   using Element = typename Config::Element;
 
-  __device__ static Site first_site(const plan::Tile& tile) { return {tile.sample, tile.rows.begin, tile.head}; }
-
-  __device__ void begin_walk() {
-    const Walk walk(params_.plan, assignment_.row_cursors, assignment_.tile, params_.plan.legs[assignment_.leg],
-                    [&](int row) { return assignment_.live.has(row); });
-    if (ptx::elect_one()) assignment_.place = walk.place();
-    __syncwarp();
+  __device__ static Site first_site(const plan::Tile& tile) {
+    return {tile.sample, tile.rows.begin, tile.head};
   }
 
   [[nodiscard]] __device__ int claim_after(int index) const {
@@ -69,12 +71,8 @@ class Dispatcher {
     copy_facts(params_.queries[tile.rows.piece].facts);
     const QueryFacts& facts = assignment_.facts;
     const Site site = first_site(tile);
-    const plan::Bits live = plan::Bits::generate([&](int word) {
-      const int row = site.row + word * plan::kWordBits + cuda::lane_index();
-      return cuda::ballot(row < tile.rows.end && is_live(facts.mask, {site.sample, row}));
-    });
     if (ptx::elect_one()) {
-      assignment_.live = live;
+      assignment_.live = plan::Bits::first(tile.rows.size());
       assignment_.tile = tile;
       assignment_.index = index;
       assignment_.leg = leg;
@@ -98,11 +96,22 @@ class Dispatcher {
     __syncwarp();
   }
 
+  __device__ void hide_rows() {
+    const plan::Tile& tile = assignment_.tile;
+#pragma unroll 1
+    for (int word = 0; word < plan::Bits::kWords; ++word) {
+      const int row = tile.rows.begin + word * plan::kWordBits + cuda::lane_index();
+      const std::uint32_t live = cuda::ballot(row < tile.rows.end && is_live(assignment_.facts.mask, {tile.sample, row}));
+      if (ptx::elect_one()) assignment_.live.words[word] = live;
+    }
+    __syncwarp();
+    if (cuda::any_lane(assignment_.leg == 0 && (plan::Bits::first(tile.rows.size()) - assignment_.live).any())) blank_hidden_rows();
+  }
+
   __device__ void blank_hidden_rows() const {
     constexpr int kChunk = sizeof(uint4) / sizeof(Element);
     constexpr int kRowLanes = Config::kChannels / kChunk;
     const int rows = assignment_.tile.rows.size();
-    if (!cuda::any_lane((plan::Bits::first(rows) - assignment_.live).any())) return;
     const int lane = ptx::fresh_lane_index();
     const int channel = lane % kRowLanes * kChunk;
 #pragma unroll 4

@@ -7,6 +7,16 @@
 namespace braid::sm90 {
 namespace {
 
+/// The dispatcher reads the tables in the arguments one after another, and each would come from memory. The math
+/// warps, which are waiting for it, fetch them all at once.
+template <typename Config>
+__device__ void warm_tables(const Params& params, Shared<Config>& shared, int warp) {
+  constexpr unsigned kSectorBytes = 32;
+  static_assert(sizeof(Params) <= kMathWarps * cuda::kWarpSize * kSectorBytes);
+  const unsigned byte = (warp * cuda::kWarpSize + cuda::lane_index()) * kSectorBytes % sizeof(Params);
+  ptx::touch(reinterpret_cast<const std::byte*>(&params) + byte, &shared.desks[warp].outbox.at(0, 2 * cuda::lane_index()));
+}
+
 template <typename Config>
 __global__ void __launch_bounds__(kThreads, 1) forward_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) std::byte memory[];
@@ -24,6 +34,7 @@ __global__ void __launch_bounds__(kThreads, 1) forward_kernel(const __grid_const
       load_queries(params, shared, warp - 1);
     }
   } else {
+    warm_tables(params, shared, warp - kGroupWarps);
     ptx::grow_registers<kMathRegisters>();
     cuda::follow_previous_kernel();
     Mainloop<Config>(params, shared, warp - kGroupWarps).run();

@@ -21,10 +21,7 @@ class KeyLoader {
 
       Walk walk(params_.plan, assignment.row_cursors, assignment.place);
       if (walk.done()) send_empty_step(assignment);
-      while (!walk.done()) {
-        send_open_steps(assignment, walk.take_open_steps());
-        send_step(assignment, walk);
-      }
+      while (!walk.done()) send_stride(assignment, walk);
     }
   }
 
@@ -36,37 +33,32 @@ class KeyLoader {
     }
   }
 
-  /// Most steps come this way. Every instruction here takes a slot from the math warps.
-  __device__ void send_open_steps(const Assignment& assignment, plan::Span keys) {
-    const KeySource& source = params_.keys[cuda::uniform(keys.piece)];
-    Site site{cuda::uniform(assignment.tile.sample), cuda::uniform(keys.begin), cuda::uniform(assignment.key_head)};
+  /// Masks and the next stride are worked out before the rings have room, while this warp would only wait.
+  __device__ void send_stride(const Assignment& assignment, Walk& walk) {
+    const plan::Stride stride = walk.stride();
+    StepNote note{.flags = {params_.is_additive ? StepFlags::kScaled : 0U}, .first_key = stride.first_key, .keys = min(stride.keys.size(), kStepKeys)};
+    if (stride.dense) note.flags.bits |= StepFlags::kDense;
+    plan::Bits unseen{};
+    if (cuda::any_lane(stride.hides || note.keys < kStepKeys)) unseen = plan::Bits::first(note.keys) - walk.describe(take_mask(note));
+    __syncwarp();
+
+    // Nearly all steps leave from this loop, where every instruction takes a slot from the math warps.
+    const KeySource& source = params_.keys[cuda::uniform(stride.keys.piece)];
+    Site site{cuda::uniform(assignment.tile.sample), cuda::uniform(stride.keys.begin), cuda::uniform(assignment.key_head)};
 #pragma unroll 1
-    for (const int end = cuda::uniform(keys.end); site.row < end; site.row += kStepKeys) {
-      fetch(source, site, {{common_flags()}}, shared_.value_ring.acquire(value_cursor_));
+    for (const int last = cuda::uniform(stride.keys.end - kStepKeys); site.row < last; site.row += kStepKeys) {
+      fetch(source, site, note, shared_.value_ring.acquire(value_cursor_));
       value_cursor_.advance();
     }
-  }
 
-  /// All is worked out before the rings have room, while this warp would only wait.
-  __device__ void send_step(const Assignment& assignment, Walk& walk) {
-    const plan::Step step = walk.step();
-    StepNote note{{common_flags()}, step.first_key, step.keys.size()};
-    plan::Bits unseen{};
-    if (cuda::any_lane(step.hides || step.keys.size() < kStepKeys)) {
-      note.flags.bits |= StepFlags::kMasked;
-      unseen = plan::Bits::first(step.keys.size()) - walk.describe(shared_.visible[value_cursor_.stage]);
-    }
-    if (step.dense) note.flags.bits |= StepFlags::kDense;
-    walk.advance();
+    walk.move_past(stride);
     if (walk.done()) note.flags.bits |= closing_flags(assignment);
 
     // A weight of 0 does not cancel a NaN, so values that no query sees are cleared before the math has them.
     // Beyond the piece, TMA brings zeros.
-    __syncwarp();
     const bool clears = cuda::any_lane(unseen.any());
     ptx::Barrier& values_filled = shared_.value_ring.acquire(value_cursor_);
-    fetch(params_.keys[step.keys.piece], {assignment.tile.sample, step.keys.begin, assignment.key_head}, note,
-          clears ? shared_.values_landed : values_filled);
+    fetch(source, site, note, clears ? shared_.values_landed : values_filled);
     if (clears) {
       shared_.values_landed.wait(landings_);
       landings_ ^= 1;
@@ -89,12 +81,12 @@ class KeyLoader {
   /// A leg with no keys takes one step with every score hidden, so a tile with none gets 0 and -inf like any
   /// empty row. Stale keys do no harm.
   __device__ void send_empty_step(const Assignment& assignment) {
+    StepNote note{.flags = {closing_flags(assignment)}};
+    auto& rows = take_mask(note);
+    for (int row = cuda::lane_index(); row < kTileRows; row += cuda::kWarpSize) rows[row] = {};
     ptx::Barrier& values_filled = shared_.value_ring.acquire(value_cursor_);
     ptx::Barrier& keys_filled = shared_.key_ring.acquire(key_cursor_);
-    for (int row = cuda::lane_index(); row < kTileRows; row += cuda::kWarpSize) {
-      shared_.visible[value_cursor_.stage][row] = {};
-    }
-    if (ptx::elect_one()) shared_.notes[key_cursor_.stage] = {{StepFlags::kMasked | closing_flags(assignment)}};
+    if (ptx::elect_one()) shared_.notes[key_cursor_.stage] = note;
     shared_.values[value_cursor_.stage].clear_rows(plan::Bits::first(kStepKeys));
     arrive_as_warp(keys_filled);
     arrive_as_warp(values_filled);
@@ -102,7 +94,13 @@ class KeyLoader {
     value_cursor_.advance();
   }
 
-  [[nodiscard]] __device__ std::uint32_t common_flags() const { return params_.is_additive ? StepFlags::kScaled : 0U; }
+  /// The oldest mask is free: each of the others went out with a step, and those fill the ring of keys.
+  __device__ auto& take_mask(StepNote& note) {
+    note.flags.bits |= StepFlags::kMasked;
+    note.mask = mask_cursor_.stage;
+    mask_cursor_.advance();
+    return shared_.masks[note.mask];
+  }
 
   [[nodiscard]] __device__ std::uint32_t closing_flags(const Assignment& assignment) const {
     return StepFlags::kEndsLeg | (assignment.leg + 1 == params_.plan.legs.size() ? StepFlags::kEndsTile : 0U);
@@ -112,6 +110,7 @@ class KeyLoader {
   Shared<Config>& shared_;
   Cursor<kKeyStages> key_cursor_;
   Cursor<kValueStages> value_cursor_;
+  Cursor<Shared<Config>::kMasks> mask_cursor_;
   std::uint32_t landings_ = 0;  ///< At `values_landed`, modulo 2.
 };
 

@@ -47,7 +47,7 @@ class Mainloop {
 
       await_scores<2>();
       if (rebases || flags_.has(StepFlags::kAltered)) {
-        apply_masks(value_cursor_.next());
+        apply_masks();
         if (new_tile) factors = finish_softmax();
         if (rebases) {
           const cuda::RowFactors shrinkage = rebase();
@@ -88,7 +88,7 @@ class Mainloop {
     start_scores();
 
     await_scores<0>();
-    apply_masks(value_cursor_);
+    apply_masks();
     shared_.key_ring.release(key_cursor_);
     softmax_.reset();
     rebase();
@@ -154,21 +154,21 @@ class Mainloop {
     shared_.value_ring.release(value_cursor_);
   }
 
-  /// `values` is the place of this step's.
-  __device__ __forceinline__ void apply_masks(Cursor<kValueStages> values) {
+  __device__ __forceinline__ void apply_masks() {
+    const StepNote& note = shared_.notes[key_cursor_.stage];
     if (flags_.has(StepFlags::kScaled)) scores_.scale_rows({params_.logit_scale, params_.logit_scale});
     if (flags_.has(StepFlags::kDense)) {
       await<0>(output_);  // The entries need the registers of the old weights.
       const plan::Tile& tile = shared_.assignment(turns_taken_ - 1).tile;
-      const StepNote& note = shared_.notes[key_cursor_.stage];
       cuda::add_dense_mask(scores_, params_.plan.dense_mask,
-                                         {.site = {tile.sample, tile.first_query + first_row(), tile.head},
-                                          .rows_end = tile.first_query + tile.rows.size(),
-                                          .first_key = note.first_key,
-                                          .keys = cuda::uniform(note.keys)}, shared_.desks[warp_].slab);
+                           {.site = {tile.sample, tile.first_query + first_row(), tile.head},
+                            .rows_end = tile.first_query + tile.rows.size(),
+                            .first_key = note.first_key,
+                            .keys = cuda::uniform(note.keys)},
+                           shared_.desks[warp_].slab);
     }
     if (flags_.has(StepFlags::kMasked)) {
-      cuda::hide_scores(scores_, &shared_.visible[values.stage][first_row()]);
+      cuda::hide_scores(scores_, &shared_.masks[note.mask][first_row()]);
     }
   }
 

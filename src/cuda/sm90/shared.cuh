@@ -16,7 +16,7 @@ struct StepFlags {
   enum Flag : std::uint8_t {
     kEndsLeg = 1,   ///< The next step has other queries.
     kEndsTile = 2,  ///< And other outputs.
-    kMasked = 4,    ///< Some scores are hidden, as the step's `visible` bits say.
+    kMasked = 4,    ///< Some scores are hidden, as the step's mask says.
     kDense = 8,     ///< The dense mask applies.
     kScaled = 16,   ///< The scores must be scaled to logits, which is what an additive mask is added to.
     kAltered = kMasked | kDense | kScaled,
@@ -30,7 +30,8 @@ struct StepFlags {
 /// Comes with each step of keys. It is all that the math warps know of the walk.
 struct alignas(16) StepNote {
   StepFlags flags;
-  int first_key;
+  int mask;  ///< Which of the block's masks.
+  int first_key;  ///< For the dense mask, as is `keys`.
   int keys;
 };
 
@@ -63,6 +64,9 @@ struct Shared {
   /// While one tile is being stored, the next is running, a third is posted and a fourth is being planned.
   static constexpr int kAssignments = 4;
 
+  /// A mask is written before there is room for its keys.
+  static constexpr int kMasks = kKeyStages + 1;
+
   SharedTile<Element, kTileRows, Config::kChannels> queries;
   SharedTile<Element, kStepKeys, Config::kChannels> keys[kKeyStages];
   SharedTile<Element, kStepKeys, Config::kChannels> values[kValueStages];
@@ -73,7 +77,7 @@ struct Shared {
     cuda::BiasSlab slab;
   } desks[kMathWarps];
 
-  plan::Bits visible[kValueStages][kTileRows];  ///< Written before there is room for their keys.
+  plan::Bits masks[kMasks][kTileRows];  ///< The keys that each row sees.
   StepNote notes[kKeyStages];
   Assignment assignments[kAssignments];
 
