@@ -109,9 +109,7 @@ __device__ __forceinline__ void add_whole_step(StepScores& scores, const Input& 
                     block.site.head};
     const Entry* first = mask.at<Entry>(site) + block.first_key + StepScores::first_column();
     __builtin_assume(__isGlobal(first) != 0);
-#ifdef PF
-    if (true) ptx::prefetch(first + plan::Bits::kSize + StepScores::first_column() * 16);
-#endif
+    ptx::prefetch(first + plan::Bits::kSize + StepScores::first_column() * 16);  // The next step is likely to want it.
     Run runs[StepScores::kPerRow / kRun];
 #pragma unroll
     for (int index = 0; index < StepScores::kPerRow; index += kRun) {

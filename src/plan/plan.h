@@ -78,6 +78,7 @@ struct Plan {
   Table<Range, 16> ranges{};
   int band_sample_stride = 0;  ///< Samples that have their own ranges lie one after another among the bands.
   bool has_diagonals = false;  ///< If not, the queries of a band see the very same keys.
+  bool is_open = false;  ///< Nothing is hidden or biased, so all tiles cost the same and no survey is needed.
   KeyMaps maps{};
   Input dense_mask{};  ///< Has a channel for each key.
   int samples = 0;
@@ -87,9 +88,8 @@ struct Plan {
   /// About this many tiles, at the end of the work, are taken from several heads by turns.
   int closing_tiles = 0;
 
-  [[nodiscard]] bool is_uploaded() const {
-    return sections.is_uploaded() || key_starts.is_uploaded() || legs.is_uploaded() || bands.is_uploaded() ||
-           ranges.is_uploaded();
+  [[nodiscard]] bool is_self_contained() const {
+    return is_open && !sections.is_uploaded() && !key_starts.is_uploaded() && !legs.is_uploaded();
   }
 
   /// For each head and sample.

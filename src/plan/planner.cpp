@@ -6,12 +6,18 @@
 namespace braid::plan {
 namespace {
 
-/// Enough for the heaviest tiles to start several rounds before the end.
-constexpr int kClosingTilesPerThread = 8;
+/// Enough for the heaviest tiles to start several rounds before the end. With more, the keys of all their
+/// heads no longer fit in cache.
+constexpr int kClosingTilesPerThread = 4;
 
 template <typename Operand>
 bool any_has_mask(const std::vector<Operand>& pieces) {
   return std::ranges::any_of(pieces, [](const Operand& piece) { return piece.mask.present(); });
+}
+
+bool is_masked(const Forward& problem) {
+  return problem.causal || !problem.ranges.empty() || problem.segments || problem.dense_mask.present() ||
+         any_has_mask(problem.queries) || any_has_mask(problem.keys);
 }
 
 template <typename Operand>
@@ -46,6 +52,7 @@ class Planner {
         key_starts_(starts_of(problem.keys)),
         survey_{.plan = {.key_starts = {key_starts_, memory},
                          .legs = {find_legs(problem, key_starts_), memory},
+                         .is_open = !is_masked(problem),
                          .dense_mask = problem.dense_mask,
                          .samples = problem.signature.samples,
                          .heads = problem.signature.heads,
@@ -149,14 +156,9 @@ class Planner {
 
 }  // namespace
 
-bool is_masked(const Forward& problem) {
-  return problem.causal || !problem.ranges.empty() || problem.segments || problem.dense_mask.present() ||
-         any_has_mask(problem.queries) || any_has_mask(problem.keys);
-}
-
 Survey make_plan(const Forward& problem, int tile_rows, int threads, Memory& memory) {
   Survey survey = Planner(problem, tile_rows, memory).run();
-  if (is_masked(problem)) survey.plan.closing_tiles = kClosingTilesPerThread * threads;
+  if (!survey.plan.is_open) survey.plan.closing_tiles = kClosingTilesPerThread * threads;
   return survey;
 }
 

@@ -7,9 +7,6 @@
 
 namespace braid::plan {
 
-/// Whether anything is hidden or biased. If not, all tiles cost the same and the plan needs no survey.
-bool is_masked(const Forward& problem);
-
 /// Lays a plan out in `memory`, for `threads` that each take a tile at a time. It is complete once the back
 /// end has carried out the survey.
 Survey make_plan(const Forward& problem, int tile_rows, int threads, Memory& memory);

@@ -63,6 +63,12 @@ class Walk {
               .piece = leg.first_piece,
               .piece_start = leg.begin,
               .piece_end = plan.key_starts[leg.first_piece + 1]}) {
+    if (plan.is_open) {  // What follows would come to the same, some microseconds later.
+      at_.key = leg.begin;
+      at_.next_event = kNever;
+      at_.some_see = at_.all_see = true;
+      return;
+    }
     const Band* bands = plan.bands.data();
     const int first = tile.sample * plan.band_sample_stride + tile.first_query;
     bands += last_where(plan.bands.size() - 1, [&](int band) { return bands[band].first_query <= first; });

@@ -17,6 +17,10 @@ __device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map, i
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 /// Needed before using a map in global memory, which TMA may have cached when that memory held another.
 __device__ __forceinline__ void acquire_tensor_map(const CUtensorMap& map) {
   asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");

@@ -5,6 +5,7 @@
 // reaches the math warps.
 #pragma once
 
+#include "cuda/launch.cuh"
 #include "cuda/sm90/shared.cuh"
 #include "cuda/team.cuh"
 
@@ -45,6 +46,7 @@ class Dispatcher {
   }
 
   __device__ void fetch_queries() {
+    cuda::follow_previous_kernel();
     const bool ends_work = assignment_.ends_work();
     if (!ptx::elect_one()) return;
     if (ends_work) return shared_.queries_landed.arrive();

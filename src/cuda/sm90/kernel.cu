@@ -25,18 +25,20 @@ __global__ void __launch_bounds__(kThreads, 1) forward_kernel(const __grid_const
   __syncthreads();
 
   const int warp = cuda::warp_index();
+  if (warp >= kGroupWarps) warm_tables(params, shared, warp - kGroupWarps);
+
+  // Planning runs cold code, and takes microseconds. If it can, it goes ahead while the kernel before this one ends,
+  // and only the fetches wait.
+  if (warp >= 2 || !params.is_self_contained) cuda::follow_previous_kernel();
   if (warp < kGroupWarps) {
     ptx::shrink_registers<kFeederRegisters>();
     if (warp == 0) {
-      cuda::follow_previous_kernel();
       KeyLoader<Config>(params, shared).run();
     } else {
       load_queries(params, shared, warp - 1);
     }
   } else {
-    warm_tables(params, shared, warp - kGroupWarps);
     ptx::grow_registers<kMathRegisters>();
-    cuda::follow_previous_kernel();
     Mainloop<Config>(params, shared, warp - kGroupWarps).run();
   }
 }

@@ -1,6 +1,7 @@
 // The warp that walks the plan, and turns it into a stream of steps for the math warps.
 #pragma once
 
+#include "cuda/launch.cuh"
 #include "cuda/sm90/shared.cuh"
 
 namespace braid::sm90 {
@@ -12,6 +13,7 @@ class KeyLoader {
 
   __device__ void run() {
     if (params_.keys.is_uploaded()) acquire_maps();
+    ptx::prefetch_tensor_map(params_.keys[0].k);
     for (std::uint32_t turn = 0;; ++turn) {
       shared_.assignment_posted.wait(turn % 2);
       Assignment& assignment = shared_.assignment(turn);
@@ -41,6 +43,7 @@ class KeyLoader {
     plan::Bits unseen{};
     if (cuda::any_lane(stride.hides || note.keys < kStepKeys)) unseen = plan::Bits::first(note.keys) - walk.describe(take_mask(note));
     __syncwarp();
+    cuda::follow_previous_kernel();
 
     // Nearly all steps leave from this loop, where every instruction takes a slot from the math warps.
     const KeySource& source = params_.keys[cuda::uniform(stride.keys.piece)];

@@ -8,7 +8,7 @@
 
 #include "cuda/mask.cuh"
 #include "cuda/sm90/epilogue.cuh"
-#include "cuda/sm90/query_transform.cuh"
+#include "cuda/sm90/query_preparation.cuh"
 #include "cuda/sm90/shared.cuh"
 #include "cuda/softmax.cuh"
 
@@ -113,9 +113,9 @@ class Mainloop {
   __device__ void prepare_first_queries() {
     shared_.queries_landed.wait(0);
     const Assignment& assignment = shared_.assignment(0);
-    if (assignment.ends_work() || !queries_need_preparing(params_, assignment)) return;
-    static_assert(kMathWarps == kSwizzleRows);
-    prepare_queries<4>(params_, shared_, assignment, warp_);
+    const QueryPreparation preparation(params_, assignment);
+    if (assignment.ends_work() || !preparation.is_needed()) return;
+    preparation.run<4>(shared_, {warp_, kMathWarps});
     ptx::sync_threads<1, kMathWarps * cuda::kWarpSize>();
   }
 

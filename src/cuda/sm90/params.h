@@ -31,13 +31,16 @@ struct KeySource {
   CUtensorMap v{};
 };
 
+inline constexpr int kShortQueries = 3;
+inline constexpr int kShortKeys = 4;
+
 struct Params {
-  Table<QuerySource, 3> queries;
-  Table<KeySource> keys;
+  Table<QuerySource, kShortQueries> queries;
+  Table<KeySource, kShortKeys> keys;
   plan::Plan plan;
   int* claimed =
       nullptr;  ///< Counts the tiles taken after each block's first. Null if they all cost the same.
-  bool plan_is_in_memory = true;  ///< Whether choosing a tile reads anything but these arguments.
+  bool is_self_contained = false;  ///< Whether all that planning reads is in these arguments.
   int heads_per_key_head = 0;
   int head_dim = 0;
 

@@ -1,4 +1,4 @@
-// Prepares the queries in shared memory, in place. A warp takes every eighth row, from `first_row` on.
+// Norm and RoPE of the queries in shared memory, in place.
 #pragma once
 
 #include "cuda/rowwise/transform.cuh"
@@ -6,8 +6,22 @@
 
 namespace braid::sm90 {
 
-/// A lane's channels in its warp's rows. Those rows share a swizzle, so the channels are at the same place in
-/// each.
+/// A *comb* is every eighth row of the tile, from one of the first eight on. Its rows share a swizzle, so a lane
+/// finds its channels at the same place in each. A warp takes every `step`th comb.
+struct Combs {
+  int first;
+  int step;
+
+  template <typename Visit>
+  __device__ void for_each(Visit visit) const {
+#pragma unroll 1
+    for (int comb = first; comb < kSwizzleRows; comb += step) visit(comb);
+  }
+};
+
+inline constexpr int kCombRows = kTileRows / kSwizzleRows;
+
+/// A lane's channels in the rows of a comb.
 template <typename Config>
 class QueryRows {
  public:
@@ -61,25 +75,25 @@ class QueryRows {
 template <typename Config, int kRows>
 class QueryTransform {
  public:
-  __device__ QueryTransform(const Params& params, Shared<Config>& shared, const Assignment& assignment,
-                            int first_row)
+  __device__ QueryTransform(const Params& params, const Assignment& assignment)
       : facts_(assignment.facts),
         tile_(assignment.tile),
         lane_(facts_.transform, params.head_dim),
         weight_(lane_.load_weight(tile_.head)),
-        bias_(lane_.load_bias(tile_.head)),
-        row_(tile_.rows.begin + first_row),
-        rows_(shared, lane_, first_row) {
+        bias_(lane_.load_bias(tile_.head)) {
     Lane::scale(weight_, params.query_sign);
     Lane::scale(bias_, params.query_sign);
   }
 
-  __device__ void run() {
+  __device__ void run(Shared<Config>& shared, Combs combs) {
     cuda::visit_table_type(facts_.transform.cos.dtype, [&]<typename Table>(Table) {
-      cuda::AngleReader<Table, Rows::kSlots> reader(facts_.transform, {tile_.sample, row_, tile_.head},
-                                                    kSwizzleRows);
+      combs.for_each([&](int comb) {
+        row_ = tile_.rows.begin + comb;
+        Rows rows(shared, lane_, comb);
+        cuda::AngleReader<Table, Rows::kSlots> reader(facts_.transform, {tile_.sample, row_, tile_.head}, kSwizzleRows);
 #pragma unroll 1
-      for (; exists(0); row_ = row_at(kRows), rows_.advance(kRows)) transform_rows(reader);
+        for (; exists(0); row_ = row_at(kRows), rows.advance(kRows)) transform_rows(rows, reader);
+      });
     });
   }
 
@@ -89,14 +103,14 @@ class QueryTransform {
   using Row = typename Rows::Row;
 
   template <typename Reader>
-  __device__ void transform_rows(Reader& reader) {
+  __device__ void transform_rows(Rows& memory, Reader& reader) {
     // The angles come from furthest away, so they are asked for first.
     Row angles[kRows];
     Row rows[kRows];
 #pragma unroll
     for (int index = 0; index < kRows; ++index) {
       angles[index] = reader.next(exists(index));
-      rows[index] = rows_.load(index);
+      rows[index] = memory.load(index);
     }
     Moments moments[kRows];
     measure(rows, moments);
@@ -104,7 +118,7 @@ class QueryTransform {
     for (int index = 0; index < kRows; ++index) {
       Lane::normalize(rows[index], moments[index], weight_, bias_);
       Lane::rotate(rows[index], angles[index]);
-      rows_.store(index, rows[index]);
+      memory.store(index, rows[index]);
     }
   }
 
@@ -127,62 +141,7 @@ class QueryTransform {
   Lane lane_;
   Row weight_;
   Row bias_;
-  int row_;  ///< In the piece.
-  Rows rows_;
+  int row_ = 0;  ///< In the piece.
 };
-
-/// Turns the queries back by the shift of their leg. This is a pass of its own, since the shift may pair the
-/// channels otherwise than the piece's RoPE does.
-template <typename Config>
-__device__ void undo_shift(const Params& params, Shared<Config>& shared, const Assignment& assignment,
-                           int first_row) {
-  using Rows = QueryRows<Config>;
-  constexpr int kRows = 4;
-  const typename Rows::Lane lane(params.plan.legs[assignment.leg].shift, params.head_dim);
-  typename Rows::Row angles = lane.load_angles({assignment.tile.sample, 0, assignment.key_head});
-#pragma unroll
-  for (float2& angle : angles.slots) angle.y = -angle.y;
-
-  Rows rows(shared, lane, first_row);
-#pragma unroll 1
-  for (int done = 0; done < kTileRows / kSwizzleRows; done += kRows, rows.advance(kRows)) {
-    typename Rows::Row loaded[kRows];
-#pragma unroll
-    for (int index = 0; index < kRows; ++index) loaded[index] = rows.load(index);
-#pragma unroll
-    for (int index = 0; index < kRows; ++index) {
-      Rows::Lane::rotate(loaded[index], angles);
-      rows.store(index, loaded[index]);
-    }
-  }
-}
-
-__device__ __forceinline__ bool need_transform(const Params& params, const QueryFacts& facts) {
-  return cuda::any_lane(!facts.transform.is_identity()) || params.query_sign != 1;
-}
-
-__device__ __forceinline__ bool is_shifted(const Params& params, const Assignment& assignment) {
-  return cuda::any_lane(!params.plan.legs[assignment.leg].shift.is_identity());
-}
-
-__device__ __forceinline__ bool queries_need_preparing(const Params& params, const Assignment& assignment) {
-  return need_transform(params, assignment.facts) || is_shifted(params, assignment) ||
-         cuda::any_lane((plan::Bits::first(kTileRows) - assignment.live).any());
-}
-
-template <int kRows, typename Config>
-__device__ void prepare_queries(const Params& params, Shared<Config>& shared, const Assignment& assignment,
-                                int first_row) {
-  if (need_transform(params, assignment.facts)) {
-    QueryTransform<Config, kRows>(params, shared, assignment, first_row).run();
-  }
-  __syncwarp();
-  if (is_shifted(params, assignment)) undo_shift(params, shared, assignment, first_row);
-  __syncwarp();
-
-  // A warp's rows move their references together, so what a hidden row held could change how others round.
-  const plan::Bits own = plan::Bits::generate([&](int /*word*/) { return 0x01010101U << first_row; });
-  shared.queries.clear_rows(own - assignment.live);
-}
 
 }  // namespace braid::sm90

@@ -1,0 +1,106 @@
+// Turns the queries in shared memory back by the shift of their leg. This is a pass of its own, since a shift may
+// pair the channels otherwise than the piece's RoPE does. It runs once for each shifted piece, and its
+// instructions hold up the math warps, so it moves 16 bytes at a time where it can.
+#pragma once
+
+#include "cuda/sm90/query_transform.cuh"
+
+namespace braid::sm90 {
+
+template <typename Config>
+class QueryShift {
+ public:
+  __device__ QueryShift(const Params& params, Shared<Config>& shared, const Assignment& assignment)
+      : shared_(shared),
+        shift_(params.plan.legs[assignment.leg].shift),
+        site_{assignment.tile.sample, 0, assignment.key_head} {}
+
+  __device__ void run(Combs combs) const {
+    if (cuda::any_lane(shift_.pairs % kLanePairs != 0)) return turn_pairs(combs);
+    if (cuda::any_lane(shift_.layout == RopeLayout::kHalf)) return turn_chunks<RopeLayout::kHalf>(combs);
+    turn_chunks<RopeLayout::kInterleaved>(combs);
+  }
+
+ private:
+  using Element = typename Config::Element;
+  using Pair = cuda::ElementPair<Element>;
+
+  /// A lane takes two chunks of a row, which between them hold this many pairs.
+  static constexpr int kLanePairs = sizeof(uint4) / sizeof(Element);
+  static constexpr int kRowLanes = Config::kChannels / (2 * kLanePairs);
+
+  struct alignas(16) Chunk {
+    Pair neighbours[kLanePairs / 2];
+  };
+
+  __device__ static void turn_back(float& x, float& y, float2 angle) {
+    const float turned = x * angle.x + y * angle.y;
+    y = y * angle.x - x * angle.y;
+    x = turned;
+  }
+
+  template <RopeLayout kLayout>
+  __device__ void turn_chunks(Combs combs) const {
+    constexpr bool kHalf = kLayout == RopeLayout::kHalf;
+    const int lane = ptx::fresh_lane_index();
+    const int first_pair = lane % kRowLanes * kLanePairs;
+    if (first_pair >= shift_.pairs) return;
+    float2 angles[kLanePairs];
+    load_angles(first_pair, angles);
+    const int first_channel = kHalf ? first_pair : 2 * first_pair;
+    const int second_channel = first_channel + (kHalf ? shift_.pairs : kLanePairs);
+
+    combs.for_each([&](int comb) {
+#pragma unroll 1
+      for (int row = lane / kRowLanes; row < kCombRows; row += cuda::kWarpSize / kRowLanes) {
+        auto& first = reinterpret_cast<Chunk&>(shared_.queries.at(row * kSwizzleRows + comb, first_channel));
+        auto& second = reinterpret_cast<Chunk&>(shared_.queries.at(row * kSwizzleRows + comb, second_channel));
+        Chunk chunks[2] = {first, second};
+#pragma unroll
+        for (int index = 0; index < kLanePairs / 2; ++index) {
+          float2 a = chunks[0].neighbours[index].widened();
+          float2 b = chunks[1].neighbours[index].widened();
+          turn_back(a.x, kHalf ? b.x : a.y, angles[kHalf ? 2 * index : index]);
+          turn_back(kHalf ? a.y : b.x, b.y, angles[kHalf ? 2 * index + 1 : kLanePairs / 2 + index]);
+          chunks[0].neighbours[index] = Pair::rounded(a);
+          chunks[1].neighbours[index] = Pair::rounded(b);
+        }
+        first = chunks[0];
+        second = chunks[1];
+      }
+    });
+  }
+
+  __device__ void load_angles(int first_pair, float2 (&angles)[kLanePairs]) const {
+    cuda::visit_table_type(shift_.cos.dtype, [&]<typename Table>(Table) {
+      const Table* cos = shift_.cos.at<Table>(site_) + first_pair * shift_.cos.channel_stride;
+      const Table* sin = shift_.sin.at<Table>(site_) + first_pair * shift_.cos.channel_stride;
+#pragma unroll
+      for (int pair = 0; pair < kLanePairs; ++pair, cos += shift_.cos.channel_stride, sin += shift_.cos.channel_stride) {
+        angles[pair] = {static_cast<float>(*cos), static_cast<float>(*sin)};
+      }
+    });
+  }
+
+  __device__ void turn_pairs(Combs combs) const {
+    using Rows = QueryRows<Config>;
+    const typename Rows::Lane lane(shift_, Config::kChannels);
+    const typename Rows::Row angles = lane.load_angles(site_);
+    combs.for_each([&](int comb) {
+      Rows rows(shared_, lane, comb);
+#pragma unroll 2
+      for (int index = 0; index < kCombRows; ++index) {
+        typename Rows::Row row = rows.load(index);
+#pragma unroll
+        for (int slot = 0; slot < Rows::kSlots; ++slot) turn_back(row.slots[slot].x, row.slots[slot].y, angles.slots[slot]);
+        rows.store(index, row);
+      }
+    });
+  }
+
+  Shared<Config>& shared_;
+  const RowTransform& shift_;
+  Site site_;
+};
+
+}  // namespace braid::sm90
