@@ -118,7 +118,8 @@ class Walk {
 
  private:
   static constexpr int kNever = INT_MAX;
-  static constexpr int kKeysAtOnce = Team::kSize * kWordBits;
+  static constexpr int kWordsEach = 4;
+  static constexpr int kKeysAtOnce = kWordsEach * Team::kSize * kWordBits;
 
   template <typename Visit>
   BRAID_HOST_DEVICE void for_each_cursor(Visit visit) {
@@ -210,14 +211,19 @@ class Walk {
     return min_of(find_bit(from, closed), from + kKeysAtOnce);
   }
 
-  /// Each member reads a word of the maps, from key `from` on. Returns the first key, not before the current one,
+  /// Each member reads a few words of the maps, from key `from` on. Returns the first key, not before the current one,
   /// whose bit is set.
   template <typename ReadWord>
   [[nodiscard]] BRAID_HOST_DEVICE int find_bit(int from, ReadWord read_word) const {
-    const int first = from + Team::rank() * kWordBits;
-    const std::uint32_t word =
-        first < at_.end ? read_word(at_.map_offset + first / kWordBits) & ~0U << max_of(at_.key - first, 0) : 0;
-    return Team::min(word != 0 ? first + lowest_bit(word) : kNever);
+    int found = kNever;
+    BRAID_UNROLL(kWordsEach)
+    for (int index = kWordsEach - 1; index >= 0; --index) {
+      const int first = from + (index * Team::kSize + Team::rank()) * kWordBits;
+      std::uint32_t word = first < at_.end ? read_word(at_.map_offset + first / kWordBits) : 0;
+      if (index == 0) word &= ~0U << max_of(at_.key - first, 0);
+      if (word != 0) found = first + lowest_bit(word);
+    }
+    return Team::min(found);
   }
 
   const Plan& plan_;

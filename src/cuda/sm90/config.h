@@ -1,6 +1,8 @@
 // The shape of the Hopper forward kernel.
 #pragma once
 
+#include <cstdint>
+
 namespace braid::sm90 {
 
 /// A TMA box is 64 channels wide: one row of the 128-byte swizzle.
@@ -33,11 +35,16 @@ inline constexpr int kMathRegisters = (3 * 168 - kFeederRegisters) / 2;
 inline constexpr int kKeyStages = 2;
 inline constexpr int kValueStages = 3;
 
+/// Whether the math warps can read a dense mask. That code is large, and lying in the middle of the loop it would
+/// cost every other call microseconds of instruction fetches.
+enum class DenseMask : std::uint8_t { kAbsent, kRead };
+
 /// Narrower heads run in the next size up: TMA fills the spare channels with zeros.
-template <typename ElementType, int kChannelCount>
+template <typename ElementType, int kChannelCount, DenseMask kDenseMaskKind>
 struct Config {
   using Element = ElementType;
   static constexpr int kChannels = kChannelCount;
+  static constexpr DenseMask kDenseMask = kDenseMaskKind;
 };
 
 }  // namespace braid::sm90

@@ -53,10 +53,16 @@ void launch(const Params& params, int blocks, const cuda::Queue& queue) {
   cuda::launch_early(forward_kernel<Config>, {dim3(blocks), kThreads, kSharedBytes}, queue, params);
 }
 
+template <typename Element, int kChannels>
+void launch(const Params& params, int blocks, const cuda::Queue& queue) {
+  if (params.plan.maps.plain != nullptr) return launch<Config<Element, kChannels, DenseMask::kRead>>(params, blocks, queue);
+  return launch<Config<Element, kChannels, DenseMask::kAbsent>>(params, blocks, queue);
+}
+
 template <typename Element>
 void launch(const Params& params, int channels, int blocks, const cuda::Queue& queue) {
-  if (channels == 64) return launch<Config<Element, 64>>(params, blocks, queue);
-  return launch<Config<Element, 128>>(params, blocks, queue);
+  if (channels == 64) return launch<Element, 64>(params, blocks, queue);
+  return launch<Element, 128>(params, blocks, queue);
 }
 
 }  // namespace

@@ -99,10 +99,9 @@ class KeyLoader {
 
   /// The oldest mask is free: each of the others went out with a step, and those fill the ring of keys.
   __device__ auto& take_mask(StepNote& note) {
-    note.flags.bits |= StepFlags::kMasked;
-    note.mask = mask_cursor_.stage;
+    note.flags.bits |= StepFlags::kMasked | mask_cursor_.stage << StepFlags::kMaskShift;
     mask_cursor_.advance();
-    return shared_.masks[note.mask];
+    return shared_.masks[note.flags.mask()];
   }
 
   [[nodiscard]] __device__ std::uint32_t closing_flags(const Assignment& assignment) const {

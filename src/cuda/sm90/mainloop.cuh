@@ -155,21 +155,22 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void apply_masks() {
+    if constexpr (Config::kDenseMask == DenseMask::kRead) {
+      if (flags_.has(StepFlags::kScaled)) scores_.scale_rows({params_.logit_scale, params_.logit_scale});
+      if (flags_.has(StepFlags::kDense)) add_dense_mask();
+    }
+    if (flags_.has(StepFlags::kMasked)) cuda::hide_scores(scores_, &shared_.masks[flags_.mask()][first_row()]);
+  }
+
+  __device__ __forceinline__ void add_dense_mask() {
+    await<0>(output_);  // The entries need the registers of the old weights.
+    const plan::Tile& tile = shared_.assignment(turns_taken_ - 1).tile;
     const StepNote& note = shared_.notes[key_cursor_.stage];
-    if (flags_.has(StepFlags::kScaled)) scores_.scale_rows({params_.logit_scale, params_.logit_scale});
-    if (flags_.has(StepFlags::kDense)) {
-      await<0>(output_);  // The entries need the registers of the old weights.
-      const plan::Tile& tile = shared_.assignment(turns_taken_ - 1).tile;
-      cuda::add_dense_mask(scores_, params_.plan.dense_mask,
-                           {.site = {tile.sample, tile.first_query + first_row(), tile.head},
-                            .rows_end = tile.first_query + tile.rows.size(),
-                            .first_key = note.first_key,
-                            .keys = cuda::uniform(note.keys)},
-                           shared_.desks[warp_].slab);
-    }
-    if (flags_.has(StepFlags::kMasked)) {
-      cuda::hide_scores(scores_, &shared_.masks[note.mask][first_row()]);
-    }
+    const cuda::DenseBlock block{.site = {tile.sample, tile.first_query + first_row(), tile.head},
+                                 .rows_end = tile.first_query + tile.rows.size(),
+                                 .first_key = note.first_key,
+                                 .keys = cuda::uniform(note.keys)};
+    cuda::add_dense_mask(scores_, params_.plan.dense_mask, block, shared_.desks[warp_].slab);
   }
 
   __device__ cuda::RowFactors rebase() { return softmax_.rebase(scores_, params_.scale); }

@@ -22,15 +22,19 @@ struct StepFlags {
     kAltered = kMasked | kDense | kScaled,
   };
 
+  static constexpr int kMaskShift = 8;
+
   std::uint32_t bits;
 
   [[nodiscard]] __device__ bool has(Flag flag) const { return (bits & flag) != 0; }
+
+  /// Which of the block's masks is the step's.
+  [[nodiscard]] __device__ std::uint32_t mask() const { return bits >> kMaskShift; }
 };
 
 /// Comes with each step of keys. It is all that the math warps know of the walk.
 struct alignas(16) StepNote {
   StepFlags flags;
-  int mask;  ///< Which of the block's masks.
   int first_key;  ///< For the dense mask, as is `keys`.
   int keys;
 };
