@@ -1,7 +1,9 @@
 // Applies masks to a warp's scores for one step.
 #pragma once
 
+#include <bit>
 #include <cstdint>
+#include <tuple>
 
 #include "common/entry.h"
 #include "cuda/accumulator.cuh"
@@ -27,10 +29,14 @@ __device__ __forceinline__ void hide_scores(StepScores& scores, const plan::Bits
 
 /// The part of a dense mask that a warp's scores meet.
 struct DenseBlock {
-  Site site;  ///< Of the warp's first row.
-  int rows_end;
-  int first_key;
+  std::int64_t offset;  ///< Of its first entry.
+  int rows;             ///< At least 1. Any scores beyond these are of rows that are not stored.
   int keys;
+
+  template <typename Entry>
+  [[nodiscard]] __device__ const Entry* first(const Input& mask) const {
+    return static_cast<const Entry*>(mask.data) + offset;
+  }
 };
 
 __device__ __forceinline__ float bias_of(BoolEntry entry) { return entry.hides() ? -kInfinity : 0; }
@@ -48,11 +54,10 @@ class BiasSlab {
  public:
   static constexpr int kRows = 16;
 
-  /// It needs a free register for each row.
   __device__ __forceinline__ void add_to(StepScores& scores, const Input& mask, const DenseBlock& block) {
 #pragma unroll 1
     for (int first = 0; first < block.keys; first += kWarpSize) {
-      const int key = block.first_key + min(first + ptx::fresh_lane_index(), block.keys - 1);
+      const int key = min(first + ptx::fresh_lane_index(), block.keys - 1);
       visit_mask_type(mask.dtype, [&]<typename Entry>(Entry) { fill<Entry>(mask, block, key); });
       __syncwarp();
 #pragma unroll
@@ -69,15 +74,11 @@ class BiasSlab {
 
   template <typename Entry>
   __device__ void fill(const Input& mask, const DenseBlock& block, int key) {
-    const Entry* next = mask.at<Entry>(block.site) + key * mask.channel_stride;
-    const int rows = block.rows_end - block.site.row;
-    Entry entries[kRows];
-#pragma unroll
+    const Entry* next = block.first<Entry>(mask) + key * mask.channel_stride;
+#pragma unroll 8
     for (int row = 0; row < kRows; ++row, next += mask.row_stride) {
-      entries[row] = {row < rows ? __ldg(&next->bits) : Entry::kNeutral};
+      at(row, ptx::fresh_lane_index()) = bias_of(Entry{row < block.rows ? __ldg(&next->bits) : Entry::kNeutral});
     }
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) at(row, ptx::fresh_lane_index()) = bias_of(entries[row]);
   }
 
   __device__ void add_from(StepScores& scores, int column) {
@@ -96,28 +97,32 @@ class BiasSlab {
   alignas(8) float biases_[kRows][kWarpSize];
 };
 
+template <int kBytes>
+using Word = std::tuple_element_t<std::countr_zero(unsigned{kBytes}), std::tuple<std::uint8_t, std::uint16_t, std::uint32_t, std::uint64_t>>;
+
 /// Each lane reads its own entries, kRun neighbours at a time, straight into free registers.
 template <typename Entry, int kRun>
 __device__ __forceinline__ void add_whole_step(StepScores& scores, const Input& mask,
                                                const DenseBlock& block) {
-  struct alignas(kRun * sizeof(Entry)) Run {
-    Entry entries[kRun];
-  };
+  using Run = Word<kRun * sizeof(Entry)>;
+  constexpr int kRuns = sizeof(Run) > 4 ? 8 : 16;  // At a time.
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
-    const Site site{block.site.sample, min(block.site.row + warp_row(row), block.rows_end - 1),
-                    block.site.head};
-    const Entry* first = mask.at<Entry>(site) + block.first_key + StepScores::first_column();
-    __builtin_assume(__isGlobal(first) != 0);
-    ptx::prefetch(first + plan::Bits::kSize + StepScores::first_column() * 16);  // The next step is likely to want it.
-    Run runs[StepScores::kPerRow / kRun];
+    const Entry* first = block.first<Entry>(mask) + min(warp_row(row), block.rows - 1) * mask.row_stride + StepScores::first_column();
+    ptx::prefetch(first + plan::Bits::kSize + StepScores::first_column() * 16);  // For the next step.
 #pragma unroll
-    for (int index = 0; index < StepScores::kPerRow; index += kRun) {
-      runs[index / kRun] = *reinterpret_cast<const Run*>(first + StepScores::column_offset(index));
-    }
+    for (int batch = 0; batch < StepScores::kPerRow; batch += kRuns * kRun) {
+      Run runs[kRuns];
 #pragma unroll
-    for (int index = 0; index < StepScores::kPerRow; ++index) {
-      scores.at(row, index) += bias_of(runs[index / kRun].entries[index % kRun]);
+      for (int run = 0; run < kRuns; ++run) {
+        runs[run] = __ldg(reinterpret_cast<const Run*>(first + StepScores::column_offset(batch + run * kRun)));
+      }
+#pragma unroll
+      for (int index = 0; index < kRuns * kRun; ++index) {
+        const Run bits = runs[index / kRun] >> (index % kRun * 8 * sizeof(Entry));
+        scores.at(row, batch + index) += bias_of(Entry{static_cast<decltype(Entry::bits)>(bits)});
+      }
+      __syncwarp();  // Or ptxas starts the next batch early, and runs out of registers.
     }
   }
 }
@@ -127,9 +132,7 @@ __device__ __forceinline__ void add_dense_mask(StepScores& scores, const Input& 
                                                BiasSlab& slab) {
   if (block.keys < plan::Bits::kSize || mask.channel_stride != 1) return slab.add_to(scores, mask, block);
   visit_mask_type(mask.dtype, [&]<typename Entry>(Entry) {
-    const std::int64_t start =
-        reinterpret_cast<std::intptr_t>(mask.data) / std::int64_t{sizeof(Entry)} + block.first_key;
-    if (any_lane((start | mask.sample_stride | mask.head_stride | mask.row_stride) % 2 == 0)) {
+    if (any_lane(reinterpret_cast<std::uintptr_t>(block.first<Entry>(mask)) % (2 * sizeof(Entry)) == 0 && mask.row_stride % 2 == 0)) {
       add_whole_step<Entry, 2>(scores, mask, block);
     } else {
       add_whole_step<Entry, 1>(scores, mask, block);

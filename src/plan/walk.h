@@ -38,6 +38,7 @@ struct Place {
   int piece = 0;
   int piece_start = 0;
   int piece_end = 0;
+  int open_end = 0;  ///< Up to here, the maps hide and bias nothing.
   int next_event = 0;
   bool some_see = false;  ///< Until the next event, as is the next.
   bool all_see = false;
@@ -62,21 +63,22 @@ class Walk {
               .end = leg.end,
               .piece = leg.first_piece,
               .piece_start = leg.begin,
-              .piece_end = plan.key_starts[leg.first_piece + 1]}) {
+              .piece_end = plan.key_starts[leg.first_piece + 1],
+              .open_end = plan.maps.seen == nullptr ? kNever : 0}) {
     if (plan.is_open) {  // What follows would come to the same, some microseconds later.
       at_.key = leg.begin;
       at_.next_event = kNever;
       at_.some_see = at_.all_see = true;
       return;
     }
-    const Band* bands = plan.bands.data();
+    const auto& bands = plan.bands;
     const int first = tile.sample * plan.band_sample_stride + tile.first_query;
-    bands += last_where(plan.bands.size() - 1, [&](int band) { return bands[band].first_query <= first; });
-    const bool alike = Team::agree(!plan.has_diagonals && first + tile.rows.size() <= bands[1].first_query);
+    int band = last_where(bands.size() - 1, [&](int at) { return bands[at].first_query <= first; });
+    const bool alike = Team::agree(!plan.has_diagonals && first + tile.rows.size() <= bands[band + 1].first_query);
     at_.cursor_count = alike ? Team::kSize : kTileRows;
     for_each_cursor([&](int row, RowCursor& cursor) {
-      while (row < tile.rows.size() && bands[1].first_query <= first + row) ++bands;
-      cursor = {0, 0, alike || is_live(row) ? bands[0].first_range : -1, bands[1].first_range};
+      while (row < tile.rows.size() && bands[band + 1].first_query <= first + row) ++band;
+      cursor = {0, 0, alike || is_live(row) ? bands[band].first_range : -1, bands[band + 1].first_range};
     });
     seek(leg.begin);
   }
@@ -85,14 +87,13 @@ class Walk {
   [[nodiscard]] BRAID_HOST_DEVICE bool done() const { return Team::agree(at_.key >= at_.end); }
 
   [[nodiscard]] BRAID_HOST_DEVICE Stride stride() const {
-    const bool has_maps = plan_.maps.seen != nullptr;
-    const int steady_end = min_of(min_of(at_.piece_end, at_.next_event), has_maps ? open_end() : kNever);
+    const int steady_end = min_of(min_of(at_.piece_end, at_.next_event), at_.open_end);
     const int whole_steps = static_cast<unsigned>(steady_end - at_.key) / kStepKeys * kStepKeys;
     const int end = max_of(at_.key + whole_steps, step_end());
     Stride stride{.keys = {at_.piece, at_.key - at_.piece_start, end - at_.piece_start},
                   .first_key = at_.key,
                   .hides = !at_.all_see || end > at_.next_event};
-    if (has_maps && Team::agree(end > steady_end)) {
+    if (Team::agree(end > at_.open_end)) {
       const Bits live = live_keys();
       stride.hides = stride.hides || (Bits::first(stride.keys.size()) - live).any();
       stride.dense = plan_.maps.plain != nullptr && (live - Bits::window(plan_.maps.plain + at_.map_offset, at_.key)).any();
@@ -157,10 +158,12 @@ class Walk {
     for (at_.key = key; !done(); key = at_.key) {
       if (Team::agree(at_.key >= at_.next_event)) catch_up();
       if (!at_.some_see) at_.key = at_.next_event;
-      if (plan_.maps.seen != nullptr) at_.key = next_seen();
+      if (Team::agree(at_.key >= at_.open_end) && !done()) at_.key = next_seen();
       if (Team::agree(at_.key == key)) break;
     }
-    while (!done() && Team::agree(at_.key >= at_.piece_end)) {
+    if (done()) return;
+    if (Team::agree(at_.key >= at_.open_end)) at_.open_end = find_open_end();
+    while (Team::agree(at_.key >= at_.piece_end)) {
       at_.piece_start = at_.piece_end;
       at_.piece_end = plan_.key_starts[++at_.piece + 1];
     }
@@ -204,7 +207,7 @@ class Walk {
   }
 
   /// How far the maps hide and bias nothing, as far as one read of them shows.
-  [[nodiscard]] BRAID_HOST_DEVICE int open_end() const {
+  [[nodiscard]] BRAID_HOST_DEVICE int find_open_end() const {
     const KeyMaps& maps = plan_.maps;
     const int from = at_.key / kWordBits * kWordBits;
     const auto closed = [&](std::int64_t word) { return ~(maps.seen[word] & (maps.plain != nullptr ? maps.plain[word] : ~0U)); };

@@ -98,31 +98,36 @@ class Dispatcher {
     __syncwarp();
   }
 
+  /// Takes the hidden rows out of the assignment and, once for each tile, writes their results.
   __device__ void hide_rows() {
     const plan::Tile& tile = assignment_.tile;
 #pragma unroll 1
     for (int word = 0; word < plan::Bits::kWords; ++word) {
-      const int row = tile.rows.begin + word * plan::kWordBits + cuda::lane_index();
-      const std::uint32_t live = cuda::ballot(row < tile.rows.end && is_live(assignment_.facts.mask, {tile.sample, row}));
-      if (ptx::elect_one()) assignment_.live.words[word] = live;
+      const int first = word * plan::kWordBits;
+      const int row = tile.rows.begin + first + cuda::lane_index();
+      const std::uint32_t hidden = cuda::ballot(row < tile.rows.end && !is_live(assignment_.facts.mask, {tile.sample, row}));
+      if (hidden == 0) continue;
+      if (ptx::elect_one()) assignment_.live.words[word] &= ~hidden;
+      if (cuda::any_lane(assignment_.leg == 0)) blank_rows(first, hidden);
     }
     __syncwarp();
-    if (cuda::any_lane(assignment_.leg == 0 && (plan::Bits::first(tile.rows.size()) - assignment_.live).any())) blank_hidden_rows();
   }
 
-  __device__ void blank_hidden_rows() const {
+  /// `rows` has a bit for each row from `first` on.
+  __device__ void blank_rows(int first, std::uint32_t rows) const {
     constexpr int kChunk = sizeof(uint4) / sizeof(Element);
     constexpr int kRowLanes = Config::kChannels / kChunk;
-    const int rows = assignment_.tile.rows.size();
+    constexpr int kRowsAtOnce = cuda::kWarpSize / kRowLanes;
     const int lane = ptx::fresh_lane_index();
+    if (assignment_.lse != nullptr && (rows >> lane & 1) != 0) assignment_.lse[(first + lane) * assignment_.lse_row_stride] = -cuda::kInfinity;
+
     const int channel = lane % kRowLanes * kChunk;
-#pragma unroll 4
-    for (int row = lane / kRowLanes; row < rows; row += cuda::kWarpSize / kRowLanes) {
-      if (assignment_.live.has(row) || channel >= params_.head_dim) continue;
-      *reinterpret_cast<uint4*>(assignment_.out + row * assignment_.out_row_bytes +
-                                channel * sizeof(Element)) = {};
-      if (channel == 0 && assignment_.lse != nullptr)
-        assignment_.lse[row * assignment_.lse_row_stride] = -cuda::kInfinity;
+    const std::int64_t row_bytes = assignment_.out_row_bytes;
+    std::byte* target = assignment_.out + (first + lane / kRowLanes) * row_bytes + channel * sizeof(Element);
+    rows = channel < params_.head_dim ? rows >> lane / kRowLanes : 0;
+#pragma unroll
+    for (int row = 0; row < plan::kWordBits; row += kRowsAtOnce, target += kRowsAtOnce * row_bytes) {
+      ptx::store_if((rows >> row & 1) != 0, target, {});
     }
   }
 

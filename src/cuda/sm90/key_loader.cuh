@@ -13,7 +13,7 @@ class KeyLoader {
 
   __device__ void run() {
     if (params_.keys.is_uploaded()) acquire_maps();
-    ptx::prefetch_tensor_map(params_.keys[0].k);
+    prefetch_maps(0);
     for (std::uint32_t turn = 0;; ++turn) {
       shared_.assignment_posted.wait(turn % 2);
       Assignment& assignment = shared_.assignment(turn);
@@ -35,6 +35,11 @@ class KeyLoader {
     }
   }
 
+  __device__ void prefetch_maps(int piece) const {
+    ptx::prefetch_tensor_map(params_.keys[cuda::uniform(piece)].k);
+    ptx::prefetch_tensor_map(params_.keys[cuda::uniform(piece)].v);
+  }
+
   /// Masks and the next stride are worked out before the rings have room, while this warp would only wait.
   __device__ void send_stride(const Assignment& assignment, Walk& walk) {
     const plan::Stride stride = walk.stride();
@@ -44,6 +49,8 @@ class KeyLoader {
     if (cuda::any_lane(stride.hides || note.keys < kStepKeys)) unseen = plan::Bits::first(note.keys) - walk.describe(take_mask(note));
     __syncwarp();
     cuda::follow_previous_kernel();
+
+    if (params_.keys.is_uploaded()) prefetch_maps(min(stride.keys.piece + 1, params_.keys.size() - 1));
 
     // Nearly all steps leave from this loop, where every instruction takes a slot from the math warps.
     const KeySource& source = params_.keys[cuda::uniform(stride.keys.piece)];

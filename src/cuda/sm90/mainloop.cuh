@@ -166,11 +166,11 @@ class Mainloop {
     await<0>(output_);  // The entries need the registers of the old weights.
     const plan::Tile& tile = shared_.assignment(turns_taken_ - 1).tile;
     const StepNote& note = shared_.notes[key_cursor_.stage];
-    const cuda::DenseBlock block{.site = {tile.sample, tile.first_query + first_row(), tile.head},
-                                 .rows_end = tile.first_query + tile.rows.size(),
-                                 .first_key = note.first_key,
-                                 .keys = cuda::uniform(note.keys)};
-    cuda::add_dense_mask(scores_, params_.plan.dense_mask, block, shared_.desks[warp_].slab);
+    const Input& mask = params_.plan.dense_mask;
+    const int row = min(first_row(), tile.rows.size() - 1);
+    const std::int64_t offset = mask.offset_of({tile.sample, tile.first_query + row, tile.head}) + note.first_key * mask.channel_stride;
+    const cuda::DenseBlock block{cuda::uniform(offset), cuda::uniform(tile.rows.size() - row), cuda::uniform(note.keys)};
+    cuda::add_dense_mask(scores_, mask, block, shared_.desks[warp_].slab);
   }
 
   __device__ cuda::RowFactors rebase() { return softmax_.rebase(scores_, params_.scale); }
