@@ -30,7 +30,9 @@ class Table {
   [[nodiscard]] BRAID_HOST_DEVICE int size() const { return size_; }
   [[nodiscard]] BRAID_HOST_DEVICE bool is_uploaded() const { return uploaded_ != nullptr; }
   [[nodiscard]] BRAID_HOST_DEVICE const Entry* data() const { return is_uploaded() ? uploaded_ : entries_; }
-  BRAID_HOST_DEVICE const Entry& operator[](int index) const { return is_uploaded() ? uploaded_[index] : entries_[index]; }
+  BRAID_HOST_DEVICE const Entry& operator[](int index) const {
+    return is_uploaded() ? uploaded_[index] : entries_[index];
+  }
 
  private:
   Entry entries_[kShort]{};

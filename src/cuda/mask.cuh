@@ -77,7 +77,8 @@ class BiasSlab {
     const Entry* next = block.first<Entry>(mask) + key * mask.channel_stride;
 #pragma unroll 8
     for (int row = 0; row < kRows; ++row, next += mask.row_stride) {
-      at(row, ptx::fresh_lane_index()) = bias_of(Entry{row < block.rows ? __ldg(&next->bits) : Entry::kNeutral});
+      at(row, ptx::fresh_lane_index()) =
+          bias_of(Entry{row < block.rows ? __ldg(&next->bits) : Entry::kNeutral});
     }
   }
 
@@ -98,7 +99,8 @@ class BiasSlab {
 };
 
 template <int kBytes>
-using Word = std::tuple_element_t<std::countr_zero(unsigned{kBytes}), std::tuple<std::uint8_t, std::uint16_t, std::uint32_t, std::uint64_t>>;
+using Word = std::tuple_element_t<std::countr_zero(unsigned{kBytes}),
+                                  std::tuple<std::uint8_t, std::uint16_t, std::uint32_t, std::uint64_t>>;
 
 /// Each lane reads its own entries, kRun neighbours at a time, straight into free registers.
 template <typename Entry, int kRun>
@@ -108,14 +110,16 @@ __device__ __forceinline__ void add_whole_step(StepScores& scores, const Input& 
   constexpr int kRuns = sizeof(Run) > 4 ? 8 : 16;  // At a time.
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
-    const Entry* first = block.first<Entry>(mask) + min(warp_row(row), block.rows - 1) * mask.row_stride + StepScores::first_column();
+    const Entry* first = block.first<Entry>(mask) + min(warp_row(row), block.rows - 1) * mask.row_stride +
+                         StepScores::first_column();
     ptx::prefetch(first + plan::Bits::kSize + StepScores::first_column() * 16);  // For the next step.
 #pragma unroll
     for (int batch = 0; batch < StepScores::kPerRow; batch += kRuns * kRun) {
       Run runs[kRuns];
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        runs[run] = __ldg(reinterpret_cast<const Run*>(first + StepScores::column_offset(batch + run * kRun)));
+        runs[run] =
+            __ldg(reinterpret_cast<const Run*>(first + StepScores::column_offset(batch + run * kRun)));
       }
 #pragma unroll
       for (int index = 0; index < kRuns * kRun; ++index) {
@@ -132,7 +136,8 @@ __device__ __forceinline__ void add_dense_mask(StepScores& scores, const Input& 
                                                BiasSlab& slab) {
   if (block.keys < plan::Bits::kSize || mask.channel_stride != 1) return slab.add_to(scores, mask, block);
   visit_mask_type(mask.dtype, [&]<typename Entry>(Entry) {
-    if (any_lane(reinterpret_cast<std::uintptr_t>(block.first<Entry>(mask)) % (2 * sizeof(Entry)) == 0 && mask.row_stride % 2 == 0)) {
+    if (any_lane(reinterpret_cast<std::uintptr_t>(block.first<Entry>(mask)) % (2 * sizeof(Entry)) == 0 &&
+                 mask.row_stride % 2 == 0)) {
       add_whole_step<Entry, 2>(scores, mask, block);
     } else {
       add_whole_step<Entry, 1>(scores, mask, block);

@@ -15,9 +15,14 @@ bool any_has_mask(const std::vector<Operand>& pieces) {
   return std::ranges::any_of(pieces, [](const Operand& piece) { return piece.mask.present(); });
 }
 
+/// Whether some tiles of a head may see many more keys than others.
+bool is_uneven(const Forward& problem) {
+  return problem.causal || !problem.ranges.empty() || problem.segments || problem.dense_mask.row_stride != 0;
+}
+
 bool is_masked(const Forward& problem) {
-  return problem.causal || !problem.ranges.empty() || problem.segments || problem.dense_mask.present() ||
-         any_has_mask(problem.queries) || any_has_mask(problem.keys);
+  return is_uneven(problem) || problem.dense_mask.present() || any_has_mask(problem.queries) ||
+         any_has_mask(problem.keys);
 }
 
 template <typename Operand>
@@ -158,7 +163,7 @@ class Planner {
 
 Survey make_plan(const Forward& problem, int tile_rows, int threads, Memory& memory) {
   Survey survey = Planner(problem, tile_rows, memory).run();
-  if (!survey.plan.is_open) survey.plan.closing_tiles = kClosingTilesPerThread * threads;
+  if (is_uneven(problem)) survey.plan.closing_tiles = kClosingTilesPerThread * threads;
   return survey;
 }
 

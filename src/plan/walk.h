@@ -1,8 +1,9 @@
 // Finds the steps of one tile, and what each of its queries sees in them.
 //
-// Every query keeps a cursor on its current run of visible keys. Up to the next *event*, where some run starts or
-// stops, every step looks the same, so the walk takes them all in one stride and the cursors are only touched at
-// events. In most tiles all queries have the same runs, and one cursor for each member of the team stands for all.
+// Every query keeps a cursor on its current run of visible keys. Up to the next *event*, where some run
+// starts or stops, every step looks the same, so the walk takes them all in one stride and the cursors are
+// only touched at events. In most tiles all queries have the same runs, and one cursor for each member of the
+// team stands for all.
 #pragma once
 
 #include <climits>
@@ -19,8 +20,8 @@ struct alignas(16) RowCursor {
   int end_range;
 };
 
-/// One step, or several whole ones that the same bits describe. It starts at a key that some query may see, and
-/// stays in that key's piece.
+/// One step, or several whole ones that the same bits describe. It starts at a key that some query may see,
+/// and stays in that key's piece.
 struct Stride {
   Span keys{};
   int first_key = 0;   ///< `keys.begin`, numbered through all the pieces.
@@ -74,7 +75,8 @@ class Walk {
     const auto& bands = plan.bands;
     const int first = tile.sample * plan.band_sample_stride + tile.first_query;
     int band = last_where(bands.size() - 1, [&](int at) { return bands[at].first_query <= first; });
-    const bool alike = Team::agree(!plan.has_diagonals && first + tile.rows.size() <= bands[band + 1].first_query);
+    const bool alike =
+        Team::agree(!plan.has_diagonals && first + tile.rows.size() <= bands[band + 1].first_query);
     at_.cursor_count = alike ? Team::kSize : kTileRows;
     for_each_cursor([&](int row, RowCursor& cursor) {
       while (row < tile.rows.size() && bands[band + 1].first_query <= first + row) ++band;
@@ -96,14 +98,15 @@ class Walk {
     if (Team::agree(end > at_.open_end)) {
       const Bits live = live_keys();
       stride.hides = stride.hides || (Bits::first(stride.keys.size()) - live).any();
-      stride.dense = plan_.maps.plain != nullptr && (live - Bits::window(plan_.maps.plain + at_.map_offset, at_.key)).any();
+      stride.dense = plan_.maps.plain != nullptr &&
+                     (live - Bits::window(plan_.maps.plain + at_.map_offset, at_.key)).any();
     }
     return stride;
   }
 
-  /// Gives each row the keys that it sees in a step of the stride, and returns those that some row sees. A row
-  /// that is not live gets all of those: its result is dropped, and a row with keys costs less than one without.
-  /// It may be called once for each stride, after `stride`.
+  /// Gives each row the keys that it sees in a step of the stride, and returns those that some row sees. A
+  /// row that is not live gets all of those: its result is dropped, and a row with keys costs less than one
+  /// without. It may be called once for each stride, after `stride`.
   BRAID_HOST_DEVICE Bits describe(Bits (&rows)[kTileRows]) {
     Bits seen = live_keys();
     const bool by_row = Team::agree(!at_.all_see || step_end() > at_.next_event);
@@ -210,12 +213,14 @@ class Walk {
   [[nodiscard]] BRAID_HOST_DEVICE int find_open_end() const {
     const KeyMaps& maps = plan_.maps;
     const int from = at_.key / kWordBits * kWordBits;
-    const auto closed = [&](std::int64_t word) { return ~(maps.seen[word] & (maps.plain != nullptr ? maps.plain[word] : ~0U)); };
+    const auto closed = [&](std::int64_t word) {
+      return ~(maps.seen[word] & (maps.plain != nullptr ? maps.plain[word] : ~0U));
+    };
     return min_of(find_bit(from, closed), from + kKeysAtOnce);
   }
 
-  /// Each member reads a few words of the maps, from key `from` on. Returns the first key, not before the current one,
-  /// whose bit is set.
+  /// Each member reads a few words of the maps, from key `from` on. Returns the first key, not before the
+  /// current one, whose bit is set.
   template <typename ReadWord>
   [[nodiscard]] BRAID_HOST_DEVICE int find_bit(int from, ReadWord read_word) const {
     int found = kNever;

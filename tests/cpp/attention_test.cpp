@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <limits>
 
 #include "braid/braid.h"
@@ -59,6 +60,24 @@ TEST_P(EachKernel, MeetsTheAccuracyContract) {
 
 TEST_P(EachKernel, HandlesLogitsThatWouldOverflow) { EXPECT_LT(error_of({50, 2000, 16, 200}), 1e-4); }
 
+TEST_P(EachKernel, HidesKeysEvenIfTheyHoldNan) {
+  // The mask leaves the first 100 keys, so that is all that the reference is given.
+  Example example(70, 300, 16, 1);
+  Problem problem = example.problem();
+  problem.ranges.emplace_back(std::vector<Block>{{0, 70, 0, 100}, {0, 70, 250, 300}}, 70, 300);
+  std::vector<std::int32_t> live(293);
+  std::fill_n(live.begin(), 200, 5);
+  problem.keys[1].mask = TensorView::contiguous(live.data(), DType::kInt32, {1, 293});
+  const std::ptrdiff_t visible = std::ptrdiff_t{100} * example.dim;
+  for (auto* rows : {&example.k, &example.v}) std::fill(rows->begin() + visible, rows->end(), std::nanf(""));
+
+  const Context context;
+  attention_on(*cpu::open_backend(context, GetParam()), problem);
+  example.k.resize(visible);
+  example.v.resize(visible);
+  EXPECT_LT(example.error(), 1e-5);
+}
+
 INSTANTIATE_TEST_SUITE_P(, EachKernel, testing::ValuesIn(cpu::usable_kernels()),
                          [](const auto& test) { return test.param.isa; });
 
@@ -102,6 +121,11 @@ TEST(Api, RefusesBadViewsAndWritesNothing) {
                  p.queries[0].transform.rope = rope;
                }),
                InvalidArgument);
+  EXPECT_THROW(attempt([](Problem& p) { p.ranges.push_back(RangeMask::sliding_window(20, 1, 1)); }),
+               InvalidArgument);
+  EXPECT_THROW(attempt([](Problem& p) { p.keys[0].kept = {p.queries[0].out, p.queries[0].out}; }),
+               InvalidArgument);
+  EXPECT_THROW(attempt([](Problem& p) { p.segments = Segments{}; }), Unsupported);
   EXPECT_TRUE(std::ranges::all_of(example.out, [](float value) { return std::isnan(value); }));
 }
 

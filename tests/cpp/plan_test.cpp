@@ -81,7 +81,8 @@ struct Tally {
       }
       for (int row = 0; row < tile.rows.size(); ++row) {
         for (int key = 0; key < keys; ++key) {
-          if (!stride.hides || rows[row].has(key % kStepKeys)) pairs.emplace(tile.first_query + row, stride.first_key + key);
+          if (!stride.hides || rows[row].has(key % kStepKeys))
+            pairs.emplace(tile.first_query + row, stride.first_key + key);
         }
       }
       walk.move_past(stride);

@@ -86,8 +86,8 @@ __device__ __forceinline__ void prefetch(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
-/// Brings the sector at `source` to L1, even if it is a kernel's argument, which a prefetch passes over. The word
-/// goes to `sink`, in shared memory, since ptxas drops a load whose result is not used.
+/// Brings the sector at `source` to L1, even if it is a kernel's argument, which a prefetch passes over. The
+/// word goes to `sink`, in shared memory, since ptxas drops a load whose result is not used.
 __device__ __forceinline__ void touch(const void* source, void* sink) {
   asm volatile(
       "{\n"

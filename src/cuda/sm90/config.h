@@ -35,8 +35,8 @@ inline constexpr int kMathRegisters = (3 * 168 - kFeederRegisters) / 2;
 inline constexpr int kKeyStages = 2;
 inline constexpr int kValueStages = 3;
 
-/// Whether the math warps can read a dense mask. That code is large, and lying in the middle of the loop it would
-/// cost every other call microseconds of instruction fetches.
+/// Whether the math warps can read a dense mask. That code is large, and lying in the middle of the loop it
+/// would cost every other call microseconds of instruction fetches.
 enum class DenseMask : std::uint8_t { kAbsent, kRead };
 
 /// Narrower heads run in the next size up: TMA fills the spare channels with zeros.

@@ -39,8 +39,8 @@ class Dispatcher {
 
   __device__ void begin_walk() {
     if (assignment_.ends_work()) return;
-    const Walk walk(params_.plan, assignment_.row_cursors, assignment_.tile, params_.plan.legs[assignment_.leg],
-                    [&](int row) { return assignment_.live.has(row); });
+    const Walk walk(params_.plan, assignment_.row_cursors, assignment_.tile,
+                    params_.plan.legs[assignment_.leg], [&](int row) { return assignment_.live.has(row); });
     if (ptx::elect_one()) assignment_.place = walk.place();
     __syncwarp();
   }
@@ -105,7 +105,8 @@ class Dispatcher {
     for (int word = 0; word < plan::Bits::kWords; ++word) {
       const int first = word * plan::kWordBits;
       const int row = tile.rows.begin + first + cuda::lane_index();
-      const std::uint32_t hidden = cuda::ballot(row < tile.rows.end && !is_live(assignment_.facts.mask, {tile.sample, row}));
+      const std::uint32_t hidden =
+          cuda::ballot(row < tile.rows.end && !is_live(assignment_.facts.mask, {tile.sample, row}));
       if (hidden == 0) continue;
       if (ptx::elect_one()) assignment_.live.words[word] &= ~hidden;
       if (cuda::any_lane(assignment_.leg == 0)) blank_rows(first, hidden);
@@ -119,7 +120,8 @@ class Dispatcher {
     constexpr int kRowLanes = Config::kChannels / kChunk;
     constexpr int kRowsAtOnce = cuda::kWarpSize / kRowLanes;
     const int lane = ptx::fresh_lane_index();
-    if (assignment_.lse != nullptr && (rows >> lane & 1) != 0) assignment_.lse[(first + lane) * assignment_.lse_row_stride] = -cuda::kInfinity;
+    if (assignment_.lse != nullptr && (rows >> lane & 1) != 0)
+      assignment_.lse[(first + lane) * assignment_.lse_row_stride] = -cuda::kInfinity;
 
     const int channel = lane % kRowLanes * kChunk;
     const std::int64_t row_bytes = assignment_.out_row_bytes;

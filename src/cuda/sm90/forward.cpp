@@ -113,16 +113,18 @@ void attend(const Forward& problem, cuda::Queue& queue) {
   const bool is_additive = problem.dense_mask.present() && problem.dense_mask.dtype != DType::kBool;
   const float late_scale = is_additive ? 1 : problem.scale;
   const Params params{.queries = query_table(problem, queue),
-                .keys = key_table(problem, queue),
-                .plan = survey.plan,
-                .claimed = survey.plan.is_open ? nullptr : cuda::run_survey(survey, queue),
- .is_self_contained = survey.plan.is_self_contained() && problem.queries.size() <= kShortQueries && problem.keys.size() <= kShortKeys,
-                .heads_per_key_head = signature.heads / signature.key_heads,
-                .head_dim = signature.head_dim,
-                .query_sign = vanishes(late_scale) ? 0 : std::copysign(1.0F, late_scale),
-                .scale = softmax_scale(problem, late_scale),
-                .is_additive = is_additive,
-                .logit_scale = problem.scale};
+                      .keys = key_table(problem, queue),
+                      .plan = survey.plan,
+                      .claimed = survey.plan.is_open ? nullptr : cuda::run_survey(survey, queue),
+                      .is_self_contained = survey.plan.is_self_contained() &&
+                                           problem.queries.size() <= kShortQueries &&
+                                           problem.keys.size() <= kShortKeys,
+                      .heads_per_key_head = signature.heads / signature.key_heads,
+                      .head_dim = signature.head_dim,
+                      .query_sign = vanishes(late_scale) ? 0 : std::copysign(1.0F, late_scale),
+                      .scale = softmax_scale(problem, late_scale),
+                      .is_additive = is_additive,
+                      .logit_scale = problem.scale};
   launch_forward(params, signature.dtype, tile_channels(signature), blocks, queue);
 }
 

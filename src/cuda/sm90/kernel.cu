@@ -7,14 +7,15 @@
 namespace braid::sm90 {
 namespace {
 
-/// The dispatcher reads the tables in the arguments one after another, and each would come from memory. The math
-/// warps, which are waiting for it, fetch them all at once.
+/// The dispatcher reads the tables in the arguments one after another, and each would come from memory. The
+/// math warps, which are waiting for it, fetch them all at once.
 template <typename Config>
 __device__ void warm_tables(const Params& params, Shared<Config>& shared, int warp) {
   constexpr unsigned kSectorBytes = 32;
   static_assert(sizeof(Params) <= kMathWarps * cuda::kWarpSize * kSectorBytes);
   const unsigned byte = (warp * cuda::kWarpSize + cuda::lane_index()) * kSectorBytes % sizeof(Params);
-  ptx::touch(reinterpret_cast<const std::byte*>(&params) + byte, &shared.desks[warp].outbox.at(0, 2 * cuda::lane_index()));
+  ptx::touch(reinterpret_cast<const std::byte*>(&params) + byte,
+             &shared.desks[warp].outbox.at(0, 2 * cuda::lane_index()));
 }
 
 template <typename Config>
@@ -27,8 +28,8 @@ __global__ void __launch_bounds__(kThreads, 1) forward_kernel(const __grid_const
   const int warp = cuda::warp_index();
   if (warp >= kGroupWarps) warm_tables(params, shared, warp - kGroupWarps);
 
-  // Planning runs cold code, and takes microseconds. If it can, it goes ahead while the kernel before this one ends,
-  // and only the fetches wait.
+  // Planning runs cold code, and takes microseconds. If it can, it goes ahead while the kernel before this
+  // one ends, and only the fetches wait.
   if (warp >= 2 || !params.is_self_contained) cuda::follow_previous_kernel();
   if (warp < kGroupWarps) {
     ptx::shrink_registers<kFeederRegisters>();
@@ -55,7 +56,8 @@ void launch(const Params& params, int blocks, const cuda::Queue& queue) {
 
 template <typename Element, int kChannels>
 void launch(const Params& params, int blocks, const cuda::Queue& queue) {
-  if (params.plan.maps.plain != nullptr) return launch<Config<Element, kChannels, DenseMask::kRead>>(params, blocks, queue);
+  if (params.plan.maps.plain != nullptr)
+    return launch<Config<Element, kChannels, DenseMask::kRead>>(params, blocks, queue);
   return launch<Config<Element, kChannels, DenseMask::kAbsent>>(params, blocks, queue);
 }
 

@@ -43,10 +43,13 @@ class KeyLoader {
   /// Masks and the next stride are worked out before the rings have room, while this warp would only wait.
   __device__ void send_stride(const Assignment& assignment, Walk& walk) {
     const plan::Stride stride = walk.stride();
-    StepNote note{.flags = {params_.is_additive ? StepFlags::kScaled : 0U}, .first_key = stride.first_key, .keys = min(stride.keys.size(), kStepKeys)};
+    StepNote note{.flags = {params_.is_additive ? StepFlags::kScaled : 0U},
+                  .first_key = stride.first_key,
+                  .keys = min(stride.keys.size(), kStepKeys)};
     if (stride.dense) note.flags.bits |= StepFlags::kDense;
     plan::Bits unseen{};
-    if (cuda::any_lane(stride.hides || note.keys < kStepKeys)) unseen = plan::Bits::first(note.keys) - walk.describe(take_mask(note));
+    if (cuda::any_lane(stride.hides || note.keys < kStepKeys))
+      unseen = plan::Bits::first(note.keys) - walk.describe(take_mask(note));
     __syncwarp();
     cuda::follow_previous_kernel();
 
@@ -54,9 +57,11 @@ class KeyLoader {
 
     // Nearly all steps leave from this loop, where every instruction takes a slot from the math warps.
     const KeySource& source = params_.keys[cuda::uniform(stride.keys.piece)];
-    Site site{cuda::uniform(assignment.tile.sample), cuda::uniform(stride.keys.begin), cuda::uniform(assignment.key_head)};
+    Site site{cuda::uniform(assignment.tile.sample), cuda::uniform(stride.keys.begin),
+              cuda::uniform(assignment.key_head)};
 #pragma unroll 1
-    for (const int last = cuda::uniform(stride.keys.end - kStepKeys); site.row < last; site.row += kStepKeys) {
+    for (const int last = cuda::uniform(stride.keys.end - kStepKeys); site.row < last;
+         site.row += kStepKeys) {
       fetch(source, site, note, shared_.value_ring.acquire(value_cursor_));
       value_cursor_.advance();
     }
@@ -78,7 +83,8 @@ class KeyLoader {
     value_cursor_.advance();
   }
 
-  __device__ void fetch(const KeySource& source, Site site, const StepNote& note, ptx::Barrier& values_landed) {
+  __device__ void fetch(const KeySource& source, Site site, const StepNote& note,
+                        ptx::Barrier& values_landed) {
     ptx::Barrier& keys_filled = shared_.key_ring.acquire(key_cursor_);
     if (ptx::elect_one()) {
       shared_.notes[key_cursor_.stage] = note;

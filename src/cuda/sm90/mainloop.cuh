@@ -159,7 +159,8 @@ class Mainloop {
       if (flags_.has(StepFlags::kScaled)) scores_.scale_rows({params_.logit_scale, params_.logit_scale});
       if (flags_.has(StepFlags::kDense)) add_dense_mask();
     }
-    if (flags_.has(StepFlags::kMasked)) cuda::hide_scores(scores_, &shared_.masks[flags_.mask()][first_row()]);
+    if (flags_.has(StepFlags::kMasked))
+      cuda::hide_scores(scores_, &shared_.masks[flags_.mask()][first_row()]);
   }
 
   __device__ __forceinline__ void add_dense_mask() {
@@ -168,8 +169,10 @@ class Mainloop {
     const StepNote& note = shared_.notes[key_cursor_.stage];
     const Input& mask = params_.plan.dense_mask;
     const int row = min(first_row(), tile.rows.size() - 1);
-    const std::int64_t offset = mask.offset_of({tile.sample, tile.first_query + row, tile.head}) + note.first_key * mask.channel_stride;
-    const cuda::DenseBlock block{cuda::uniform(offset), cuda::uniform(tile.rows.size() - row), cuda::uniform(note.keys)};
+    const std::int64_t offset = mask.offset_of({tile.sample, tile.first_query + row, tile.head}) +
+                                note.first_key * mask.channel_stride;
+    const cuda::DenseBlock block{cuda::uniform(offset), cuda::uniform(tile.rows.size() - row),
+                                 cuda::uniform(note.keys)};
     cuda::add_dense_mask(scores_, mask, block, shared_.desks[warp_].slab);
   }
 

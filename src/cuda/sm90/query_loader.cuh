@@ -10,8 +10,8 @@
 
 namespace braid::sm90 {
 
-/// The dispatcher's work is slow, so it is done a whole turn ahead, before there is room for the queries. Returns
-/// the barrier that says they are ready.
+/// The dispatcher's work is slow, so it is done a whole turn ahead, before there is room for the queries.
+/// Returns the barrier that says they are ready.
 template <typename Config>
 __device__ ptx::Barrier& dispatch(const Params& params, Shared<Config>& shared, std::uint32_t turn) {
   Dispatcher<Config> dispatcher(params, shared, turn);
@@ -28,7 +28,8 @@ __device__ ptx::Barrier& dispatch(const Params& params, Shared<Config>& shared, 
 template <typename Config>
 __device__ void load_queries(const Params& params, Shared<Config>& shared, int warp) {
   for (std::uint32_t turn = 0;; ++turn) {
-    ptx::Barrier& ready = warp == 0 ? dispatch(params, shared, turn) : shared.query_ring.acquire(query_cursor(turn));
+    ptx::Barrier& ready =
+        warp == 0 ? dispatch(params, shared, turn) : shared.query_ring.acquire(query_cursor(turn));
     if (warp > 0) shared.queries_landed.wait(turn % 2);
     const Assignment& assignment = shared.assignment(turn);
     if (assignment.ends_work()) return arrive_as_warp(ready);

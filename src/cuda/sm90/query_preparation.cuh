@@ -12,7 +12,8 @@ class QueryPreparation {
       : params_(params), assignment_(assignment) {}
 
   [[nodiscard]] __device__ bool is_needed() const {
-    return transforms() || shifts() || cuda::any_lane((plan::Bits::first(kTileRows) - assignment_.live).any());
+    return transforms() || shifts() ||
+           cuda::any_lane((plan::Bits::first(kTileRows) - assignment_.live).any());
   }
 
   /// A warp prepares its combs, with kRows rows in flight.

@@ -1,5 +1,5 @@
-// Turns the queries in shared memory back by the shift of their leg. This is a pass of its own, since a shift may
-// pair the channels otherwise than the piece's RoPE does. It runs once for each shifted piece, and its
+// Turns the queries in shared memory back by the shift of their leg. This is a pass of its own, since a shift
+// may pair the channels otherwise than the piece's RoPE does. It runs once for each shifted piece, and its
 // instructions hold up the math warps, so it moves 16 bytes at a time where it can.
 #pragma once
 
@@ -51,11 +51,14 @@ class QueryShift {
     const int second_channel = first_channel + (kHalf ? shift_.pairs : kLanePairs);
 
     combs.for_each([&](int comb) {
+      constexpr int kRowsAtOnce = cuda::kWarpSize / kRowLanes;
+      constexpr int kDistance = kRowsAtOnce * kSwizzleRows * kBoxChannels / kLanePairs;
+      const int row = lane / kRowLanes * kSwizzleRows + comb;
+      auto* const firsts = reinterpret_cast<Chunk*>(&shared_.queries.at(row, first_channel));
+      auto* const seconds = reinterpret_cast<Chunk*>(&shared_.queries.at(row, second_channel));
 #pragma unroll 1
-      for (int row = lane / kRowLanes; row < kCombRows; row += cuda::kWarpSize / kRowLanes) {
-        auto& first = reinterpret_cast<Chunk&>(shared_.queries.at(row * kSwizzleRows + comb, first_channel));
-        auto& second = reinterpret_cast<Chunk&>(shared_.queries.at(row * kSwizzleRows + comb, second_channel));
-        Chunk chunks[2] = {first, second};
+      for (int at = 0; at < kCombRows / kRowsAtOnce * kDistance; at += kDistance) {
+        Chunk chunks[2] = {firsts[at], seconds[at]};
 #pragma unroll
         for (int index = 0; index < kLanePairs / 2; ++index) {
           float2 a = chunks[0].neighbours[index].widened();
@@ -65,8 +68,8 @@ class QueryShift {
           chunks[0].neighbours[index] = Pair::rounded(a);
           chunks[1].neighbours[index] = Pair::rounded(b);
         }
-        first = chunks[0];
-        second = chunks[1];
+        firsts[at] = chunks[0];
+        seconds[at] = chunks[1];
       }
     });
   }
@@ -76,7 +79,8 @@ class QueryShift {
       const Table* cos = shift_.cos.at<Table>(site_) + first_pair * shift_.cos.channel_stride;
       const Table* sin = shift_.sin.at<Table>(site_) + first_pair * shift_.cos.channel_stride;
 #pragma unroll
-      for (int pair = 0; pair < kLanePairs; ++pair, cos += shift_.cos.channel_stride, sin += shift_.cos.channel_stride) {
+      for (int pair = 0; pair < kLanePairs;
+           ++pair, cos += shift_.cos.channel_stride, sin += shift_.cos.channel_stride) {
         angles[pair] = {static_cast<float>(*cos), static_cast<float>(*sin)};
       }
     });
@@ -92,7 +96,8 @@ class QueryShift {
       for (int index = 0; index < kCombRows; ++index) {
         typename Rows::Row row = rows.load(index);
 #pragma unroll
-        for (int slot = 0; slot < Rows::kSlots; ++slot) turn_back(row.slots[slot].x, row.slots[slot].y, angles.slots[slot]);
+        for (int slot = 0; slot < Rows::kSlots; ++slot)
+          turn_back(row.slots[slot].x, row.slots[slot].y, angles.slots[slot]);
         rows.store(index, row);
       }
     });

@@ -6,8 +6,8 @@
 
 namespace braid::sm90 {
 
-/// A *comb* is every eighth row of the tile, from one of the first eight on. Its rows share a swizzle, so a lane
-/// finds its channels at the same place in each. A warp takes every `step`th comb.
+/// A *comb* is every eighth row of the tile, from one of the first eight on. Its rows share a swizzle, so a
+/// lane finds its channels at the same place in each. A warp takes every `step`th comb.
 struct Combs {
   int first;
   int step;
@@ -90,7 +90,8 @@ class QueryTransform {
       combs.for_each([&](int comb) {
         row_ = tile_.rows.begin + comb;
         Rows rows(shared, lane_, comb);
-        cuda::AngleReader<Table, Rows::kSlots> reader(facts_.transform, {tile_.sample, row_, tile_.head}, kSwizzleRows);
+        cuda::AngleReader<Table, Rows::kSlots> reader(facts_.transform, {tile_.sample, row_, tile_.head},
+                                                      kSwizzleRows);
 #pragma unroll 1
         for (; exists(0); row_ = row_at(kRows), rows.advance(kRows)) transform_rows(rows, reader);
       });
