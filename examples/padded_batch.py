@@ -1,7 +1,7 @@
 """A Hunyuan-style block on a batch whose prompts differ in length.
 
-The text is padded to one length and comes with a mask. Braid takes the mask as it is: nothing is unpadded, the
-host never learns the lengths, and tiles of padding are skipped.
+The text is padded to one length and comes with a mask. Braid takes the mask as it is: nothing is unpadded,
+the host never learns the lengths, and tiles of padding are skipped.
 
     python examples/padded_batch.py [cpu|cuda]
 """

@@ -1,9 +1,9 @@
 """A small MiniMax-H3-style video model that samples chunk by chunk, with a rolling cache.
 
-Rows lie as ``[prompt | chunk 0 | chunk 1 | ...]``. The prompt sees itself, and a chunk sees the prompt and the
-chunks up to its own. Training runs all rows in one pass, under that mask. Sampling runs one chunk against a cache
-of the earlier ones. Once the cache is full, each new chunk evicts the oldest and the rest move back in time, so
-positions never leave the range that the model was trained on.
+Rows lie as ``[prompt | chunk 0 | chunk 1 | ...]``. The prompt sees itself, and a chunk sees the prompt and
+the chunks up to its own. Training runs all rows in one pass, under that mask. Sampling runs one chunk against
+a cache of the earlier ones. Once the cache is full, each new chunk evicts the oldest and the rest move back
+in time, so positions never leave the range that the model was trained on.
 
     python examples/streaming_video.py [cpu|cuda]
 """
@@ -129,7 +129,7 @@ def compare(device: str, dtype: torch.dtype, prompt_rows: int, window: int | Non
     ]
     video, cached = (torch.cat(chunks, 1) for chunks in zip(*steps, strict=True))
     one_pass = model(prompt, video, window)
-    return ((cached - one_pass).float().norm() / (one_pass - video).float().norm()).item()
+    return float((cached - one_pass).float().norm() / (one_pass - video).float().norm())
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from ._autocast import autocast
 from ._cache import KV, KVCache, require_store
 from ._checks import require, require_causal, require_scale, require_some, require_strided
 from ._encoding import encode, encode_shifts
+from ._ops.joint import DROP, KEEP, KEEP_IN_CACHE
 from ._range_mask import RangeMask, table_of
 from ._stream import Stream, ropes_of
 
@@ -57,7 +58,7 @@ def _attend(
     past: list[KV],
     mask: Mask | None,
     causal: bool,
-    keep: list[bool],
+    keep: list[int],
     scale: float | None,
     return_lse: bool,
 ) -> list[Tensor]:
@@ -80,7 +81,7 @@ def _attend(
 
     dense_mask, tables = _split_mask(mask, streams[0].q.shape[0])
     shifts = encode_shifts([piece.shift for piece in past] + [None] * len(streams))
-    masked = (*plain, row_masks, *shifts, [0] * len(past) + [int(kept) for kept in keep], causal, dense_mask)
+    masked = (*plain, row_masks, *shifts, [DROP] * len(past) + keep, causal, dense_mask)
     return _ops.ranged_attention(*masked, tables) if tables else _ops.masked_attention(*masked)
 
 
@@ -152,7 +153,8 @@ def joint_attention(
     require_scale(scale)
     _require_exact(precision)
     require_store(store)
-    keep = [store is not None and bool(stream.keep) for stream in streams]
+    fate = DROP if store is None else KEEP_IN_CACHE if isinstance(store, KVCache) else KEEP
+    keep = [fate if stream.keep else DROP for stream in streams]
     results = _attend(streams, _require_past(past), mask, require_causal(causal), keep, scale, return_lse)
 
     count = len(streams)

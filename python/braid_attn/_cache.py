@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ._checks import require, require_activations, require_integer, require_optional
+from ._ops.call import DTYPES
+from ._ops.joint import refuse_recomputation
 from ._transforms import Rope, require_rope
 
 
@@ -114,11 +116,8 @@ def require_store(store: object) -> None:
 
 
 def _require_first_pass() -> None:
-    if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
-        raise NotImplementedError(
-            "store: a KVCache was written during a backward pass, so checkpoint recomputation would write "
-            "it twice; write it outside the checkpointed function, or under torch.no_grad()"
-        )
+    if not torch.compiler.is_compiling():  # A compiled call is checked by its op, as it runs.
+        refuse_recomputation()
 
 
 def _kind_of(x: Tensor) -> tuple[object, ...]:
@@ -133,14 +132,16 @@ def _require_sound(piece: KV) -> None:
     k, v, mask = piece.k, piece.v, piece.key_mask
     if _kind_of(v) != _kind_of(k) or v.shape[1] != k.shape[1]:
         raise ValueError(
-            f"v: is {_describe(v)} with S = {v.shape[1]}; expected {_describe(k)} with S = {k.shape[1]}, like k"
+            f"v: is {_describe(v)} with S = {v.shape[1]}; "
+            f"expected {_describe(k)} with S = {k.shape[1]}, like k"
         )
     if mask is not None:
-        if mask.is_floating_point():
-            raise TypeError(f"key_mask: is {mask.dtype}; expected bool or an integer dtype")
+        if mask.is_floating_point() or mask.dtype not in DTYPES:
+            raise TypeError(f"key_mask: is {mask.dtype}; expected bool, uint8 or a signed integer")
         if tuple(mask.shape) not in ((k.shape[0], k.shape[1]), (1, k.shape[1])) or mask.device != k.device:
             raise ValueError(
-                f"key_mask: is {list(mask.shape)} on {mask.device}; expected {list(k.shape[:2])} on {k.device}"
+                f"key_mask: is {list(mask.shape)} on {mask.device}; "
+                f"expected {list(k.shape[:2])} on {k.device}"
             )
     if piece.shift is not None:
         _require_shift_fits("shift", piece.shift, k)
@@ -153,7 +154,7 @@ def _with_all_axes(table: Tensor) -> Tensor:
 
 def _require_shift_fits(name: str, shift: Rope, k: Tensor) -> None:
     cos, sin = shift.cos, shift.sin
-    if not cos.is_floating_point() or sin.dtype != cos.dtype:
+    if not cos.is_floating_point() or cos.dtype not in DTYPES or sin.dtype != cos.dtype:
         raise TypeError(f"{name}: cos is {cos.dtype} and sin is {sin.dtype}; expected one floating dtype")
     fits = 2 <= cos.dim() <= 4 and sin.shape == cos.shape and cos.device == sin.device == k.device
     if fits:

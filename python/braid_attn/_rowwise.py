@@ -46,8 +46,8 @@ def modulate(
 
     Args:
         x: ``[B, S, C]``, or ``[S, C]`` for one sample.
-        shift, scale: ``[T, C]`` with an index. Without one, ``[B, C]`` or ``[B, S, C]``, where ``B`` and ``S``
-            may be 1. Each may have its own dtype.
+        shift, scale: ``[T, C]`` with an index. Without one, ``[B, C]`` or ``[B, S, C]``, where ``B`` and
+            ``S`` may be 1. Each may have its own dtype.
         index: Integer ``[S]`` or ``[B, S]``. It is clamped to the tables.
         norm: Over ``C``.
     """

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "common/message.h"
 #include "core/lower.h"
 
@@ -54,6 +56,23 @@ Input lower_dense_mask(const TensorView& mask, const Forward& forward) {
           stride_of(mask, 2), stride_of(mask, 1), stride_of(mask, 3)};
 }
 
+/// A dense mask of bools that depends on the query alone is a query mask, and much faster as one.
+void mask_queries_instead(Forward& forward) {
+  const Input& mask = forward.dense_mask;
+  const bool by_query =
+      mask.present() && mask.dtype == DType::kBool && mask.channel_stride == 0 && mask.head_stride == 0;
+  if (!by_query ||
+      std::ranges::any_of(forward.queries, [](const QueryOperand& piece) { return piece.mask.present(); }))
+    return;
+  int first = 0;
+  for (QueryOperand& piece : forward.queries) {
+    piece.mask = mask;
+    piece.mask.data = mask.at<BoolEntry>({.row = first});
+    first += piece.extent.rows;
+  }
+  forward.dense_mask = {};
+}
+
 Input lower_boundaries(const TensorView& starts, const Argument& argument) {
   check_index(starts, argument);
   if (starts.rank != 1 || starts.shape[0] < 1 || starts.shape[0] > kMaxRows / 2) {
@@ -104,6 +123,7 @@ void lower_masks(const Problem& problem, Forward& forward) {
   forward.causal = problem.causal;
   forward.ranges = lower_ranges(problem.ranges, forward);
   if (problem.dense_mask) forward.dense_mask = lower_dense_mask(*problem.dense_mask, forward);
+  mask_queries_instead(forward);
   if (problem.segments) forward.segments = lower_segments(problem, *problem.segments);
 }
 

@@ -141,7 +141,7 @@ class Planner {
     KeyMaps& maps = plan().maps;
     maps = {.samples = by_sample ? plan().samples : 1,
             .heads = dense.head_stride != 0 ? plan().heads : 1,
-            .tiles = dense.row_stride != 0 ? tile_count_ : 1,
+            .tiles = dense.row_stride != 0 && dense.channel_stride != 0 ? tile_count_ : 1,
             .words = ceil_div(key_starts_.back(), kWordBits) + Bits::kWords};
     const std::int64_t words = maps.count() * maps.words;
     const bool hides_whole_keys = !dense.present() || (dense.dtype == DType::kBool && dense.row_stride == 0);

@@ -83,6 +83,8 @@ BRAID_HOST_DEVICE KeyFacts survey_key(const Survey& survey, const Tile& tile, in
 
   const Input& mask = plan.dense_mask;
   if (!mask.present()) return {true, true};
+  // Maps for each tile would be far larger than a mask that is the same for all keys.
+  if (mask.channel_stride == 0 && mask.row_stride != 0) return {true, false};
   KeyFacts facts{false, true};
   visit_mask_type(mask.dtype, [&]<typename Element>(Element) {
     const int rows = mask.row_stride == 0 ? 1 : tile.rows.size();

@@ -150,7 +150,7 @@ def assert_attends_like_flash(q, k, v):
 
 
 def assert_joins(streams, *, scale=None, **options):
-    """The contract with norm, RoPE or a shift: 1.25 times the error of the unfused steps, or the plain bound."""
+    """The contract when anything is fused: 1.25 times the error of the unfused steps, or the plain bound."""
     dtype, past = streams[0].q.dtype, list(options.get("past", ()))
     outs, lses = braid.joint_attention(streams, scale=scale, return_lse=True, **options)
     assert [out.shape for out in outs] == [s.q.shape for s in streams]

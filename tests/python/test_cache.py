@@ -186,6 +186,7 @@ REFUSALS = {
     "with S = 3; expected": lambda b, c: c.pin(changed(b, v=lambda x: x[:, :3])),
     "key_mask: is [2, 3]": lambda b, c: c.append(changed(b, key_mask=lambda x: x[:, :3, 0, 0] > 0)),
     "key_mask: is torch.bfloat16": lambda b, c: c.append(changed(b, key_mask=lambda x: x[:, :, 0, 0])),
+    "key_mask: is torch.complex64": lambda b, c: c.pin(changed(b, key_mask=lambda x: x[:, :, 0, 0].cfloat())),
     "shift: has cos [2, 32]": lambda b, c: c.append(piece(b, 2, shift=b.rope(2, 32))),
     "rope: has cos [1, 40]": lambda b, c: c.shift(b.rope(1, 40)),
     "rope: has 32 half pairs, but": lambda b, c: c.shift(b.rope(1, 32, layout="half")),
@@ -207,12 +208,15 @@ def test_a_refusal_leaves_the_cache_as_it_was(bf16, text):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_recomputation_may_not_write_the_cache(bf16, reentrant):
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_recomputation_may_not_write_the_cache(bf16, reentrant, compiled):
     cache = braid.KVCache()
 
     def layer(x):
-        return braid.joint_attention([braid.Stream(x, x, x)], store=cache)[0].square()
+        return x * braid.joint_attention([braid.Stream(*[x.detach()] * 3)], store=cache)[0]
 
+    if compiled:
+        layer = torch.compile(layer, backend="aot_eager", fullgraph=True)
     out = checkpoint(layer, bf16.randn(1, 4, 2, 64).requires_grad_(), use_reentrant=reentrant)
     with pytest.raises(NotImplementedError, match="checkpoint recomputation"):
         out.sum().backward()

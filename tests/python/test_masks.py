@@ -168,6 +168,21 @@ def test_a_dense_mask_broadcasts_along_any_axes(bf16, axes, dtype):
     assert_masked(*bf16.qkv(2, 201, 263, 4, 64, key_heads=2), mask=mask)
 
 
+def test_a_mask_of_queries_spans_the_streams(bf16):
+    mask = torch.rand(2, 1, 230, 1, device=bf16.device) < 0.5
+    assert_joins([bf16.stream(30), bf16.stream(200)], mask=mask)
+
+
+@pytest.mark.parametrize("length", [129, 255, 300, 511])
+def test_a_run_may_end_anywhere_in_a_step(backend, length):
+    q, k, v = backend.qkv(1, 70, 700, 2, 64)
+    live = torch.arange(700, device=backend.device)[None] < length
+    for masks in ({"key_mask": live}, {"mask": braid.RangeMask([(0, 70, 0, length)], 70, 700)}):
+        want, _ = assert_masked(q, k, v, **masks)
+        poisoned = (x.masked_fill(~live[..., None, None], torch.nan) for x in (k, v))
+        assert torch.equal(braid.attention(q, *poisoned, **masks), want)
+
+
 def test_a_dense_mask_may_have_any_strides(backend):
     q, k, v = backend.qkv(2, 201, 263, 2, 64)
     memory = backend.randn(2, 2, 600, 600)

@@ -40,14 +40,14 @@ def layer_inputs(backend, rows, chunks=2):
 def test_schemas_are_those_that_exported_programs_hold():
     masked = (
         "Tensor[] q, Tensor[] k, Tensor[] v, Tensor?[] tables, int[] kinds, float[] eps, float? scale, "
-        "bool return_lse, Tensor?[] row_masks, Tensor?[] shifts, int[] shift_layouts, int[] keep, bool causal, "
-        "Tensor? mask"
+        "bool return_lse, Tensor?[] row_masks, Tensor?[] shifts, int[] shift_layouts, int[] keep, "
+        "bool causal, Tensor? mask"
     )
     for schema in [
         f"masked_attention({masked}) -> Tensor[]",
         f"ranged_attention({masked}, Tensor[] ranges) -> Tensor[]",
-        "varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, bool causal, "
-        "float? scale, bool return_lse) -> Tensor[]",
+        "varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
+        "bool causal, float? scale, bool return_lse) -> Tensor[]",
         "modulate(Tensor x, Tensor shift, Tensor scale, Tensor? index, Tensor?[] tables, int[] kinds, "
         "float[] eps) -> Tensor",
         "gated_residual(Tensor residual, Tensor update, Tensor gate, Tensor? index) -> Tensor",
@@ -189,4 +189,9 @@ def test_a_masked_call_takes_memory_in_step_with_its_rows(gpu):
         mask = braid.RangeMask.block_causal([rows // 20] * 20)
         return extra_bytes(lambda: braid.attention(x, x, x, mask=mask, key_mask=live, query_mask=live))
 
+    def cost_by_query(rows):
+        x, bias = gpu.randn(1, rows, 1, 64), gpu.randn(1, 1, rows, 1)
+        return extra_bytes(lambda: braid.attention(x, x, x, mask=bias))
+
+    assert cost_by_query(35_000) <= 10 * cost_by_query(3500)
     assert cost(350_000) <= 10 * cost(35_000) < 100_000

@@ -81,7 +81,7 @@ class Padded:
             )
 
         sdpa, flash = masked_sdpa(live[:, None, None]), flash3()
-        contenders = {
+        contenders: Contenders = {
             BRAID: x.bind(attention, key_mask=live, query_mask=live),
             sdpa.name: x.in_both_layouts(sdpa.attend) if sdpa.attend else [],
             f"{flash.name}, trimmed": [partial(trimmed, flash.attend)] if flash.attend else [],
@@ -121,8 +121,8 @@ class Packed:
 class Grouped:
     """Rows lie in groups, and a group sees whole groups.
 
-    Without a mask, that takes one call for each run of queries, on a prefix of the keys in some order. ``calls``
-    gives each order of groups, and for each call on it, the groups that ask and how many groups they see.
+    Without a mask, that takes one call for each run of queries, on a prefix of the keys in some order.
+    ``calls`` gives each order of groups, and for each call on it, the groups that ask and how many they see.
     """
 
     sizes: tuple[int, ...]
@@ -131,7 +131,10 @@ class Grouped:
     device_type: str = "cuda"
 
     def describe(self) -> str:
-        return f"{sum(self.sizes)} rows in {len(self.sizes)} groups, density {self.mask().density:.2f}, {self.heads} x 128"
+        density = self.mask().density
+        return (
+            f"{sum(self.sizes)} rows in {len(self.sizes)} groups, density {density:.2f}, {self.heads} x 128"
+        )
 
     def mask(self) -> RangeMask:
         starts = [0, *itertools.accumulate(self.sizes)]
@@ -194,7 +197,7 @@ def chunks(count: int, rows: int, heads: int) -> Grouped:
 def h3_training(head: int, proxy: int, audio: int, video: int, heads: int) -> Grouped:
     """MiniMax-H3's rows: a head, 6 proxy chunks, audio and 6 video chunks."""
     static, proxies, videos = (0, 7), range(1, 7), range(8, 14)
-    calls = {
+    calls: dict[tuple[int, ...], dict[tuple[int, ...], int]] = {
         (*static, *proxies): {static: 2, **{(group,): 3 + at for at, group in enumerate(proxies)}},
         (*static, *itertools.chain(*zip(proxies, videos, strict=True))): {
             (group,): 4 + 2 * at for at, group in enumerate(videos)

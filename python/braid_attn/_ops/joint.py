@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import _native
@@ -20,6 +21,17 @@ _MASKED = (
 )
 _RANGED = f"{_MASKED}, Tensor[] ranges"
 
+# What becomes of a key piece.
+DROP, KEEP, KEEP_IN_CACHE = 0, 1, 2
+
+
+def refuse_recomputation() -> None:
+    if torch._C._current_graph_task_id() != -1:
+        raise NotImplementedError(
+            "store: checkpoint recomputation would write the KVCache a second time; store to a list in the "
+            "checkpointed function, and extend the cache outside it"
+        )
+
 
 class _Arguments(NamedTuple):
     """The transforms and ``row_masks`` are those of the query pieces, then those of the key pieces."""
@@ -35,7 +47,7 @@ class _Arguments(NamedTuple):
     row_masks: Sequence[Tensor | None] = ()
     shifts: Sequence[Tensor | None] = ()
     shift_layouts: Sequence[int] = ()
-    keep: Sequence[int] = ()  # For each key piece, 1 or 0.
+    keep: Sequence[int] = ()  # For each key piece, one of the constants above.
     causal: bool = False
     mask: Tensor | None = None
     ranges: Sequence[Tensor] = ()
@@ -53,6 +65,8 @@ def _allocate(given: _Arguments) -> list[Tensor]:
 
 
 def _run(given: _Arguments) -> list[Tensor]:
+    if KEEP_IN_CACHE in given.keep:
+        refuse_recomputation()
     results = _allocate(given)
     call = Call(given.q[0].device)
     count = len(given.q)
