@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,7 +67,7 @@ def flex(sees: Callable[[Tensor, Tensor], Tensor], rows: int, device: torch.devi
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     blocks = create_block_mask(lambda _b, _h, q, k: sees(q, k), None, None, rows, rows, device=str(device))
-    compiled = torch.compile(flex_attention, dynamic=False)
+    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
     return Peer("flex_attention", _heads_first(partial(compiled, block_mask=blocks)), likes_heads_first=True)
 
 

@@ -46,10 +46,23 @@ def _autograd_rule(name: str, op: Any) -> Callable[..., Any]:
         if torch.is_grad_enabled():
             tensors = [tensor for tensor in _tensors_in(arguments) if tensor.requires_grad]
             if tensors:
-                return _RefuseBackward.apply(name, run, *tensors)
+                refuse: Callable[..., Any] = _RefuseBackward.apply
+                return refuse(name, run, *tensors)
         return run()
 
     return rule
+
+
+def _with_shortcut(op: Any) -> Callable[..., Any]:
+    """Goes straight past the rule where it would do nothing, which saves a trip from C++ to Python."""
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or forward_ad._current_level >= 0:
+            return op(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*arguments)
+
+    return call
 
 
 def define_op(
@@ -82,4 +95,4 @@ def define_op(
         _LIBRARY.impl(name, run, key)
     _LIBRARY.impl(name, _autograd_rule(name, op), "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_LIBRARY)
-    return op
+    return _with_shortcut(op)

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 1) forward_kernel(const __grid_const
   if (warp >= 2 || !params.is_self_contained) cuda::follow_previous_kernel();
   if (warp < kGroupWarps) {
     ptx::shrink_registers<kFeederRegisters>();
-    if (warp == 0) {
+    if (warp < 1) {
       KeyLoader<Config>(params, shared).run();
     } else {
       load_queries(params, shared, warp - 1);
