@@ -9,23 +9,6 @@ namespace braid::plan {
 
 inline constexpr int kWordBits = 32;
 
-/// Of a word that is not 0.
-BRAID_HOST_DEVICE int lowest_bit(std::uint32_t word) {
-#ifdef __CUDA_ARCH__
-  return __ffs(static_cast<int>(word)) - 1;
-#else
-  return __builtin_ctz(word);
-#endif
-}
-
-BRAID_HOST_DEVICE int count_bits(std::uint32_t word) {
-#ifdef __CUDA_ARCH__
-  return __popc(word);
-#else
-  return __builtin_popcount(word);
-#endif
-}
-
 struct alignas(16) Bits {
   static constexpr int kWords = 4;
   static constexpr int kSize = kWords * kWordBits;
@@ -63,10 +46,6 @@ struct alignas(16) Bits {
     return (words[0] | words[1] | words[2] | words[3]) != 0;
   }
 
-  [[nodiscard]] BRAID_HOST_DEVICE int count() const {
-    return count_bits(words[0]) + count_bits(words[1]) + count_bits(words[2]) + count_bits(words[3]);
-  }
-
   [[nodiscard]] BRAID_HOST_DEVICE bool has(unsigned row) const {
     return (words[row / kWordBits] >> row % kWordBits & 1) != 0;
   }
@@ -84,5 +63,14 @@ struct alignas(16) Bits {
     return generate([&](int index) { return a.words[index] & ~b.words[index]; });
   }
 };
+
+/// Of a word that is not 0.
+BRAID_HOST_DEVICE int lowest_bit(std::uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __ffs(static_cast<int>(word)) - 1;
+#else
+  return __builtin_ctz(word);
+#endif
+}
 
 }  // namespace braid::plan

@@ -88,9 +88,6 @@ class Walk {
   [[nodiscard]] BRAID_HOST_DEVICE const Place& place() const { return at_; }
   [[nodiscard]] BRAID_HOST_DEVICE bool done() const { return Team::agree(at_.key >= at_.end); }
 
-  /// Whether all queries have the same runs.
-  [[nodiscard]] BRAID_HOST_DEVICE bool is_alike() const { return at_.cursor_count < kTileRows; }
-
   [[nodiscard]] BRAID_HOST_DEVICE Stride stride() const {
     const int steady_end = min_of(min_of(at_.piece_end, at_.next_event), at_.open_end);
     const int whole_steps = static_cast<unsigned>(steady_end - at_.key) / kStepKeys * kStepKeys;

@@ -22,7 +22,6 @@ class KeyLoader {
       shared_.query_ring.release(cursor);
 
       Walk walk(params_.plan, assignment.row_cursors, assignment.place);
-      shared_.open_until = -1;
       if (walk.done()) send_empty_step(assignment);
       while (!walk.done()) send_stride(assignment, walk);
     }
@@ -49,26 +48,8 @@ class KeyLoader {
                   .keys = min(stride.keys.size(), kStepKeys)};
     if (stride.dense) note.flags.bits |= StepFlags::kDense;
     plan::Bits unseen{};
-    int first_row = stride.keys.begin;
-    const bool is_masked = cuda::any_lane(stride.hides || note.keys < kStepKeys);
-    if (is_masked) {
-      auto& rows = take_mask(note);
-      const plan::Bits seen = walk.describe(rows);
-      unseen = plan::Bits::first(note.keys) - seen;
-
-      // A run usually ends in mid-step. Rather than fetch what lies beyond, and have to clear it, the step
-      // backs up over keys that were just seen, and hides those.
-      const bool ends_run =
-          walk.is_alike() && unseen.any() && !(seen - plan::Bits::first(seen.count())).any();
-      const bool follows_open_step = stride.first_key == shared_.open_until && first_row > 0;
-      if (cuda::any_lane(ends_run && follows_open_step && !stride.dense)) {
-        const int back = kStepKeys - seen.count();
-        fill(rows, plan::Bits::first(kStepKeys) - plan::Bits::first(back));
-        first_row -= back;
-        unseen = {};
-      }
-    }
-    shared_.open_until = is_masked ? -1 : stride.first_key + stride.keys.size();
+    if (cuda::any_lane(stride.hides || note.keys < kStepKeys))
+      unseen = plan::Bits::first(note.keys) - walk.describe(take_mask(note));
     __syncwarp();
     cuda::follow_previous_kernel();
 
@@ -76,10 +57,10 @@ class KeyLoader {
 
     // Nearly all steps leave from this loop, where every instruction takes a slot from the math warps.
     const KeySource& source = params_.keys[cuda::uniform(stride.keys.piece)];
-    Site site{cuda::uniform(assignment.tile.sample), cuda::uniform(first_row),
+    Site site{cuda::uniform(assignment.tile.sample), cuda::uniform(stride.keys.begin),
               cuda::uniform(assignment.key_head)};
 #pragma unroll 1
-    for (const int last = cuda::uniform(first_row + stride.keys.size() - kStepKeys); site.row < last;
+    for (const int last = cuda::uniform(stride.keys.end - kStepKeys); site.row < last;
          site.row += kStepKeys) {
       fetch(source, site, note, shared_.value_ring.acquire(value_cursor_));
       value_cursor_.advance();
@@ -117,7 +98,8 @@ class KeyLoader {
   /// empty row. Stale keys do no harm.
   __device__ void send_empty_step(const Assignment& assignment) {
     StepNote note{.flags = {closing_flags(assignment)}};
-    fill(take_mask(note), {});
+    auto& rows = take_mask(note);
+    for (int row = cuda::lane_index(); row < kTileRows; row += cuda::kWarpSize) rows[row] = {};
     ptx::Barrier& values_filled = shared_.value_ring.acquire(value_cursor_);
     ptx::Barrier& keys_filled = shared_.key_ring.acquire(key_cursor_);
     if (ptx::elect_one()) shared_.notes[key_cursor_.stage] = note;
@@ -126,10 +108,6 @@ class KeyLoader {
     arrive_as_warp(values_filled);
     key_cursor_.advance();
     value_cursor_.advance();
-  }
-
-  __device__ static void fill(plan::Bits (&rows)[kTileRows], const plan::Bits& keys) {
-    for (int first = 0; first < kTileRows; first += cuda::kWarpSize) rows[first + cuda::lane_index()] = keys;
   }
 
   /// The oldest mask is free: each of the others went out with a step, and those fill the ring of keys.

@@ -85,9 +85,6 @@ struct Shared {
   StepNote notes[kKeyStages];
   Assignment assignments[kAssignments];
 
-  /// Where the last step ended, if it hid nothing. Only the key loader uses it, and has no register for it.
-  int open_until;
-
   // These two need no way back: their next phase waits, through `query_ring`, for all who wait on this one.
   ptx::Barrier assignment_posted;
   ptx::Barrier queries_landed;
