@@ -1,11 +1,14 @@
-"""The examples in the API's page run."""
+"""The examples in the docs run."""
 
 import re
 from pathlib import Path
 
+import pytest
 
-def test_api_examples():
-    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+
+@pytest.mark.parametrize("name", ["api", "masks", "caches"])
+def test_examples(name):
+    page = (Path(__file__).parents[2] / "docs" / f"{name}.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})

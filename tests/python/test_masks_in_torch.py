@@ -55,6 +55,21 @@ def test_schemas_are_those_that_exported_programs_hold():
         assert str(getattr(torch.ops.braid, schema.partition("(")[0]).default._schema) == f"braid::{schema}"
 
 
+@pytest.mark.parametrize("keep", [1, 2])
+def test_arguments_mean_what_they_do_in_exported_programs(bf16, keep):
+    q, k, v = bf16.qkv(1, 9, 9, 2, 64)
+    live = torch.rand(4, 1, 9, device=bf16.device) < 0.7
+    shifts = bf16.rope(1, 32), bf16.rope(1, 16, layout="half")
+    past, store = [braid.KV(v, k, shift, mask) for shift, mask in zip(shifts, live[1:3], strict=True)], []
+    stream = braid.Stream(q, k, v, query_mask=live[0], key_mask=live[3])
+    (out,), (lse,) = braid.joint_attention([stream], past=past, store=store, return_lse=True)
+
+    plain = [q], [v, v, k], [k, k, v], [None] * 16, [0] * 8, [0.0] * 4, None, True
+    tables = [shifts[0].cos, shifts[0].sin, shifts[1].cos, shifts[1].sin, None, None]
+    got = torch.ops.braid.masked_attention(*plain, list(live), tables, [1, 2, 0], [0, 0, keep], False, None)
+    assert same(got, [out, lse, store[0].k, store[0].v])
+
+
 @pytest.mark.slow
 def test_opcheck(bf16):
     x, live, ranges, starts, table = layer_inputs(bf16, 40)
