@@ -47,9 +47,10 @@ def _require_exact(precision: str) -> None:
 
 def _require_past(past: Iterable[KV]) -> list[KV]:
     require("past", past, Iterable, "an iterable of KV")
-    pieces = list(past)
-    for piece in pieces:
+    pieces = []
+    for piece in past:  # torch 2.6 cannot compile list(cache).
         require("past", piece, KV, "an iterable of KV")
+        pieces.append(piece)
     return pieces
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree as pytree
 
 from . import _native, _picture
@@ -175,7 +176,11 @@ def table_of(mask: RangeMask) -> Tensor:
     return mask._table
 
 
-# This lets a mask be an input of an exported program, which stores the name.
+# These let a mask be an input of an exported program, which stores its public name and, pickled among the
+# example inputs, its table. A table is checked whenever it is used, so loading one is safe.
+RangeMask.__module__ = "braid_attn"
+torch.serialization.add_safe_globals([RangeMask])
+register_pytree_flatten_spec(RangeMask, lambda mask, _: [table_of(mask)])
 pytree.register_pytree_node(
     RangeMask,
     lambda mask: ([table_of(mask)], None),

@@ -135,9 +135,7 @@ def export(backend):
 @pytest.mark.slow
 def test_an_exported_program_takes_a_new_mask(bf16, tmp_path):
     inputs = layer_inputs(bf16, 131, chunks=5)
-    program = export(bf16)
-    program.example_inputs = None
-    torch.export.save(program, tmp_path / "layer.pt2")
+    torch.export.save(export(bf16), tmp_path / "layer.pt2")
     assert same(torch.export.load(tmp_path / "layer.pt2").module()(*inputs), Layer()(*inputs))
 
 

@@ -92,6 +92,14 @@ def test_the_table_is_what_exported_programs_hold():
     assert table_of(RangeMask.sliding_window(5, 1, 2, front=2)).tolist() == header + bands + ranges
 
 
+def test_a_saved_mask_holds_its_public_name_and_its_table(tmp_path):
+    mask = RangeMask([(0, 2, 1, 3)], 4, 5)
+    assert b"cbraid_attn\nRangeMask\n" in pickle.dumps(mask, protocol=2)
+    assert list(vars(mask)) == ["_table"]
+    torch.save(mask, tmp_path / "mask.pt")
+    assert_is(torch.load(tmp_path / "mask.pt", weights_only=True), visible_in([(0, 2, 1, 3)], 4, 5))
+
+
 def test_blocks_may_be_a_tensor_and_a_mask_may_be_copied():
     mask = RangeMask(torch.tensor([[0, 2, 1, 3]]), 4, torch.tensor(5))
     for same in (mask, copy.deepcopy(mask), pickle.loads(pickle.dumps(mask))):
