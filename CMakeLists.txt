@@ -26,16 +26,20 @@ target_compile_options(braid_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${war
 add_library(braid STATIC
   src/common/message.cpp
   src/core/attention.cpp
+  src/core/attention_backward.cpp
   src/core/braid.cpp
   src/core/check.cpp
   src/core/lower_masks.cpp
+  src/core/lower_merge.cpp
   src/core/lower_modulation.cpp
   src/core/lower_problem.cpp
   src/core/lower_transform.cpp
+  src/core/prepass.cpp
   src/core/range_mask.cpp
   src/plan/blocks.cpp
   src/plan/planner.cpp
-  src/plan/ranges.cpp)
+  src/plan/ranges.cpp
+  src/plan/transpose.cpp)
 add_library(braid::braid ALIAS braid)
 target_include_directories(braid PUBLIC include)
 target_compile_features(braid INTERFACE cxx_std_20)

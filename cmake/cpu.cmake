@@ -2,7 +2,13 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(braid PRIVATE OpenMP::OpenMP_CXX)
 target_sources(braid PRIVATE
-  src/cpu/backend.cpp src/cpu/element.cpp src/cpu/forward.cpp src/cpu/rowwise.cpp src/cpu/survey.cpp)
+  src/cpu/backend.cpp
+  src/cpu/backward.cpp
+  src/cpu/element.cpp
+  src/cpu/forward.cpp
+  src/cpu/rowwise.cpp
+  src/cpu/rowwise_backward.cpp
+  src/cpu/survey.cpp)
 
 function(braid_panel_kernel isa symbol)
   add_library(braid_panel_${isa} OBJECT src/cpu/panel.cpp)

@@ -13,10 +13,17 @@ add_library(braid_cuda OBJECT
   src/cuda/survey.cu
   src/cuda/rowwise/merge.cu
   src/cuda/rowwise/modulate.cu
+  src/cuda/rowwise/modulate_backward.cu
   src/cuda/rowwise/moments.cu
+  src/cuda/rowwise/query_terms.cu
   src/cuda/rowwise/rewrite.cu
-  src/cuda/sm90/forward.cpp
-  src/cuda/sm90/kernel.cu)
+  src/cuda/rowwise/rewrite_backward.cu
+  src/cuda/rowwise/summation.cu
+  src/cuda/sm90/attention.cpp
+  src/cuda/sm90/backward/kernel.cu
+  src/cuda/sm90/backward/launch.cpp
+  src/cuda/sm90/forward/kernel.cu
+  src/cuda/sm90/forward/launch.cpp)
 target_link_libraries(braid_cuda PRIVATE braid_internal CUDA::cudart_static)
 
 set(flags --expt-relaxed-constexpr -gencode=arch=compute_90a,code=sm_90a)

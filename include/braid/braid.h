@@ -9,6 +9,7 @@
 
 #include "braid/context.h"
 #include "braid/error.h"
+#include "braid/gradients.h"
 #include "braid/problem.h"
 #include "braid/range_mask.h"
 #include "braid/tensor.h"

@@ -13,7 +13,7 @@ from ._autocast import autocast
 from ._cache import KV, KVCache, require_store
 from ._checks import require, require_causal, require_scale, require_some, require_strided
 from ._encoding import encode, encode_shifts
-from ._ops.joint import DROP, KEEP, KEEP_IN_CACHE
+from ._ops.joint_problem import DROP, KEEP, KEEP_IN_CACHE
 from ._range_mask import RangeMask, table_of
 from ._stream import Stream, ropes_of
 

@@ -52,6 +52,11 @@ def encode_shifts(shifts: Iterable[Rope | None]) -> tuple[Tables, list[int]]:
     return tables, layouts
 
 
+def affine_wanted(wanted: Iterable[bool | None]) -> list[bool]:
+    """Of the tables whose gradients are wanted, those that have one: the weights and biases."""
+    return [bool(flag) and index % TABLES_EACH < 2 for index, flag in enumerate(wanted)]
+
+
 def _append_rope(rope: Rope | None, tables: Tables, kinds: list[int]) -> None:
     if rope is None:
         tables += (None, None)

@@ -15,11 +15,18 @@ Queries: TypeAlias = tuple[View, Transform, View, View | None, View | None]
 Keys: TypeAlias = tuple[View, View, Transform, View | None, Rope | None, Pair | None]
 # causal, RangeMasks, dense mask, the boundaries of segments
 Masks: TypeAlias = tuple[bool, Sequence[Table], View | None, Pair | None]
+Problem: TypeAlias = tuple[Sequence[Queries], Sequence[Keys], float | None, Masks]  # the float is the scale
 Context: TypeAlias = tuple[int, int, int, Callable[[int], int]]  # GPU or -1, stream, threads, allocate
 
-def attention(
-    queries: Sequence[Queries], keys: Sequence[Keys], scale: float | None, masks: Masks, context: Context, /
-) -> None: ...
+# Gradients that are None are not wanted, except that of an LSE, which is then 0.
+NormGradients: TypeAlias = tuple[View | None, View | None]  # weight, bias
+QueryGradients: TypeAlias = tuple[View, View | None, View, NormGradients]  # out, lse, q
+KeyGradients: TypeAlias = tuple[View, View, NormGradients]  # k, v
+# out, x, shift, scale
+ModulateGradients: TypeAlias = tuple[View, View | None, View | None, View | None, NormGradients]
+GatedGradients: TypeAlias = tuple[View, View | None, View | None]  # out, update, gate
+
+def attention(problem: Problem, context: Context, /) -> None: ...
 def norm_rope(x: View, transform: Transform, out: View, context: Context, /) -> None: ...
 def merge(parts: Sequence[Pair], out: View, lse: View, context: Context, /) -> None: ...
 def modulate(
@@ -27,6 +34,39 @@ def modulate(
 ) -> None: ...
 def gated_residual(
     residual: View, update: View, gate: View, index: View | None, out: View, context: Context, /
+) -> None: ...
+def attention_backward(
+    problem: Problem,
+    queries: Sequence[QueryGradients],
+    keys: Sequence[KeyGradients | None],
+    deterministic: bool,
+    context: Context,
+    /,
+) -> None: ...
+def norm_rope_backward(
+    x: View,
+    transform: Transform,
+    out_gradient: View,
+    x_gradient: View,
+    norm: NormGradients,
+    context: Context,
+    /,
+) -> None: ...
+def merge_backward(
+    parts: Sequence[Pair], result_gradients: Pair, part_gradients: Sequence[Pair], context: Context, /
+) -> None: ...
+def modulate_backward(
+    x: View,
+    shift: View,
+    scale: View,
+    index: View | None,
+    norm: Norm | None,
+    gradients: ModulateGradients,
+    context: Context,
+    /,
+) -> None: ...
+def gated_residual_backward(
+    update: View, gate: View, index: View | None, gradients: GatedGradients, context: Context, /
 ) -> None: ...
 def unite_blocks(blocks: Sequence[Sequence[int]], q_len: int, k_len: int, /) -> bytearray: ...
 def block_causal(chunk_sizes: Sequence[int], window: int | None, sink: int, past: int, /) -> bytearray: ...

@@ -36,10 +36,11 @@ struct RowTransform {
   [[nodiscard]] BRAID_HOST_DEVICE bool is_identity() const { return scope == NormScope::kNone && pairs == 0; }
 };
 
-/// A norm turns x into (x - mean) * inverse_deviation.
 struct alignas(8) Moments {
   float mean = 0;
   float inverse_deviation = 1;
+
+  [[nodiscard]] BRAID_HOST_DEVICE float normalize(float x) const { return (x - mean) * inverse_deviation; }
 };
 
 /// Transform `source` into `target`. With the identity, this repacks it.
@@ -67,6 +68,13 @@ struct KeyOperand {
   Input mask{};
   RowTransform shift{};  ///< A rotation that the keys still lack, the same in all their rows.
 };
+
+template <typename Operand>
+int total_rows(const std::vector<Operand>& pieces) {
+  int rows = 0;
+  for (const Operand& piece : pieces) rows += piece.extent.rows;
+  return rows;
+}
 
 /// Segments, whose boundaries are rows of integers.
 struct Segmentation {
@@ -136,6 +144,12 @@ struct Modulation {
   }
 };
 
+// backward.h has these.
+struct Backward;
+struct RewriteBackward;
+struct MergeBackward;
+struct ModulationBackward;
+
 /// A device, for the length of one call.
 class Backend {
  public:
@@ -151,13 +165,25 @@ class Backend {
   /// Whether `attend` can use a tensor of this layout where it lies.
   [[nodiscard]] virtual bool addresses_directly(const Input& tensor) const = 0;
 
+  /// What queries in `dtype` are rounded to after their transform, and before they meet the keys.
+  [[nodiscard]] virtual DType working_dtype(DType dtype) const = 0;
+
   /// Scratch memory that lasts until the call's work is done.
   virtual void* allocate(std::size_t bytes) = 0;
+  virtual void clear(void* memory, std::size_t bytes) = 0;
 
   virtual void rewrite(std::span<const Rewrite> jobs) = 0;
   virtual void attend(const Forward& problem) = 0;
   virtual void merge(const Merge& job) = 0;
   virtual void modulate(const Modulation& job) = 0;
+
+  /// The problem has samples and key heads, but perhaps no rows.
+  virtual void attend_backward(const Backward& problem) = 0;
+
+  // These must write the gradients of weights and tables even if a job has no rows.
+  virtual void rewrite_backward(std::span<const RewriteBackward> jobs) = 0;
+  virtual void merge_backward(const MergeBackward& job) = 0;
+  virtual void modulate_backward(const ModulationBackward& job) = 0;
 };
 
 }  // namespace braid

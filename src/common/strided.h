@@ -35,6 +35,12 @@ struct Extent {
   [[nodiscard]] BRAID_HOST_DEVICE std::int64_t positions() const { return std::int64_t{samples} * rows; }
   [[nodiscard]] BRAID_HOST_DEVICE std::int64_t elements() const { return positions() * heads * channels; }
 
+  /// Head 0 of a position, which the size limits keep within 32 bits.
+  template <typename Int>
+  [[nodiscard]] BRAID_HOST_DEVICE Site site_at(Int position) const {
+    return {static_cast<int>(position) / rows, static_cast<int>(position) % rows, 0};
+  }
+
   bool operator==(const Extent&) const = default;
 };
 
@@ -57,6 +63,13 @@ struct BasicStrided {
   [[nodiscard]] BRAID_HOST_DEVICE BasicStrided from_channel(int channel) const {
     BasicStrided rest = *this;
     if (present()) rest.data = at<std::byte>({}) + channel * channel_stride * size_of(dtype);
+    return rest;
+  }
+
+  /// The same tensor, less the rows before this one.
+  [[nodiscard]] BRAID_HOST_DEVICE BasicStrided from_row(int row) const {
+    BasicStrided rest = *this;
+    if (present()) rest.data = at<std::byte>({}) + row * row_stride * size_of(dtype);
     return rest;
   }
 

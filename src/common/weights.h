@@ -18,8 +18,7 @@ struct SoftmaxScale {
 /// If no weight exceeds 2 to this power, a row's weights sum to at most 1/2. Its weighted values then cannot
 /// overflow fp32, however large they are.
 inline int safe_weight_exponent(const Forward& problem) {
-  std::uint32_t keys = 0;
-  for (const KeyOperand& piece : problem.keys) keys += piece.extent.rows;
+  const auto keys = static_cast<std::uint32_t>(total_rows(problem.keys));
   return -static_cast<int>(std::bit_width(keys)) - 1;
 }
 

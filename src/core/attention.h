@@ -1,11 +1,13 @@
 // Attention on a back end of the caller's choice.
 #pragma once
 
+#include "braid/gradients.h"
 #include "braid/problem.h"
 #include "common/backend.h"
 
 namespace braid {
 
 void attention_on(Backend& backend, const Problem& problem);
+void attention_backward_on(Backend& backend, const Problem& problem, const AttentionGradients& gradients);
 
 }  // namespace braid

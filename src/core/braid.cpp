@@ -41,19 +41,7 @@ void norm_rope(const TensorView& x, const Transform& transform, const MutableVie
 
 void merge(std::span<const Partial> parts, const MutableView& out, const MutableView& lse,
            const Context& context) {
-  if (parts.empty()) throw InvalidArgument("outs: got no parts; expected at least one");
-  const DType dtype = parts[0].out.dtype;
-  Merge job{.extent = check_activations(parts[0].out, {"out", {"part", 0}})};
-  for (int index = 0; index < std::ssize(parts); ++index) {
-    const Partial& part = parts[index];
-    check_like(part.out, {"out", {"part", index}}, dtype, job.extent);
-    check_lse(part.lse, {"lse", {"part", index}}, job.extent);
-    job.parts.push_back({strided(part.out), strided_lse(part.lse)});
-  }
-  check_like(out, {"out"}, dtype, job.extent);
-  check_lse(lse, {"lse"}, job.extent);
-  job.out = strided(out);
-  job.lse = strided_lse(lse);
+  const Merge job = lower_merge(parts, out, lse);
   if (job.extent.positions() * job.extent.heads > 0) open_backend(context)->merge(job);
 }
 
@@ -68,6 +56,42 @@ void gated_residual(const TensorView& residual, const TensorView& update, const 
                     const std::optional<TensorView>& index, const MutableView& out, const Context& context) {
   const Modulation job = lower_gated_residual(residual, update, gate, index, out);
   if (job.extent.elements() > 0) open_backend(context)->modulate(job);
+}
+
+void attention_backward(const Problem& problem, const AttentionGradients& gradients, const Context& context) {
+  attention_backward_on(*open_backend(context), problem, gradients);
+}
+
+void norm_rope_backward(const TensorView& x, const Transform& transform, const TensorView& out_gradient,
+                        const MutableView& x_gradient, const NormGradients& norm_gradients,
+                        const Context& context) {
+  const Extent extent = check_activations(x, {"x"});
+  check_like(out_gradient, {"gradient of out"}, x.dtype, extent);
+  RewriteBackward job =
+      lower_rewrite_backward(x, transform, lower_transform(transform, extent, "norm", {"x"}), x_gradient,
+                             norm_gradients, {"gradient of x"});
+  job.target_gradient = strided(out_gradient);
+  open_backend(context)->rewrite_backward({&job, 1});
+}
+
+void merge_backward(std::span<const Partial> parts, const Partial& result_gradients,
+                    std::span<const PartialGradients> part_gradients, const Context& context) {
+  const MergeBackward job = lower_merge_backward(parts, result_gradients, part_gradients);
+  if (job.extent.positions() * job.extent.heads > 0) open_backend(context)->merge_backward(job);
+}
+
+void modulate_backward(const TensorView& x, const TensorView& shift, const TensorView& scale,
+                       const std::optional<TensorView>& index, const std::optional<Norm>& norm,
+                       const ModulateGradients& gradients, const Context& context) {
+  const ModulationBackward job = lower_modulate_backward(x, shift, scale, index, norm, gradients);
+  if (job.forward.extent.channels > 0) open_backend(context)->modulate_backward(job);
+}
+
+void gated_residual_backward(const TensorView& update, const TensorView& gate,
+                             const std::optional<TensorView>& index, const GatedResidualGradients& gradients,
+                             const Context& context) {
+  const ModulationBackward job = lower_gated_residual_backward(update, gate, index, gradients);
+  if (job.forward.extent.channels > 0) open_backend(context)->modulate_backward(job);
 }
 
 std::string describe_kernel(Device device, DType dtype, int head_dim) {

@@ -17,6 +17,10 @@ std::string to_text(const Argument& argument) {
                                      : message(argument.name, " of ", argument.owner);
 }
 
+bool same_shape(const TensorView& a, const TensorView& b) {
+  return std::equal(a.shape.begin(), a.shape.begin() + a.rank, b.shape.begin(), b.shape.begin() + b.rank);
+}
+
 void check_view(const TensorView& view, const Argument& argument) {
   if (view.rank < 0 || view.rank > kMaxRank) {
     throw InvalidArgument(
@@ -82,14 +86,19 @@ Extent check_activations(const TensorView& view, const Argument& argument) {
   return extent_of(view);
 }
 
+void check_matches(const TensorView& view, const Argument& argument, const TensorView& model) {
+  check_view(view, argument);
+  if (view.dtype != model.dtype)
+    throw InvalidType(message(argument, ": is ", view.dtype, "; expected ", model.dtype));
+  if (!same_shape(view, model)) {
+    throw InvalidArgument(
+        message(argument, ": has shape ", shape_text(view), "; expected ", shape_text(model)));
+  }
+}
+
 void check_matches(const TensorView& view, const Argument& argument, DType dtype,
                    std::initializer_list<std::int64_t> shape) {
-  check_view(view, argument);
-  if (view.dtype != dtype) throw InvalidType(message(argument, ": is ", view.dtype, "; expected ", dtype));
-  if (!std::equal(shape.begin(), shape.end(), view.shape.begin(), view.shape.begin() + view.rank)) {
-    throw InvalidArgument(message(argument, ": has shape ", shape_text(view), "; expected ",
-                                  shape_text(TensorView::contiguous(nullptr, dtype, shape))));
-  }
+  check_matches(view, argument, TensorView::contiguous(nullptr, dtype, shape));
 }
 
 void check_like(const TensorView& view, const Argument& argument, DType dtype, const Extent& extent) {

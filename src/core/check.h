@@ -31,6 +31,8 @@ struct Argument {
 
 std::string to_text(const Argument& argument);
 
+bool same_shape(const TensorView& a, const TensorView& b);
+
 /// Any rank and dtype, but no negative size or stride, and aligned data unless it is empty.
 void check_view(const TensorView& view, const Argument& argument);
 
@@ -47,6 +49,7 @@ Extent check_activations(const TensorView& view, const Argument& argument);
 /// Exactly this dtype and shape.
 void check_matches(const TensorView& view, const Argument& argument, DType dtype,
                    std::initializer_list<std::int64_t> shape);
+void check_matches(const TensorView& view, const Argument& argument, const TensorView& model);
 
 /// The tensor that goes with activations of this extent: the same shape, or their [B,H,S] LSE.
 void check_like(const TensorView& view, const Argument& argument, DType dtype, const Extent& extent);

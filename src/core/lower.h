@@ -2,11 +2,14 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
+#include "braid/gradients.h"
 #include "braid/problem.h"
 #include "common/backend.h"
+#include "common/backward.h"
 #include "core/check.h"
 
 namespace braid {
@@ -17,6 +20,15 @@ RowTransform lower_transform(const Transform& transform, const Extent& extent, s
 
 /// `extent` is that of the keys.
 RowTransform lower_shift(const Rope& shift, const Extent& extent, const Owner& owner);
+
+/// The gradient of `affine`, which is a norm's weight or bias, for rows of `channels`.
+Output lower_affine_gradient(const std::optional<MutableView>& gradient,
+                             const std::optional<TensorView>& affine, int channels, const Argument& argument);
+
+/// `lowered` is `transform`, and `argument` names `x_gradient`. The job still lacks its target's gradient.
+RewriteBackward lower_rewrite_backward(const TensorView& x, const Transform& transform,
+                                       const RowTransform& lowered, const MutableView& x_gradient,
+                                       const NormGradients& norm_gradients, const Argument& argument);
 
 /// A key mask or query mask for a piece of this extent.
 Input lower_row_mask(const std::optional<TensorView>& mask, const Extent& extent, const Argument& argument);
@@ -31,10 +43,21 @@ struct LoweredProblem {
 
 LoweredProblem lower_problem(const Problem& problem);
 
+Merge lower_merge(std::span<const Partial> parts, const MutableView& out, const MutableView& lse);
+MergeBackward lower_merge_backward(std::span<const Partial> parts, const Partial& result_gradients,
+                                   std::span<const PartialGradients> part_gradients);
+
 Modulation lower_modulate(const TensorView& x, const TensorView& shift, const TensorView& scale,
                           const std::optional<TensorView>& index, const std::optional<Norm>& norm,
                           const MutableView& out);
 Modulation lower_gated_residual(const TensorView& residual, const TensorView& update, const TensorView& gate,
                                 const std::optional<TensorView>& index, const MutableView& out);
+ModulationBackward lower_modulate_backward(const TensorView& x, const TensorView& shift,
+                                           const TensorView& scale, const std::optional<TensorView>& index,
+                                           const std::optional<Norm>& norm,
+                                           const ModulateGradients& gradients);
+ModulationBackward lower_gated_residual_backward(const TensorView& update, const TensorView& gate,
+                                                 const std::optional<TensorView>& index,
+                                                 const GatedResidualGradients& gradients);
 
 }  // namespace braid

@@ -6,13 +6,6 @@
 namespace braid {
 namespace {
 
-template <typename Operand>
-std::int64_t total_rows(const std::vector<Operand>& pieces) {
-  std::int64_t rows = 0;
-  for (const Operand& piece : pieces) rows += piece.extent.rows;
-  return rows;
-}
-
 std::vector<plan::Ranges> lower_ranges(const std::vector<RangeMask>& masks, const Forward& forward) {
   const int samples = forward.signature.samples;
   if (masks.size() > 1 && std::ssize(masks) != samples) {
@@ -66,8 +59,7 @@ void mask_queries_instead(Forward& forward) {
     return;
   int first = 0;
   for (QueryOperand& piece : forward.queries) {
-    piece.mask = mask;
-    piece.mask.data = mask.at<BoolEntry>({.row = first});
+    piece.mask = mask.from_row(first);
     first += piece.extent.rows;
   }
   forward.dense_mask = {};

@@ -14,8 +14,7 @@ BasicStrided<Void> strided_rows(const BasicView<Void>& view) {
 /// Checks the operands of one modulation against its first, which is [B,S,C].
 class Lowering {
  public:
-  Lowering(const TensorView& first, const Argument& argument, const std::optional<TensorView>& index,
-           const MutableView& out)
+  Lowering(const TensorView& first, const Argument& argument, const std::optional<TensorView>& index)
       : first_(first) {
     check_activation_dtype(first, argument);
     if (first.rank != 3) {
@@ -26,10 +25,14 @@ class Lowering {
       throw InvalidArgument(message(argument, ": has shape ", shape_text(first), "; B * S may be at most ",
                                     kMaxRows, ", and C at most ", kMaxChannels));
     }
-    check_matches(out, {"out"}, first.dtype, {samples(), rows(), channels()});
     job.extent = {static_cast<int>(samples()), static_cast<int>(rows()), 1, static_cast<int>(channels())};
-    job.out = strided_rows(out);
     if (index) lower_index(*index);
+  }
+
+  template <typename Void>
+  [[nodiscard]] BasicStrided<Void> like_first(const BasicView<Void>& view, const Argument& argument) const {
+    check_matches(view, argument, first_);
+    return strided_rows(view);
   }
 
   [[nodiscard]] Input rows_of(const TensorView& view, const Argument& argument) const {
@@ -62,6 +65,21 @@ class Lowering {
     throw InvalidArgument(message(argument, ": has shape ", shape_text(table),
                                   "; without an index, expected [B, C] or [B, S, C] for ", shape_text(first_),
                                   ", where B and S may be 1"));
+  }
+
+  /// `table` has been checked.
+  [[nodiscard]] TableGradient gradient_of(const TensorView& table, const std::optional<MutableView>& gradient,
+                                          const Argument& argument) const {
+    using enum TableGradient::Entries;
+    if (!gradient) return {};
+    check_matches(*gradient, argument, table);
+    const auto [data, dtype, rank, shape, strides] = *gradient;
+    const int first_axis = static_cast<int>(shape[0]);
+    if (indexed_) return {{data, dtype, 0, strides[0], 0, strides[1]}, kByIndex, first_axis};
+    if (rank == 2 || shape[1] == 1)
+      return {
+          {data, dtype, strides[0], 0, 0, strides[rank - 1]}, first_axis == 1 ? kOne : kBySample, first_axis};
+    return {strided_rows(*gradient), first_axis == samples() ? kByPosition : kByRow, job.extent.rows};
   }
 
   void lower_norm(const Norm& norm) {
@@ -108,27 +126,64 @@ class Lowering {
   bool indexed_ = false;
 };
 
-}  // namespace
-
-Modulation lower_modulate(const TensorView& x, const TensorView& shift, const TensorView& scale,
-                          const std::optional<TensorView>& index, const std::optional<Norm>& norm,
-                          const MutableView& out) {
-  Lowering lowering(x, {"x"}, index, out);
+Lowering lower_operands(const TensorView& x, const TensorView& shift, const TensorView& scale,
+                        const std::optional<TensorView>& index, const std::optional<Norm>& norm) {
+  Lowering lowering(x, {"x"}, index);
   if (norm) lowering.lower_norm(*norm);
   lowering.job.source = strided_rows(x);
   lowering.job.factor = lowering.table_of(scale, {"scale"});
   lowering.job.factor_offset = 1;
   lowering.job.addend = lowering.table_of(shift, {"shift"});
+  return lowering;
+}
+
+}  // namespace
+
+Modulation lower_modulate(const TensorView& x, const TensorView& shift, const TensorView& scale,
+                          const std::optional<TensorView>& index, const std::optional<Norm>& norm,
+                          const MutableView& out) {
+  Lowering lowering = lower_operands(x, shift, scale, index, norm);
+  lowering.job.out = lowering.like_first(out, {"out"});
   return lowering.job;
 }
 
 Modulation lower_gated_residual(const TensorView& residual, const TensorView& update, const TensorView& gate,
                                 const std::optional<TensorView>& index, const MutableView& out) {
-  Lowering lowering(residual, {"residual"}, index, out);
+  Lowering lowering(residual, {"residual"}, index);
+  lowering.job.out = lowering.like_first(out, {"out"});
   lowering.job.source = lowering.rows_of(update, {"update"});
   lowering.job.factor = lowering.table_of(gate, {"gate"});
   lowering.job.addend = {strided_rows(residual)};
   return lowering.job;
+}
+
+ModulationBackward lower_modulate_backward(const TensorView& x, const TensorView& shift,
+                                           const TensorView& scale, const std::optional<TensorView>& index,
+                                           const std::optional<Norm>& norm,
+                                           const ModulateGradients& gradients) {
+  const Lowering lowering = lower_operands(x, shift, scale, index, norm);
+  const Norm affine = norm.value_or(Norm{});
+  return {
+      .forward = lowering.job,
+      .out_gradient = lowering.like_first(gradients.out, {"gradient of out"}),
+      .source_gradient = gradients.x ? lowering.like_first(*gradients.x, {"gradient of x"}) : Output{},
+      .tables = {lowering.gradient_of(scale, gradients.scale, {"gradient of scale"}),
+                 lowering.gradient_of(shift, gradients.shift, {"gradient of shift"}),
+                 {lower_affine_gradient(gradients.norm.weight, affine.weight, 0, {"gradient of the weight"})},
+                 {lower_affine_gradient(gradients.norm.bias, affine.bias, 0, {"gradient of the bias"})}}};
+}
+
+ModulationBackward lower_gated_residual_backward(const TensorView& update, const TensorView& gate,
+                                                 const std::optional<TensorView>& index,
+                                                 const GatedResidualGradients& gradients) {
+  Lowering lowering(update, {"update"}, index);
+  lowering.job.source = strided_rows(update);
+  lowering.job.factor = lowering.table_of(gate, {"gate"});
+  return {.forward = lowering.job,
+          .out_gradient = lowering.rows_of(gradients.out, {"gradient of out"}),
+          .source_gradient =
+              gradients.update ? lowering.like_first(*gradients.update, {"gradient of update"}) : Output{},
+          .tables = {lowering.gradient_of(gate, gradients.gate, {"gradient of gate"})}};
 }
 
 }  // namespace braid

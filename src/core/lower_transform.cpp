@@ -6,10 +6,6 @@
 namespace braid {
 namespace {
 
-bool same_shape(const TensorView& a, const TensorView& b) {
-  return std::equal(a.shape.begin(), a.shape.begin() + a.rank, b.shape.begin(), b.shape.begin() + b.rank);
-}
-
 /// A weight or a bias. Widens `scope` if it spans all heads.
 Input lower_affine(const TensorView& view, std::string_view role, const Extent& extent, const Argument& norm,
                    NormScope& scope) {
@@ -116,6 +112,35 @@ RowTransform lower_shift(const Rope& shift, const Extent& extent, const Owner& o
   RowTransform lowered;
   lower_rope(shift, {extent.samples, 1, extent.heads, extent.channels}, {"shift", owner}, lowered);
   return lowered;
+}
+
+Output lower_affine_gradient(const std::optional<MutableView>& gradient,
+                             const std::optional<TensorView>& affine, int channels,
+                             const Argument& argument) {
+  if (!gradient) return {};
+  if (!affine) throw InvalidArgument(message(argument, ": is asked for, but the norm has none"));
+  check_matches(*gradient, argument, *affine);
+  const std::int64_t stride = gradient->strides[0];
+  return {.data = gradient->data,
+          .dtype = gradient->dtype,
+          .head_stride = channels * stride,
+          .channel_stride = stride};
+}
+
+RewriteBackward lower_rewrite_backward(const TensorView& x, const Transform& transform,
+                                       const RowTransform& lowered, const MutableView& x_gradient,
+                                       const NormGradients& norm_gradients, const Argument& argument) {
+  check_matches(x_gradient, argument, x);
+  const Extent extent = extent_of(x);
+  const Norm norm = transform.norm.value_or(Norm{});
+  return {.extent = extent,
+          .source = strided(x),
+          .transform = lowered,
+          .source_gradient = strided(x_gradient),
+          .weight_gradient = lower_affine_gradient(norm_gradients.weight, norm.weight, extent.channels,
+                                                   {"gradient of the weight", argument.owner}),
+          .bias_gradient = lower_affine_gradient(norm_gradients.bias, norm.bias, extent.channels,
+                                                 {"gradient of the bias", argument.owner})};
 }
 
 }  // namespace braid

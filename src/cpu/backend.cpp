@@ -5,9 +5,12 @@
 #include <cstring>
 
 #include "common/message.h"
+#include "cpu/backward.h"
 #include "cpu/forward.h"
 #include "cpu/rowwise.h"
+#include "cpu/rowwise_backward.h"
 #include "cpu/survey.h"
+#include "cpu/tile.h"
 #include "plan/planner.h"
 
 namespace braid::cpu {
@@ -45,8 +48,10 @@ class CpuBackend final : public Backend {
   }
 
   [[nodiscard]] bool addresses_directly(const Input& /*tensor*/) const override { return true; }
+  [[nodiscard]] DType working_dtype(DType /*dtype*/) const override { return DType::kFloat32; }
 
   void* allocate(std::size_t bytes) override { return memory_.allocate(bytes); }
+  void clear(void* memory, std::size_t bytes) override { std::memset(memory, 0, bytes); }
 
   void rewrite(std::span<const Rewrite> jobs) override {
     for (const Rewrite& job : jobs) cpu::rewrite(job, threads_);
@@ -60,6 +65,20 @@ class CpuBackend final : public Backend {
 
   void merge(const Merge& job) override { cpu::merge(job, threads_); }
   void modulate(const Modulation& job) override { cpu::modulate(job, threads_); }
+
+  void attend_backward(const Backward& problem) override {
+    const plan::KeyPlan plan =
+        plan::make_key_plan(problem.forward, kTileRows, threads_, plan::SumOrder::kFixed, memory_);
+    complete(plan, threads_);
+    run_backward(problem, plan, kernel_, threads_);
+  }
+
+  void rewrite_backward(std::span<const RewriteBackward> jobs) override {
+    for (const RewriteBackward& job : jobs) cpu::rewrite_backward(job, threads_);
+  }
+
+  void merge_backward(const MergeBackward& job) override { cpu::merge_backward(job, threads_); }
+  void modulate_backward(const ModulationBackward& job) override { cpu::modulate_backward(job, threads_); }
 
  private:
   HostMemory memory_;

@@ -11,41 +11,23 @@
 #include <vector>
 
 #include "common/weights.h"
-#include "cpu/element.h"
+#include "cpu/buffer.h"
 #include "cpu/rowwise.h"
-#include "plan/team.h"
-#include "plan/walk.h"
+#include "cpu/tile.h"
 
 namespace braid::cpu {
 namespace {
-
-constexpr int kStepKeys = 96;
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-/// Floats that start on a cache line.
-class Buffer {
- public:
-  explicit Buffer(int count) : lines_(ceil_div(count, kLineFloats)) {}
-
-  float* data() { return reinterpret_cast<float*>(lines_.data()); }
-  void fill(float value) { std::fill_n(data(), lines_.size() * kLineFloats, value); }
-
- private:
-  static constexpr int kLineFloats = 16;
-  struct alignas(64) Line {
-    float floats[kLineFloats];
-  };
-  std::vector<Line> lines_;
-};
 
 /// One thread's buffers, and the work that it does with them.
 class Worker {
  public:
   Worker(const Forward& problem, const plan::Plan& plan, const PanelKernel& kernel)
-      : problem_(problem),
+      : stepper_(plan),
+        problem_(problem),
         plan_(plan),
         kernel_(kernel),
         head_dim_(problem.signature.head_dim),
+        layout_{kernel.width, head_dim_},
         peak_exponent_(safe_weight_exponent(problem)),
         queries_(kTileRows * head_dim_),
         keys_(kStepKeys * head_dim_),
@@ -65,16 +47,15 @@ class Worker {
     const bool any_live =
         std::ranges::any_of(std::views::iota(0, kTileRows), [&](int row) { return row_is_live(row); });
     for (int leg = 0; any_live && leg < plan_.legs.size(); ++leg) {
-      Walk walk(plan_, cursors_, tile, plan_.legs[leg], [&](int row) { return row_is_live(row); });
+      auto walk = stepper_.begin(tile, plan_.legs[leg], [&](int row) { return row_is_live(row); });
       if (!walk.done()) load_queries(moments, plan_.legs[leg].shift);
-      while (!walk.done()) take_stride(walk);
+      stepper_.for_each_step(
+          walk, [&](const plan::Stride& step, const plan::Bits& seen) { take_step(step, seen); });
     }
     store_results();
   }
 
  private:
-  using Walk = plan::Walk<plan::Solo, kTileRows, kStepKeys>;
-
   [[nodiscard]] const QueryOperand& piece() const { return problem_.queries[tile_.rows.piece]; }
   [[nodiscard]] Site site_of(int row) const { return {tile_.sample, tile_.rows.begin + row, tile_.head}; }
   [[nodiscard]] bool row_is_live(int row) const {
@@ -82,12 +63,6 @@ class Worker {
   }
   [[nodiscard]] int key_head() const {
     return tile_.head / (problem_.signature.heads / problem_.signature.key_heads);
-  }
-
-  /// Where channel 0 of a tile's row lies in a buffer of panels. Its channels are `kernel_.width` apart.
-  [[nodiscard]] std::ptrdiff_t panel_offset(int row) const {
-    const int lane = row % kernel_.width;
-    return std::ptrdiff_t{row - lane} * head_dim_ + lane;
   }
 
   void load_queries(const std::vector<Moments>& moments, const RowTransform& shift) {
@@ -99,36 +74,22 @@ class Worker {
       transform_row(piece().transform, site, moments.empty() ? Moments{} : moments[position], head_dim_,
                     row_.data());
       rotate_back(shift, {tile_.sample, 0, key_head()}, row_.data());
-      float* target = queries_.data() + panel_offset(row);
-      for (int channel = 0; channel < head_dim_; ++channel, target += kernel_.width) {
-        *target = row_[channel] * problem_.scale;
-      }
+      for (int channel = 0; channel < head_dim_; ++channel) row_[channel] *= problem_.scale;
+      layout_.scatter(row_.data(), queries_.data(), row);
     }
   }
 
-  void take_stride(Walk& walk) {
-    const plan::Stride stride = walk.stride();
-    const plan::Bits seen = stride.hides ? walk.describe(visible_) : plan::Bits::first(kStepKeys);
-    for (plan::Stride step = stride; step.keys.begin < stride.keys.end; step.first_key += kStepKeys) {
-      step.keys.end = std::min(step.keys.begin + kStepKeys, stride.keys.end);
-      if (seen.any()) take_step(step, seen);
-      step.keys.begin = step.keys.end;
-    }
-    walk.move_past(stride);
-  }
-
-  void take_step(plan::Stride step, const plan::Bits& seen) {
-    while (!seen.has(step.keys.size() - 1)) --step.keys.end;
+  void take_step(const plan::Stride& step, const plan::Bits& seen) {
     load_keys(step.keys, seen);
     for (int first = 0; first < tile_.rows.size(); first += kernel_.width) {
       const bool biased = step.hides || step.dense;
-      if (biased && !load_bias(step, first)) continue;
-      kernel_.step({.queries = queries_.data() + panel_offset(first),
+      if (biased && !stepper_.load_bias(step, first, kernel_.width, bias_.data())) continue;
+      kernel_.step({.queries = queries_.data() + layout_.offset_of(first),
                     .keys = keys_.data(),
                     .values = values_.data(),
                     .bias = biased ? bias_.data() : nullptr,
                     .scores = scores_.data(),
-                    .output = output_.data() + panel_offset(first),
+                    .output = output_.data() + layout_.offset_of(first),
                     .max = max_.data() + first,
                     .sum = sum_.data() + first,
                     .key_count = step.keys.size(),
@@ -153,32 +114,11 @@ class Worker {
     }
   }
 
-  /// Turns all the masks into one bias for the panel. Returns false if that hides everything.
-  bool load_bias(const plan::Stride& step, int first_row) {
-    const int keys = step.keys.size();
-    bool sees = false;
-    for (int lane = 0; lane < kernel_.width; ++lane) {
-      const int row = std::min(first_row + lane, tile_.rows.size() - 1);
-      if (step.dense) {
-        load_row(plan_.dense_mask.from_channel(step.first_key),
-                 {tile_.sample, tile_.first_query + row, tile_.head}, keys, row_.data());
-      } else {
-        std::fill_n(row_.begin(), keys, 0.0F);
-      }
-      float* target = bias_.data() + lane;
-      for (int key = 0; key < keys; ++key, target += kernel_.width) {
-        *target = !step.hides || visible_[row].has(key) ? row_[key] : -kInfinity;
-        sees |= *target != -kInfinity;
-      }
-    }
-    return sees;
-  }
-
   void store_results() {
     constexpr float kLargest = std::numeric_limits<float>::max();
     for (int row = 0; row < tile_.rows.size(); ++row) {
       const float sum = row_is_live(row) ? sum_.data()[row] : 0;
-      const float* total = output_.data() + panel_offset(row);
+      const float* total = output_.data() + layout_.offset_of(row);
       for (int channel = 0; channel < head_dim_; ++channel, total += kernel_.width) {
         const float mean = sum == 0 ? 0 : *total / sum;
         // A mean of finite values can only leave their range by rounding.
@@ -192,12 +132,12 @@ class Worker {
     }
   }
 
-  plan::Bits visible_[kTileRows]{};
-  plan::RowCursor cursors_[kTileRows]{};
+  Stepper stepper_;
   const Forward& problem_;
   const plan::Plan& plan_;
   const PanelKernel& kernel_;
   int head_dim_;
+  PanelLayout layout_;
   int peak_exponent_;
   plan::Tile tile_;
   Buffer queries_;
@@ -217,8 +157,8 @@ std::vector<Moments> measure_queries(const QueryOperand& piece, int threads) {
   std::vector<Moments> moments(piece.extent.positions());
 #pragma omp parallel for num_threads(threads)
   for (int position = 0; position < std::ssize(moments); ++position) {
-    const Site site{position / piece.extent.rows, position % piece.extent.rows, 0};
-    moments[position] = moments_across_heads(piece.q, piece.extent, piece.transform, site);
+    moments[position] =
+        moments_across_heads(piece.q, piece.extent, piece.transform, piece.extent.site_at(position));
   }
   return moments;
 }

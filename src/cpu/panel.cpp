@@ -115,12 +115,12 @@ Vector update_softmax(const PanelStep& step, int vector) {
   return factor;
 }
 
-void add_bias(const PanelStep& step) {
-  for (std::ptrdiff_t at = 0; at < step.key_count * kWidth; at += kLanes) {
-    const Vector bias = load(step.bias + at);
-    Vector score = load(step.scores + at) + bias;
+void add_bias(float* scores, const float* biases, int rows) {
+  for (std::ptrdiff_t at = 0; at < rows * kWidth; at += kLanes) {
+    const Vector bias = load(biases + at);
+    Vector score = load(scores + at) + bias;
     where(bias < -FLT_MAX, score) = bias;
-    store(step.scores + at, score);
+    store(scores + at, score);
   }
 }
 
@@ -129,7 +129,7 @@ void add_bias(const PanelStep& step) {
   multiply(
       {step.keys, step.head_dim, 1}, step.key_count, step.queries, step.head_dim,
       [&](int key, int vector, Vector score) { store(step.scores + key * kWidth + vector * kLanes, score); });
-  if (step.bias != nullptr) add_bias(step);
+  if (step.bias != nullptr) add_bias(step.scores, step.bias, step.key_count);
 
   Vector factors[kVectors];
   for (int vector = 0; vector < kVectors; ++vector) factors[vector] = update_softmax(step, vector);
@@ -142,8 +142,58 @@ void add_bias(const PanelStep& step) {
            });
 }
 
+/// A `finish` for `multiply`, which adds to rows that lie `stride` apart.
+auto add_to(float* sums, std::ptrdiff_t stride) {
+  return [=](int row, int vector, Vector update) {
+    float* const sum = sums + row * stride + vector * kLanes;
+    store(sum, load(sum) + update);
+  };
+}
+
+/// A rounded LSE can lie below a huge logit, so the weights are held to 1.
+void weigh_scores(const PanelStepBack& step) {
+  for (int query = 0; query < step.query_count; ++query) {
+    for (int vector = 0; vector < kVectors; ++vector) {
+      float* const score = step.weights + query * kWidth + vector * kLanes;
+      const Vector ceiling = load(step.ceilings + vector * kLanes);
+      Vector exponent = load(score) - step.terms[query].lse;
+      where(exponent > ceiling, exponent) = ceiling;
+      store(score, scaled_exp(exponent, 0));
+    }
+  }
+}
+
+[[gnu::flatten]] void run_step_back(const PanelStepBack& given) {
+  const PanelStepBack step = given;
+  const int queries = step.query_count;
+  multiply({step.queries, step.head_dim, 1}, queries, step.keys, step.head_dim,
+           [&](int query, int vector, Vector score) {
+             store(step.weights + query * kWidth + vector * kLanes, score);
+           });
+  if (step.bias != nullptr) add_bias(step.weights, step.bias, queries);
+  weigh_scores(step);
+  multiply({step.out_gradients, step.head_dim, 1}, queries, step.values, step.head_dim,
+           [&](int query, int vector, Vector weight_gradient) {
+             const std::ptrdiff_t at = query * kWidth + vector * kLanes;
+             store(step.logit_gradients + at,
+                   load(step.weights + at) * (weight_gradient - step.terms[query].delta));
+           });
+
+  if (step.key_gradients != nullptr) {
+    multiply({step.out_gradients, 1, step.head_dim}, step.head_dim, step.weights, queries,
+             add_to(step.value_gradients, kWidth));
+    multiply({step.queries, 1, step.head_dim}, step.head_dim, step.logit_gradients, queries,
+             add_to(step.key_gradients, kWidth));
+  }
+  const std::ptrdiff_t padded = (step.head_dim + kWidth - 1) / kWidth * kWidth;
+  for (std::ptrdiff_t first = 0; first < padded; first += kWidth) {
+    multiply({step.logit_gradients, kWidth, 1}, queries, step.key_rows + first * kWidth, kWidth,
+             add_to(step.query_gradients + first, padded));
+  }
+}
+
 }  // namespace
 
-constinit const PanelKernel BRAID_PANEL_KERNEL{BRAID_PANEL_ISA, kWidth, run_step};
+constinit const PanelKernel BRAID_PANEL_KERNEL{BRAID_PANEL_ISA, kWidth, run_step, run_step_back};
 
 }  // namespace braid::cpu

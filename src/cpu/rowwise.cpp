@@ -10,8 +10,6 @@
 namespace braid::cpu {
 namespace {
 
-using Row = std::array<float, kMaxHeadDim>;
-
 /// Sums in double, where the variance needs no second pass.
 class MomentSums {
  public:
@@ -48,7 +46,7 @@ void normalize(const RowTransform& transform, Site site, Moments moments, int ch
     moments = sums.finish(transform);
   }
   for (int channel = 0; channel < channels; ++channel) {
-    row[channel] = (row[channel] - moments.mean) * moments.inverse_deviation;
+    row[channel] = moments.normalize(row[channel]);
   }
   Row affine;
   if (transform.weight.present()) {
@@ -78,60 +76,36 @@ void rotate(const RowTransform& transform, Site site, float direction, float* ro
   }
 }
 
-/// Calls `visit(Site)` for head 0 of every position, in parallel.
-template <typename Visit>
-void for_each_position(const Extent& extent, int threads, Visit visit) {
-#pragma omp parallel for num_threads(threads)
-  for (std::int64_t position = 0; position < extent.positions(); ++position) {
-    visit(Site{static_cast<int>(position / extent.rows), static_cast<int>(position % extent.rows), 0});
-  }
-}
-
 void merge_site(const Merge& job, Site site) {
-  constexpr float kEmpty = -std::numeric_limits<float>::infinity();
-  const auto lse_of = [&](const MergePart& part) { return *part.lse.at<float>(site); };
-  float max = std::numeric_limits<float>::lowest();
-  for (const MergePart& part : job.parts) max = std::max(max, lse_of(part));
-  double sum = 0;
-  for (const MergePart& part : job.parts) sum += std::exp(lse_of(part) - max);
-
+  const MergeWeights weights(job.parts, site);
   const int channels = job.extent.channels;
   Row total;
   Row row;
   std::fill_n(total.begin(), channels, 0.0F);
   for (const MergePart& part : job.parts) {
-    if (lse_of(part) == kEmpty) continue;
-    const auto weight = static_cast<float>(std::exp(lse_of(part) - max) / sum);
+    if (weights.ignores(part)) continue;
+    const auto weight = static_cast<float>(weights.of(part));
     load_row(part.out, site, channels, row.data());
     for (int channel = 0; channel < channels; ++channel) total[channel] += weight * row[channel];
   }
   store_row(job.out, site, channels, total.data());
-  *job.lse.at<float>(site) = static_cast<float>(max + std::log(sum));
+  *job.lse.at<float>(site) = weights.lse();
 }
 
 /// A long row is taken in parts that fit a Row.
 void modulate_position(const Modulation& job, Site site) {
-  const auto for_each_part = [&](auto visit) {
-    Row row;
-    for (int first = 0; first < job.extent.channels; first += kMaxHeadDim) {
-      const int channels = std::min(kMaxHeadDim, job.extent.channels - first);
-      load_row(job.source.from_channel(first), site, channels, row.data());
-      visit(first, channels, row.data());
-    }
-  };
   const int entry = job.entry_at(site);
-  Moments moments;
-  if (!job.norm.is_identity()) {
-    MomentSums sums;
-    for_each_part([&](int /*first*/, int channels, const float* row) { sums.add(row, channels); });
-    moments = sums.finish(job.norm);
-  }
-  for_each_part([&](int first, int channels, float* row) {
+  const Moments moments =
+      job.norm.is_identity() ? Moments{} : measure_heads(job.source, site, 1, job.extent.channels, job.norm);
+  for (int first = 0; first < job.extent.channels; first += kMaxHeadDim) {
+    const int channels = std::min(kMaxHeadDim, job.extent.channels - first);
+    Row row;
+    load_row(job.source.from_channel(first), site, channels, row.data());
     if (!job.norm.is_identity()) {
       const RowTransform part{.scope = NormScope::kAllHeads,
                               .weight = job.norm.weight.from_channel(first),
                               .bias = job.norm.bias.from_channel(first)};
-      normalize(part, site, moments, channels, row);
+      normalize(part, site, moments, channels, row.data());
     }
     Row factor;
     Row addend;
@@ -140,22 +114,43 @@ void modulate_position(const Modulation& job, Site site) {
     for (int channel = 0; channel < channels; ++channel) {
       row[channel] = row[channel] * (job.factor_offset + factor[channel]) + addend[channel];
     }
-    store_row(job.out.from_channel(first), site, channels, row);
-  });
+    store_row(job.out.from_channel(first), site, channels, row.data());
+  }
 }
 
 }  // namespace
 
+MergeWeights::MergeWeights(std::span<const MergePart> parts, Site site)
+    : site_(site), max_(std::numeric_limits<float>::lowest()) {
+  for (const MergePart& part : parts) max_ = std::max(max_, lse_of(part));
+  for (const MergePart& part : parts) sum_ += std::exp(lse_of(part) - max_);
+}
+
+bool MergeWeights::ignores(const MergePart& part) const {
+  return lse_of(part) == -std::numeric_limits<float>::infinity();
+}
+
+double MergeWeights::of(const MergePart& part) const { return std::exp(lse_of(part) - max_) / sum_; }
+
+float MergeWeights::lse() const { return static_cast<float>(max_ + std::log(sum_)); }
+
+Moments measure_heads(const Input& tensor, Site site, int heads, int channels, const RowTransform& norm) {
+  MomentSums sums;
+  Row row;
+  for (const int end = site.head + heads; site.head < end; ++site.head) {
+    for (int first = 0; first < channels; first += kMaxHeadDim) {
+      const int count = std::min(kMaxHeadDim, channels - first);
+      load_row(tensor.from_channel(first), site, count, row.data());
+      sums.add(row.data(), count);
+    }
+  }
+  return sums.finish(norm);
+}
+
 Moments moments_across_heads(const Input& tensor, const Extent& extent, const RowTransform& transform,
                              Site site) {
   if (transform.scope != NormScope::kAllHeads) return {};
-  MomentSums sums;
-  Row row;
-  for (site.head = 0; site.head < extent.heads; ++site.head) {
-    load_row(tensor, site, extent.channels, row.data());
-    sums.add(row.data(), extent.channels);
-  }
-  return sums.finish(transform);
+  return measure_heads(tensor, {site.sample, site.row, 0}, extent.heads, extent.channels, transform);
 }
 
 void transform_row(const RowTransform& transform, Site site, Moments across_heads, int channels, float* row) {

@@ -1,9 +1,43 @@
 // The operations that treat each row alone.
 #pragma once
 
+#include <array>
+#include <cstdint>
+#include <span>
+
 #include "common/backend.h"
 
 namespace braid::cpu {
+
+/// A head, or a part of a longer row.
+using Row = std::array<float, kMaxHeadDim>;
+
+/// Calls `visit(Site)` for head 0 of every position, in parallel.
+template <typename Visit>
+void for_each_position(const Extent& extent, int threads, Visit visit) {
+#pragma omp parallel for num_threads(threads)
+  for (std::int64_t position = 0; position < extent.positions(); ++position) visit(extent.site_at(position));
+}
+
+/// What each part counts for at one site of a merge.
+class MergeWeights {
+ public:
+  MergeWeights(std::span<const MergePart> parts, Site site);
+
+  [[nodiscard]] bool ignores(const MergePart& part) const;
+  [[nodiscard]] double of(const MergePart& part) const;
+  [[nodiscard]] float lse() const;
+
+ private:
+  [[nodiscard]] float lse_of(const MergePart& part) const { return *part.lse.at<float>(site_); }
+
+  Site site_;
+  float max_;
+  double sum_ = 0;
+};
+
+/// Of `heads` heads together, from the site's on. They may have any number of channels.
+Moments measure_heads(const Input& tensor, Site site, int heads, int channels, const RowTransform& norm);
 
 /// Of all heads at the site's position, if the norm spans them. Otherwise nothing is read.
 Moments moments_across_heads(const Input& tensor, const Extent& extent, const RowTransform& transform,

@@ -1,5 +1,8 @@
 #include "cpu/survey.h"
 
+#include <algorithm>
+#include <atomic>
+
 #include "plan/team.h"
 
 namespace braid::cpu {
@@ -23,6 +26,18 @@ void run_survey(const plan::Survey& survey, int threads) {
     }
     maps.seen[word] = seen;
     if (maps.plain != nullptr) maps.plain[word] = plain;
+  }
+}
+
+void complete(const plan::KeyPlan& plan, int threads) {
+  run_survey(plan.survey, threads);
+  const plan::Census& census = plan.census;
+  if (!census.seen.present()) return;
+  std::fill_n(census.seen.at<std::uint8_t>({}), census.bytes, 0);
+#pragma omp parallel for num_threads(threads)
+  for (std::int64_t item = 0; item < census.item_count(); ++item) {
+    if (std::uint8_t* seen = census.find_seen(plan.survey.plan, item))
+      std::atomic_ref(*seen).store(1, std::memory_order_relaxed);
   }
 }
 

@@ -1,10 +1,13 @@
 // Completes a plan on the CPU.
 #pragma once
 
-#include "plan/survey.h"
+#include "plan/transpose.h"
 
 namespace braid::cpu {
 
 void run_survey(const plan::Survey& survey, int threads);
+
+/// The survey and the census.
+void complete(const plan::KeyPlan& plan, int threads);
 
 }  // namespace braid::cpu

@@ -77,4 +77,15 @@ struct Accumulator {
   __device__ static constexpr int position(int row, int index) { return index / 2 * 4 + row * 2 + index % 2; }
 };
 
+/// One product, as the left operand of the next.
+template <typename Element, int kColumns>
+__device__ __forceinline__ Operand<kColumns> rounded(const Accumulator<kColumns>& product) {
+  Operand<kColumns> operand;
+#pragma unroll
+  for (int index = 0; index < kColumns / 16; ++index)
+    operand.fragments[index] =
+        product.fragment(index, [](float low, float high) { return pack<Element>(low, high); });
+  return operand;
+}
+
 }  // namespace braid::cuda

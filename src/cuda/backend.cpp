@@ -3,7 +3,7 @@
 #include "common/message.h"
 #include "cuda/rowwise/rowwise.h"
 #include "cuda/runtime.h"
-#include "cuda/sm90/forward.h"
+#include "cuda/sm90/attention.h"
 
 namespace braid::cuda {
 namespace {
@@ -22,16 +22,26 @@ class CudaBackend final : public Backend {
   void require_support(const Signature& signature) const override { sm90::require_support(signature); }
 
   [[nodiscard]] std::string describe(const Signature& signature) const override {
-    return sm90::describe(signature);
+    return sm90::forward::describe(signature);
   }
 
   [[nodiscard]] bool addresses_directly(const Input& tensor) const override { return is_aligned(tensor, 16); }
+  [[nodiscard]] DType working_dtype(DType dtype) const override { return dtype; }
 
   void* allocate(std::size_t bytes) override { return queue_.allocate(bytes); }
+  void clear(void* memory, std::size_t bytes) override { queue_.clear(memory, bytes); }
+
   void rewrite(std::span<const Rewrite> jobs) override { cuda::rewrite(jobs, queue_); }
-  void attend(const Forward& problem) override { sm90::attend(problem, queue_); }
+  void attend(const Forward& problem) override { sm90::forward::run(problem, queue_); }
   void merge(const Merge& job) override { cuda::merge(job, queue_); }
   void modulate(const Modulation& job) override { cuda::modulate(job, queue_); }
+
+  void attend_backward(const Backward& problem) override { sm90::backward::run(problem, queue_); }
+  void rewrite_backward(std::span<const RewriteBackward> jobs) override {
+    cuda::rewrite_backward(jobs, queue_);
+  }
+  void merge_backward(const MergeBackward& job) override { cuda::merge_backward(job, queue_); }
+  void modulate_backward(const ModulationBackward& job) override { cuda::modulate_backward(job, queue_); }
 
  private:
   Queue queue_;

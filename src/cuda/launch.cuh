@@ -8,7 +8,7 @@ namespace braid::cuda {
 
 struct Grid {
   dim3 blocks{};
-  int threads = 0;
+  dim3 threads{};
   int shared_bytes = 0;
 };
 
@@ -26,6 +26,16 @@ void launch_early(void (*kernel)(Params), Grid grid, const Queue& queue, const P
   config.attrs = &early;
   config.numAttrs = 1;
   check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
+}
+
+/// The same, for a kernel whose dynamic shared memory is a `Shared`.
+template <typename Shared, typename Params>
+void launch_with_shared(void (*kernel)(Params), int blocks, int threads, const Queue& queue,
+                        const Params& params) {
+  static_assert(sizeof(Shared) <= 227 * 1024);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
+        "reserve shared memory");
+  launch_early(kernel, {dim3(blocks), dim3(threads), sizeof(Shared)}, queue, params);
 }
 
 __device__ __forceinline__ void follow_previous_kernel() {

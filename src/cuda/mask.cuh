@@ -14,14 +14,15 @@ namespace braid::cuda {
 using StepScores = Accumulator<plan::Bits::kSize>;
 
 /// Sets hidden scores to -inf, by selection, so that NaN in them does no harm. `rows` are the warp's.
-__device__ __forceinline__ void hide_scores(StepScores& scores, const plan::Bits* rows) {
+template <int kColumns>
+__device__ __forceinline__ void hide_scores(Accumulator<kColumns>& scores, const plan::Bits* rows) {
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
     plan::Bits bits = rows[warp_row(row)];
 #pragma unroll
     for (std::uint32_t& word : bits.words) word >>= StepScores::first_column();
 #pragma unroll
-    for (int index = 0; index < StepScores::kPerRow; ++index) {
+    for (int index = 0; index < Accumulator<kColumns>::kPerRow; ++index) {
       if (!bits.has(StepScores::column_offset(index))) scores.at(row, index) = -kInfinity;
     }
   }

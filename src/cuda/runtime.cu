@@ -98,6 +98,10 @@ void* Queue::allocate(std::size_t bytes) {
   return owned_.emplace_back(memory);
 }
 
+void Queue::clear(void* memory, std::size_t bytes) const {
+  check(cudaMemsetAsync(memory, 0, bytes, stream()), "clear scratch memory");
+}
+
 const void* Queue::upload(const void* source, std::size_t bytes) {
   auto* const target = static_cast<std::byte*>(allocate(round_up(bytes, sizeof(uint4))));
   for (std::span rest(static_cast<const std::byte*>(source), bytes); !rest.empty();) {

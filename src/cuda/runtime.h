@@ -44,6 +44,7 @@ class Queue final : public Memory {
   [[nodiscard]] int attribute(cudaDeviceAttr name) const;
 
   void* allocate(std::size_t bytes) override;
+  void clear(void* memory, std::size_t bytes) const;
 
   /// The bytes travel as kernel arguments, so the host never waits and a CUDA graph keeps them.
   const void* upload(const void* source, std::size_t bytes) override;

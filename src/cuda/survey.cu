@@ -41,14 +41,36 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
   }
 }
 
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    census_kernel(const __grid_constant__ plan::KeyPlan plan) {
+  follow_previous_kernel();
+  const std::int64_t threads = std::int64_t{gridDim.x} * blockDim.x;
+  for (std::int64_t item = blockIdx.x * blockDim.x + threadIdx.x; item < plan.census.item_count();
+       item += threads) {
+    if (std::uint8_t* seen = plan.census.find_seen(plan.survey.plan, item)) *seen = 1;
+  }
+}
+
+Grid grid_for(std::int64_t warps) {
+  return {dim3(std::clamp<std::int64_t>(ceil_div<std::int64_t>(warps, kWarps), 1, kMaxBlocks)),
+          kWarps * kWarpSize};
+}
+
 }  // namespace
 
 int* run_survey(const plan::Survey& survey, Queue& queue) {
   const SurveyParams params{survey, queue.allocate_array<int>(1)};
-  const std::int64_t words = survey.plan.maps.count() * survey.plan.maps.words;
-  const auto blocks = std::clamp<std::int64_t>(ceil_div<std::int64_t>(words, kWarps), 1, kMaxBlocks);
-  launch_early(survey_kernel, {dim3(blocks), kWarps * kWarpSize}, queue, params);
+  launch_early(survey_kernel, grid_for(survey.plan.maps.count() * survey.plan.maps.words), queue, params);
   return params.counter;
+}
+
+void complete(const plan::KeyPlan& plan, Queue& queue) {
+  if (plan.survey.plan.maps.seen != nullptr || plan.survey.segments.sections != nullptr)
+    run_survey(plan.survey, queue);
+  if (!plan.census.seen.present()) return;
+  queue.clear(plan.census.seen.data, plan.census.bytes);
+  launch_early(census_kernel, grid_for(ceil_div<std::int64_t>(plan.census.item_count(), kWarpSize)), queue,
+               plan);
 }
 
 }  // namespace braid::cuda

@@ -2,12 +2,15 @@
 #pragma once
 
 #include "cuda/runtime.h"
-#include "plan/survey.h"
+#include "plan/transpose.h"
 
 namespace braid::cuda {
 
 /// Queues one kernel. Returns a counter that it also sets to 0, for the blocks of the next to share out
 /// tiles.
 int* run_survey(const plan::Survey& survey, Queue& queue);
+
+/// Queues the survey and the census, if the plan needs them.
+void complete(const plan::KeyPlan& plan, Queue& queue);
 
 }  // namespace braid::cuda

@@ -14,6 +14,9 @@
 
 namespace braid::plan {
 
+/// What tiles are made of. This file speaks from the queries' side; transpose.h tells of the other.
+enum class Side : std::uint8_t { kQueries, kKeys };
+
 /// Rows [begin, end) of one piece.
 struct Span {
   int piece = 0;
@@ -79,6 +82,7 @@ struct Plan {
   int band_sample_stride = 0;  ///< Samples that have their own ranges lie one after another among the bands.
   bool has_diagonals = false;  ///< If not, the queries of a band see the very same keys.
   bool is_open = false;  ///< Nothing is hidden or biased, so all tiles cost the same and no survey is needed.
+  bool begins_at_front = false;  ///< Whether the work takes the tiles of a head from the first, or the last.
   KeyMaps maps{};
   Input dense_mask{};  ///< Has a channel for each key.
   int samples = 0;
@@ -110,8 +114,8 @@ struct Plan {
   }
 
   /// The tiles, in the order to run them. Those of one head come together, to share its keys and values in
-  /// cache, and last rows first, since under most masks they see the most. The last few heads take turns, so
-  /// that the work closes with all their light tiles and no thread is left with a heavy one.
+  /// cache, and last queries first, since under most masks they see the most. The last few heads take turns,
+  /// so that the work closes with all their light tiles and no thread is left with a heavy one.
   [[nodiscard]] BRAID_HOST_DEVICE Tile work(int index) const {
     const int tiles = tile_count();
     const int slices = samples * heads;
@@ -124,7 +128,7 @@ struct Plan {
         place = late / closing;
       }
     }
-    return tile(slice / heads, slice % heads, tiles - 1 - place);
+    return tile(slice / heads, slice % heads, begins_at_front ? place : tiles - 1 - place);
   }
 };
 

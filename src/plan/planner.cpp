@@ -50,8 +50,9 @@ std::vector<Leg> find_legs(const Forward& problem, std::span<const int> starts) 
 
 class Planner {
  public:
-  Planner(const Forward& problem, int tile_rows, Memory& memory)
+  Planner(const Forward& problem, int tile_rows, Memory& memory, Side side)
       : problem_(problem),
+        side_(side),
         memory_(memory),
         query_starts_(starts_of(problem.queries)),
         key_starts_(starts_of(problem.keys)),
@@ -60,7 +61,7 @@ class Planner {
                          .is_open = !is_masked(problem),
                          .dense_mask = problem.dense_mask,
                          .samples = problem.signature.samples,
-                         .heads = problem.signature.heads,
+                         .heads = side == Side::kKeys ? problem.signature.key_heads : problem.signature.heads,
                          .tile_rows = tile_rows}} {}
 
   const Survey& run() {
@@ -106,7 +107,7 @@ class Planner {
     }
     bands.push_back({std::max(queries, query_count), static_cast<int>(ranges.size())});
     if (problem_.causal) {
-      for (Range& range : ranges) range.high = std::min(range.high, key_count - query_count + 1);
+      for (Range& range : ranges) make_causal(range, key_count - query_count, side_);
     }
     plan().has_diagonals = std::ranges::any_of(
         ranges, [](const Range& range) { return range.low > -kFar || range.high < kFar; });
@@ -117,7 +118,7 @@ class Planner {
 
   void reserve_segments(const Segmentation& segments) {
     SegmentSurvey& survey = survey_.segments;
-    survey = {segments, query_starts_.back(), key_starts_.back(), problem_.causal};
+    survey = {segments, query_starts_.back(), key_starts_.back(), problem_.causal, side_};
     const int count = survey.section_count();
     survey.sections = memory_.allocate_array<Section>(count + 1);
     survey.bands = memory_.allocate_array<Band>(count + 1);
@@ -140,7 +141,7 @@ class Planner {
 
     KeyMaps& maps = plan().maps;
     maps = {.samples = by_sample ? plan().samples : 1,
-            .heads = dense.head_stride != 0 ? plan().heads : 1,
+            .heads = dense.head_stride != 0 ? problem_.signature.heads : 1,
             .tiles = dense.row_stride != 0 && dense.channel_stride != 0 ? tile_count_ : 1,
             .words = ceil_div(key_starts_.back(), kWordBits) + Bits::kWords};
     const std::int64_t words = maps.count() * maps.words;
@@ -152,6 +153,7 @@ class Planner {
   Plan& plan() { return survey_.plan; }
 
   const Forward& problem_;
+  Side side_;
   Memory& memory_;
   std::vector<int> query_starts_;
   std::vector<int> key_starts_;
@@ -161,8 +163,8 @@ class Planner {
 
 }  // namespace
 
-Survey make_plan(const Forward& problem, int tile_rows, int threads, Memory& memory) {
-  Survey survey = Planner(problem, tile_rows, memory).run();
+Survey make_plan(const Forward& problem, int tile_rows, int threads, Memory& memory, Side side) {
+  Survey survey = Planner(problem, tile_rows, memory, side).run();
   if (is_uneven(problem)) survey.plan.closing_tiles = kClosingTilesPerThread * threads;
   return survey;
 }

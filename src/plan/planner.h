@@ -9,6 +9,7 @@ namespace braid::plan {
 
 /// Lays a plan out in `memory`, for `threads` that each take a tile at a time. It is complete once the back
 /// end has carried out the survey.
-Survey make_plan(const Forward& problem, int tile_rows, int threads, Memory& memory);
+Survey make_plan(const Forward& problem, int tile_rows, int threads, Memory& memory,
+                 Side side = Side::kQueries);
 
 }  // namespace braid::plan

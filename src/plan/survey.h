@@ -9,12 +9,22 @@
 
 namespace braid::plan {
 
+/// `lead` is how far the last key lies beyond the last query, which faces it.
+BRAID_HOST_DEVICE void make_causal(Range& range, int lead, Side side) {
+  if (side == Side::kQueries) {
+    range.high = min_of(range.high, lead + 1);
+  } else {
+    range.low = max_of(range.low, lead);
+  }
+}
+
 /// A packed batch becomes a section and a band for each segment, and for the rows before and behind them all.
 struct SegmentSurvey {
   Segmentation segments{};
   int query_count = 0;
   int key_count = 0;
   bool causal = false;
+  Side side = Side::kQueries;
   Section* sections = nullptr;  ///< Null without segments.
   Band* bands = nullptr;
   Range* ranges = nullptr;
@@ -28,32 +38,32 @@ struct Survey {
   SegmentSurvey segments{};
 };
 
-/// Boundaries are clamped to the rows, and those of the queries to the ones before them. Whatever they hold,
-/// every query is then in exactly one section.
+/// Boundaries are clamped to the rows, and to the ones before them. Whatever they hold, every query is then
+/// in exactly one section, and every key in at most one range.
 template <typename Team>
 BRAID_HOST_DEVICE void survey_segments(const SegmentSurvey& survey, int tile_rows) {
   const Segmentation& segments = survey.segments;
-  int reached = 0;
+  int queries_reached = 0;
+  int keys_reached = 0;
   int tiles = 0;
   for (int first = 0; first < survey.section_count(); first += Team::kSize) {
     const int index = first + Team::rank();
-    const int boundary = index <= segments.count
-                             ? read_index(segments.query_starts, {.row = index}, survey.query_count)
-                             : survey.query_count;
-    const int begin = Team::scan(boundary, reached, [](int a, int b) { return max_of(a, b); });
-    const int end = max_of(begin, boundary);
+    const auto rows_before_boundary = [&](const Input& starts, int count, int& reached) {
+      const int boundary = index <= segments.count ? read_index(starts, {.row = index}, count) : count;
+      const int begin = Team::scan(boundary, reached, [](int a, int b) { return max_of(a, b); });
+      return Span{0, begin, max_of(begin, boundary)};
+    };
+    const Span queries = rows_before_boundary(segments.query_starts, survey.query_count, queries_reached);
+    const Span keys = rows_before_boundary(segments.key_starts, survey.key_count, keys_reached);
     const int first_tile =
-        Team::scan(ceil_div(end - begin, tile_rows), tiles, [](int a, int b) { return a + b; });
+        Team::scan(ceil_div(queries.size(), tile_rows), tiles, [](int a, int b) { return a + b; });
     if (index >= survey.section_count()) continue;
 
     Range range;
-    if (index >= 1 && index <= segments.count) {
-      range.start = read_index(segments.key_starts, {.row = index - 1}, survey.key_count);
-      range.stop = read_index(segments.key_starts, {.row = index}, survey.key_count);
-      if (survey.causal) range.high = range.stop - end + 1;
-    }
-    survey.sections[index] = {.rows = {0, begin, end}, .first_tile = first_tile};
-    survey.bands[index] = {begin, index};
+    if (index >= 1 && index <= segments.count) range = {keys.begin, keys.end};
+    if (survey.causal) make_causal(range, keys.end - queries.end, survey.side);
+    survey.sections[index] = {.rows = queries, .first_tile = first_tile};
+    survey.bands[index] = {queries.begin, index};
     survey.ranges[index] = range;
   }
   if (Team::rank() != 0) return;

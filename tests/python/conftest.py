@@ -46,6 +46,19 @@ class Backend:
         angles = self.angles(*shape)
         return braid.Rope(angles.cos().to(dtype), angles.sin().to(dtype), layout)
 
+    def holes(self):
+        """Of the first 8 keys, sample 0 keeps 0-2 and sample 1 keeps 5-7."""
+        live = torch.ones(2, 24, dtype=torch.bool, device=self.device)
+        live[0, 3:8] = live[1, :5] = False
+        return live
+
+    def ragged(self, rows):
+        """Dead runs that are longer than a tile, single holes, and a sample with nothing."""
+        live = torch.rand(4, rows, device=self.device) < 0.7
+        live[1] = True
+        live[1, :300] = live[1, 450:777] = live[2, 130:] = live[3] = False
+        return live
+
     def stream(self, rows, *, batch=2, heads=3, dim=64):
         """With a norm and a rotation, as most models have them."""
         norms = {name: braid.RMSNorm(self.weight(dim), 1e-6) for name in ("q_norm", "k_norm")}

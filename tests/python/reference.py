@@ -1,5 +1,7 @@
 """The plain definition of everything Braid computes, and the accuracy that it promises."""
 
+import itertools
+
 import torch
 
 import braid_attn as braid
@@ -54,8 +56,32 @@ def attention(q, k, v, *, scale=None, bias=None):
     )
     if bias is not None:
         logits = logits + bias
-    weights = logits.softmax(-1).masked_fill((logits == -torch.inf).all(-1, keepdim=True), 0)
-    return torch.einsum("bhqk,bkhd->bqhd", weights, v), logits.logsumexp(-1)
+    empty = (logits == -torch.inf).all(-1, keepdim=True)
+    logits = logits.masked_fill(empty, 0)  # Or their gradients would be NaN.
+    out = torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1).masked_fill(empty, 0), v)
+    return out, logits.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
+
+
+def _rows_of(table, index):
+    if index is not None:
+        return table.double()[index.long().clamp(0, len(table) - 1)]
+    return table.double() if table.dim() == 3 else table.double()[:, None]
+
+
+def modulate(x, shift, scale, index=None, norm=None):
+    return norm_rope(x[:, :, None], norm)[:, :, 0] * (1 + _rows_of(scale, index)) + _rows_of(shift, index)
+
+
+def gated_residual(residual, update, gate, index=None):
+    return residual.double() + update.double() * _rows_of(gate, index)
+
+
+def bias_of_segments(q_len, k_len, q_starts, k_starts, causal):
+    bias = torch.full((q_len, k_len), -torch.inf)
+    for queries, keys in zip(itertools.pairwise(q_starts), itertools.pairwise(k_starts), strict=True):
+        block = bias[slice(*queries), slice(*keys)]
+        block.copy_(block.triu(block.shape[1] - block.shape[0] + 1) if causal else torch.zeros(()))
+    return bias
 
 
 def visible_in(blocks, q_len, k_len):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import braid_attn as braid
-from braid_attn._cli import masked_workloads, models, video_workloads, workloads
+from braid_attn._cli import masked_workloads, training_workloads, models, video_workloads, workloads
 from braid_attn._cli.main import main
 from braid_attn._cli.peers import Peer
 
@@ -81,6 +81,10 @@ def test_bench_writes_a_table_progress_and_json(capsys, tmp_path):
             masked_workloads.DenseMask(64, 2, kind)
             for kind in ("block-causal bools", "random bools", "random biases")
         ),
+        training_workloads.DenseBackward(50, 70, 2),
+        training_workloads.GroupedBackward(masked_workloads.h3_training(9, 3, 4, 11, 2)),
+        training_workloads.LayerTraining(workloads.Layer(9, 30, 2)),
+        training_workloads.ModulationBackward(video_workloads.Modulation(30, 64, "modulate with a norm")),
         video_workloads.Cached((9, 4), 30, 2, 2),
         *(
             video_workloads.Modulation(30, 64, kind)

@@ -27,27 +27,12 @@ def assert_masked(q, k, v, *, key_mask=None, query_mask=None, **options):
     return out, lse
 
 
-def holes(backend):
-    """Of the first 8 keys, sample 0 keeps 0-2 and sample 1 keeps 5-7."""
-    live = torch.ones(2, 24, dtype=torch.bool, device=backend.device)
-    live[0, 3:8] = live[1, :5] = False
-    return live
-
-
-def ragged(backend, rows):
-    """Dead runs that are longer than a tile, single holes, and a sample with nothing."""
-    live = torch.rand(4, rows, device=backend.device) < 0.7
-    live[1] = True
-    live[1, :300] = live[1, 450:777] = live[2, 130:] = live[3] = False
-    return live
-
-
 @pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize(
     "dtype", [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 )
 def test_a_key_mask_has_holes_anywhere(backend, dtype):
-    live = holes(backend).to(dtype)
+    live = backend.holes().to(dtype)
     if dtype in (torch.int16, torch.int32, torch.int64):
         live = live * torch.iinfo(dtype).min  # Its low bytes are 0.
     assert_masked(*backend.qkv(2, 24, 24, 4, 64), key_mask=live, query_mask=live)
@@ -58,7 +43,7 @@ def test_a_key_mask_has_holes_anywhere(backend, dtype):
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, 6e4])
 def test_what_hidden_rows_hold_changes_nothing(backend, dim, poison):
     q, k, v = backend.qkv(4, 900, 1000, 2, dim, logit_std=3)
-    masks = {"key_mask": ragged(backend, 1000), "query_mask": ragged(backend, 900).roll(1, 0)}
+    masks = {"key_mask": backend.ragged(1000), "query_mask": backend.ragged(900).roll(1, 0)}
     want = assert_masked(q, k, v, **masks)
     q[~masks["query_mask"]] = k[~masks["key_mask"]] = v[~masks["key_mask"]] = poison
     got = braid.attention(q, k, v, return_lse=True, **masks)
@@ -89,7 +74,7 @@ def test_keys_that_no_query_sees_may_hold_nan(backend):
 
 def test_a_sample_does_not_depend_on_its_neighbours(backend):
     q, k, v = backend.qkv(4, 1000, 1000, 2, 64)
-    live = ragged(backend, 1000)
+    live = backend.ragged(1000)
     together = braid.attention(q, k, v, key_mask=live, query_mask=live)
     for one in (slice(sample, sample + 1) for sample in range(4)):
         alone = braid.attention(q[one], k[one], v[one], key_mask=live[one], query_mask=live[one])
@@ -130,7 +115,7 @@ def test_an_empty_then_a_triangular_dense_mask(backend):
 @pytest.mark.parametrize("expanded", [False, True])
 def test_one_padding_in_five_forms(backend, expanded):
     q, k, v = backend.qkv(2, 24, 24, 4, 64)
-    live = holes(backend)[:, None, None]
+    live = backend.holes()[:, None, None]
     live = live.repeat(1, 1, 24, 1) if expanded else live
     want, _ = assert_masked(q, k, v, mask=live)
     for dtype in (backend.dtype, torch.float32):
@@ -246,7 +231,7 @@ def test_empty_axes(bf16, shape):
 def test_many_uneven_tiles_repeat_bit_for_bit(gpu):
     """Blocks draw these tiles in another order each time."""
     q, k, v = gpu.qkv(4, 1500, 1500, 24, 128)
-    options = {"key_mask": ragged(gpu, 1500), "query_mask": ragged(gpu, 1500).flip(0), "causal": True}
+    options = {"key_mask": gpu.ragged(1500), "query_mask": gpu.ragged(1500).flip(0), "causal": True}
     want, _ = assert_masked(q, k, v, **options)
     assert all(torch.equal(braid.attention(q, k, v, **options), want) for _ in range(50))
 

@@ -14,12 +14,6 @@ pytestmark = pytest.mark.usefixtures("poisoned_memory")
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 
-def rows_of(table, index):
-    if index is not None:
-        return table.double()[index.long()]
-    return table.double() if table.dim() == 3 else table.double()[:, None]
-
-
 def assert_rounds(got, want, dtype):
     """Each element is within one rounding of the exact result."""
     assert (got.dtype, got.is_contiguous()) == (dtype, True)
@@ -27,10 +21,9 @@ def assert_rounds(got, want, dtype):
 
 
 def assert_both(x, update, shift, scale, index=None, norm=None):
-    normed = reference.norm_rope(x[:, :, None], norm)[:, :, 0]
-    want = normed * (1 + rows_of(scale, index)) + rows_of(shift, index)
+    want = reference.modulate(x, shift, scale, index, norm)
     assert_rounds(braid.modulate(x, shift, scale, index, norm), want, x.dtype)
-    want = x.double() + update.double() * rows_of(scale, index)
+    want = reference.gated_residual(x, update, scale, index)
     assert_rounds(braid.gated_residual(x, update, scale, index), want, x.dtype)
 
 

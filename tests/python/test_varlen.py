@@ -24,10 +24,7 @@ def attend(q, k, v, q_starts, k_starts, *, causal=False, dtype=torch.int32):
 
 def assert_segments(q, k, v, q_starts, k_starts, *, causal=False, **options):
     out, lse = attend(q, k, v, q_starts, k_starts, causal=causal, **options)
-    bias = torch.full((len(q), len(k)), -torch.inf, device=q.device)
-    for queries, keys in zip(itertools.pairwise(q_starts), itertools.pairwise(k_starts), strict=True):
-        block = bias[slice(*queries), slice(*keys)]
-        block.copy_(block.triu(block.shape[1] - block.shape[0] + 1) if causal else torch.zeros(()))
+    bias = reference.bias_of_segments(len(q), len(k), q_starts, k_starts, causal).to(q.device)
     want_out, want_lse = reference.attention(q[None], k[None], v[None], bias=bias)
     reference.assert_close(out, want_out[0])
     torch.testing.assert_close(lse.double(), want_lse[0], rtol=1e-5, atol=1e-4)

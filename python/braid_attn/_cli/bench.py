@@ -26,6 +26,14 @@ class Result:
     error: float | None = None
     skipped: str | None = None
     terabytes_per_s: float | None = None
+    peak_megabytes: float | None = None  # Beyond the inputs.
+
+
+def _peak_megabytes(call: Callable[[], object], device: torch.device) -> float:
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call()
+    return (torch.cuda.max_memory_allocated(device) - before) / 1e6
 
 
 def _judge(contest: Contest, device: torch.device, rounds: int, block_ms: float) -> list[Result]:
@@ -53,20 +61,24 @@ def _judge(contest: Contest, device: torch.device, rounds: int, block_ms: float)
         work = yardsticks[name].flops, yardsticks[name].bytes_moved
         tflops, terabytes = (amount / ms / 1e9 if amount else None for amount in work)
         results[name] = Result(name, ms, tflops, ms / times[BRAID, 0], errors[way], terabytes_per_s=terabytes)
+        if contest.measures_memory:
+            results[name].peak_megabytes = _peak_megabytes(ways[way], device)
     return list(results.values())
 
 
 def _print_table(title: str, results: list[Result]) -> None:
     unit = "TB/s" if results[0].terabytes_per_s else "TFLOP/s"
-    print(f"\n{title}\n  {'':<30}{'ms':>10}{unit:>10}{'Braid is':>10}{'error':>10}")
+    memory = "" if results[0].peak_megabytes is None else f"{'peak MB':>10}"
+    print(f"\n{title}\n  {'':<30}{'ms':>10}{unit:>10}{'Braid is':>10}{'error':>10}{memory}")
     for result in results:
         if result.skipped:
             print(f"  {result.name:<30}{result.skipped}")
             continue
         ratio = f"{result.braid_speedup:.3f}x"
         amount = result.tflops or result.terabytes_per_s
+        memory = "" if result.peak_megabytes is None else f"{result.peak_megabytes:>10.0f}"
         rate = "" if amount is None else f"{amount:.3g}"
-        print(f"  {result.name:<30}{result.ms:>10.3f}{rate:>10}{ratio:>10}{result.error:>10.1e}")
+        print(f"  {result.name:<30}{result.ms:>10.3f}{rate:>10}{ratio:>10}{result.error:>10.1e}{memory}")
     sys.stdout.flush()
 
 

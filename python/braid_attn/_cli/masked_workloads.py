@@ -13,7 +13,7 @@ from .._attention import attention
 from .._range_mask import RangeMask
 from .._varlen import varlen_attention
 from .contest import BRAID, Contenders, Contest, Yardstick, error_against_float64
-from .peers import Attend, flash3, flex, masked_sdpa
+from .peers import Attend, Peer, flash3, flex, masked_sdpa
 
 UNMASKED = "Braid, no mask"
 
@@ -166,25 +166,26 @@ class Grouped:
                 outs.update(zip(asking, out.split([self.sizes[group] for group in asking], 1), strict=True))
         return torch.cat([outs[group] for group in range(len(self.sizes))], 1)
 
-    def prepare(self, device: torch.device) -> Contest:
-        rows, mask, flash = sum(self.sizes), self.mask(), flash3()
-        x = _Inputs.random(1, rows, self.heads, device)
+    def peers_and_mask(self, device: torch.device) -> tuple[list[Peer], Callable[[Tensor], Tensor]]:
+        """The second gives the dense mask of some rows."""
         sees = torch.zeros(len(self.sizes), len(self.sizes), dtype=torch.bool)
         for pair in self._visible_groups():
             sees[pair] = True
         sees, group = sees.to(device), torch.repeat_interleave(torch.tensor(self.sizes, device=device))
+        flash = flash3()
+        prefixes = Peer(f"{flash.name}, prefixes", flash.attend and partial(self._prefix_calls, flash.attend))
+        flexible = flex(lambda q, k: sees[group[q], group[k]], sum(self.sizes), device)
+        return [prefixes, flexible], lambda rows: sees[group[rows]][:, group]
 
-        flexible = flex(lambda q, k: sees[group[q], group[k]], rows, device)
-        contenders = {
-            BRAID: x.bind(attention, mask=mask),
-            f"{flash.name}, prefixes": x.bind(partial(self._prefix_calls, flash.attend))
-            if flash.attend
-            else [],
-            flexible.name: x.in_both_layouts(flexible.attend) if flexible.attend else [],
-        }
-        return x.contest(
-            contenders, x.yardstick(mask.density * rows**2, lambda rows: sees[group[rows]][:, group])
-        )
+    def prepare(self, device: torch.device) -> Contest:
+        rows, mask = sum(self.sizes), self.mask()
+        x = _Inputs.random(1, rows, self.heads, device)
+        rivals, mask_of = self.peers_and_mask(device)
+        contenders = {BRAID: x.bind(attention, mask=mask)}
+        for peer in rivals:
+            ways = x.in_both_layouts if peer.likes_heads_first else x.bind
+            contenders[peer.name] = ways(peer.attend) if peer.attend else []
+        return x.contest(contenders, x.yardstick(mask.density * rows**2, mask_of))
 
 
 def chunks(count: int, rows: int, heads: int) -> Grouped:

@@ -94,32 +94,41 @@ class Modulation:
     def describe(self) -> str:
         return f"{self.kind}, {self.rows} x {self.channels}, indexed"
 
-    def _plain(self, x: Tensor, update: Tensor, tables: Tensor, weight: Tensor, index: Tensor) -> Tensor:
-        if self.kind == "gated_residual":
-            return x + update * tables[0][index]
-        if self.kind == "modulate with a norm":
-            x = torch.nn.functional.rms_norm(x, [self.channels], weight, 1e-5)
-        return x * (1 + tables[1][index]) + tables[0][index]
-
-    def prepare(self, device: torch.device) -> Contest:
+    def inputs(self, device: torch.device) -> list[Tensor]:
+        """x; the update and the gate, or the shift, the scale and any weight; and the index."""
         x, update = torch.randn(2, 1, self.rows, self.channels, device=device, dtype=torch.bfloat16)
         tables = torch.randn(2, 24, self.channels, device=device, dtype=torch.bfloat16)
         weight = (torch.rand(self.channels, device=device) + 0.5).bfloat16()
         index = torch.arange(self.rows, device=device) * 24 // self.rows
-        norm = RMSNorm(weight, 1e-5) if self.kind == "modulate with a norm" else None
-        gated = self.kind == "gated_residual"
-        inputs = x, update, tables, weight, index
+        if self.kind == "gated_residual":
+            return [x, update, tables[0], index]
+        return [x, *tables, index] if self.kind == "modulate" else [x, *tables, weight, index]
+
+    def plain(self, x: Tensor, first: Tensor, second: Tensor, *rest: Tensor) -> Tensor:
+        *weight, index = rest
+        if self.kind == "gated_residual":
+            return x + first * second[index]
+        if weight:
+            x = torch.nn.functional.rms_norm(x, [self.channels], weight[0], 1e-5)
+        return x * (1 + second[index]) + first[index]
+
+    def fused(self, x: Tensor, first: Tensor, second: Tensor, *rest: Tensor) -> Tensor:
+        *weight, index = rest
+        if self.kind == "gated_residual":
+            return gated_residual(x, first, second, index)
+        return modulate(x, first, second, index, RMSNorm(weight[0], 1e-5) if weight else None)
+
+    def prepare(self, device: torch.device) -> Contest:
+        inputs = self.inputs(device)
+        x, *_, index = inputs
         contenders: Contenders = {
-            BRAID: [
-                partial(gated_residual, x, update, tables[0], index)
-                if gated
-                else partial(modulate, x, tables[0], tables[1], index, norm)
-            ],
-            "eager": [partial(self._plain, *inputs)],
-            "compiled": [partial(torch.compile(self._plain, fullgraph=True, dynamic=False), *inputs)],
+            BRAID: [partial(self.fused, *inputs)],
+            "eager": [partial(self.plain, *inputs)],
+            "compiled": [partial(torch.compile(self.plain, fullgraph=True, dynamic=False), *inputs)],
             "a plain copy": [x.clone],
         }
-        want = self._plain(x.float(), update.float(), tables.float(), weight.float(), index)
-        yardstick = Yardstick(partial(relative_error, want=want), bytes_moved=(3 if gated else 2) * x.nbytes)
+        want = self.plain(*(operand.float() for operand in inputs[:-1]), index)
+        passes = 3 if self.kind == "gated_residual" else 2
+        yardstick = Yardstick(partial(relative_error, want=want), bytes_moved=passes * x.nbytes)
         copy = Yardstick(partial(relative_error, want=x), bytes_moved=2 * x.nbytes)
         return Contest(contenders, yardstick, 4e-3, {"a plain copy": copy})

@@ -7,17 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._attention import attention, joint_attention
-from .._stream import Stream
-from .._transforms import RMSNorm, Rope
+from .._attention import attention
 from . import models
 from .contest import BRAID, Contenders, Contest, Workload, Yardstick, error_against_float64
+from .layer_workloads import Layer
 from .masked_workloads import DenseMask, Packed, Padded, chunks, h3_training
-from .peers import Attend, peers
+from .peers import peers
 from .timing import relative_error
+from .training_workloads import DenseBackward, GroupedBackward, LayerTraining, ModulationBackward
 from .video_workloads import Cached, Modulation
-
-_EPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -66,80 +64,6 @@ class Dense:
         return Contest(contenders, Yardstick(error_against_float64(q, k, v), flops), tolerance, own)
 
 
-def _unfused_steps(streams: list[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor, Tensor]:
-    """What a model does without Braid: norm, RoPE and concatenation."""
-
-    def prepare(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = torch.nn.functional.rms_norm(x, x.shape[-1:], weight, _EPS)
-        even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
-        turned = torch.stack([-odd, even], -1).flatten(-2)
-        return (x.float() * cos[:, None] + turned.float() * sin[:, None]).to(x.dtype)
-
-    return (
-        torch.cat([prepare(q, weight, cos, sin) for q, _, _, weight, _, cos, sin in streams], 1),
-        torch.cat([prepare(k, weight, cos, sin) for _, k, _, _, weight, cos, sin in streams], 1),
-        torch.cat([v for _, _, v, *_ in streams], 1),
-    )
-
-
-@dataclass(frozen=True)
-class Layer:
-    """All between a double block's projections: norm, RoPE, joining and attention."""
-
-    text_rows: int
-    image_rows: int
-    heads: int = 24
-    head_dim: int = 128
-    device_type: str = "cuda"
-
-    def describe(self) -> str:
-        return (
-            f"{self.text_rows} + {self.image_rows} rows, {self.heads} x {self.head_dim}, with norm and RoPE"
-        )
-
-    def _stream(self, rows: int, device: torch.device) -> tuple[Tensor, ...]:
-        """q, k, v, the two norm weights, and cos and sin with each value twice."""
-        qkv = [torch.randn(1, rows, self.heads, self.head_dim, device=device).bfloat16() for _ in range(3)]
-        weights = [(torch.rand(self.head_dim, device=device) + 0.5).bfloat16() for _ in range(2)]
-        angles = (torch.rand(rows, self.head_dim // 2, device=device) * 2 * torch.pi).repeat_interleave(2, -1)
-        return *qkv, *weights, angles.cos(), angles.sin()
-
-    def prepare(self, device: torch.device) -> Contest:
-        streams = [self._stream(rows, device) for rows in (self.text_rows, self.image_rows)]
-
-        def fused() -> tuple[Tensor, ...]:
-            return joint_attention(
-                Stream(
-                    q,
-                    k,
-                    v,
-                    q_norm=RMSNorm(wq, _EPS),
-                    k_norm=RMSNorm(wk, _EPS),
-                    rope=Rope(cos[:, ::2], sin[:, ::2]),
-                )
-                for q, k, v, wq, wk, cos, sin in streams
-            )
-
-        def unfused(
-            steps: Callable[..., tuple[Tensor, Tensor, Tensor]], attend: Attend
-        ) -> tuple[Tensor, ...]:
-            return tuple(attend(*steps(streams)).split([self.text_rows, self.image_rows], 1))
-
-        contenders: Contenders = {BRAID: [fused]}
-        compiled = torch.compile(_unfused_steps, fullgraph=True, dynamic=False)
-        for mode, steps in (("eager", _unfused_steps), ("compiled", compiled)):
-            for peer in peers(device):
-                contenders[f"{mode} + {peer.name}"] = (
-                    [partial(unfused, steps, peer.attend)] if peer.attend else []
-                )
-
-        error = error_against_float64(
-            *_unfused_steps([tuple(x.float() for x in stream) for stream in streams])
-        )
-        flops = 4.0 * (self.text_rows + self.image_rows) ** 2 * self.heads * self.head_dim
-        return Contest(contenders, Yardstick(lambda outs: error(torch.cat(outs, 1)), flops), 8e-3)
-
-
 @dataclass(frozen=True)
 class ModelStep:
     """One denoising step of a diffusers transformer. Errors are against the stock model in fp32."""
@@ -169,6 +93,10 @@ class ModelStep:
 
 _FLUX = models.Size(heads=24, blocks=2, text_rows=512, side=64)
 _QWEN = models.Size(heads=24, blocks=4, text_rows=77, side=83)
+_FLUX_LAYER = Layer(512, 4096)
+_H3_TRAIN = h3_training(3008, 330, 340, 5040, 56)
+_MODULATE_NORM = Modulation(35_568, 5376, "modulate with a norm")
+_GATED_RESIDUAL = Modulation(35_568, 5376, "gated_residual")
 
 WORKLOADS: dict[str, Workload] = {
     "flux": Dense(4608, 4608, 24, 128),
@@ -181,22 +109,31 @@ WORKLOADS: dict[str, Workload] = {
     "cogvideo": Dense(17_776, 17_776, 30, 64),
     "pixart": Dense(4096, 4096, 16, 72),
     "lumina": Dense(4352, 4352, 24, 96),
-    "flux-layer": Layer(512, 4096),
+    "flux-layer": _FLUX_LAYER,
     "qwen-layer": Layer(77, 6889),
     "hunyuan": Padded(5224, (4156, 4396), 28),
     "varlen": Packed(tuple(range(300, 4200, 250)), 24),
     "chunks": chunks(8, 1560, 24),
-    "h3-train": h3_training(3008, 330, 340, 5040, 56),
+    "h3-train": _H3_TRAIN,
     "bool-blocks": DenseMask(12_480, 24, "block-causal bools"),
     "bool-random": DenseMask(4608, 24, "random bools"),
     "bias": DenseMask(4608, 24, "random biases"),
     "h3-cache": Cached((3008, *[330] * 6, 340), 5040, 5, 56),
     "modulate": Modulation(35_568, 5376, "modulate"),
-    "modulate-norm": Modulation(35_568, 5376, "modulate with a norm"),
-    "gated-residual": Modulation(35_568, 5376, "gated_residual"),
+    "modulate-norm": _MODULATE_NORM,
+    "gated-residual": _GATED_RESIDUAL,
+    "flux-backward": DenseBackward(4608, 4608, 24),
+    "16k-backward": DenseBackward(16_384, 16_384, 16),
+    "cross-backward": DenseBackward(32_760, 512, 12),
+    "cogvideo-backward": DenseBackward(17_776, 17_776, 30, 64),
+    "h3-train-backward": GroupedBackward(_H3_TRAIN),
+    "flux-layer-training": LayerTraining(_FLUX_LAYER),
+    "modulate-norm-backward": ModulationBackward(_MODULATE_NORM),
+    "gated-residual-backward": ModulationBackward(_GATED_RESIDUAL),
     "flux-step": ModelStep(models.flux, _FLUX),
     "flux-step-compiled": ModelStep(models.flux, _FLUX, compiled=True),
     "qwen-step": ModelStep(models.qwen_image, _QWEN),
     "qwen-step-compiled": ModelStep(models.qwen_image, _QWEN, compiled=True),
     "cpu": Dense(2048, 2048, 8, 128, device_type="cpu", dtype=torch.float32),
+    "cpu-backward": DenseBackward(2048, 2048, 8, device_type="cpu", dtype=torch.float32),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from .. import _encoding
 
 if TYPE_CHECKING:
-    from .._native import Context, Norm, Rope, Table, Transform, View
+    from .._native import Context, Norm, NormGradients, Pair, Rope, Table, Transform, View
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -75,6 +76,16 @@ class Call:
         if cos.stride() != sin.stride() or cos.is_neg() or sin.is_neg():
             cos, sin = (self._keep(table.resolve_neg().contiguous()) for table in (cos, sin))
         return self.view(name, cos), self.view(name, sin), _LAYOUTS[layout]
+
+    def norm_gradients(self, index: int, gradients: _encoding.Tables) -> NormGradients:
+        """Of transform number ``index``, where ``gradients`` are laid out as the tables are."""
+        first = index * _encoding.TABLES_EACH
+        return self.optional_view("weight", gradients[first]), self.optional_view(
+            "bias", gradients[first + 1]
+        )
+
+    def parts(self, outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]) -> list[Pair]:
+        return [(self.view("outs", a), self.view("lses", b)) for a, b in zip(outs, lses, strict=True)]
 
     def _allocate(self, size: int) -> int:
         return self._keep(torch.empty(size, dtype=torch.uint8, device=self._device)).data_ptr()

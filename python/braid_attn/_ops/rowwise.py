@@ -6,6 +6,7 @@ from .. import _native
 from .._encoding import Tables
 from .call import Call, new_lse
 from .registration import define_op
+from .rowwise_backward import GatedResidualDerivative, MergeDerivative, ModulateDerivative, NormRopeDerivative
 
 
 def _allocate_like(first: Tensor, *_: object) -> Tensor:
@@ -27,8 +28,7 @@ def _allocate_merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Ten
 def _run_merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     out, lse = _allocate_merge(outs, lses)
     call = Call(out.device)
-    parts = [(call.view("outs", a), call.view("lses", b)) for a, b in zip(outs, lses, strict=True)]
-    _native.merge(parts, call.view("out", out), call.view("lse", lse), call.context())
+    _native.merge(call.parts(outs, lses), call.view("out", out), call.view("lse", lse), call.context())
     return out, lse
 
 
@@ -65,16 +65,21 @@ norm_rope = define_op(
     "norm_rope(Tensor x, Tensor?[] tables, int[] kinds, float[] eps) -> Tensor",
     _run_norm_rope,
     _allocate_like,
+    NormRopeDerivative(),
 )
-merge = define_op("merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", _run_merge, _allocate_merge)
+merge = define_op(
+    "merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", _run_merge, _allocate_merge, MergeDerivative()
+)
 modulate = define_op(
     "modulate(Tensor x, Tensor shift, Tensor scale, Tensor? index, Tensor?[] tables, int[] kinds, "
     "float[] eps) -> Tensor",
     _run_modulate,
     _allocate_like,
+    ModulateDerivative(),
 )
 gated_residual = define_op(
     "gated_residual(Tensor residual, Tensor update, Tensor gate, Tensor? index) -> Tensor",
     _run_gated_residual,
     _allocate_like,
+    GatedResidualDerivative(),
 )

@@ -62,4 +62,20 @@ __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+/// The same for global memory.
+__device__ __forceinline__ void fence_async_proxy_in_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+// Between the blocks of a grid.
+__device__ __forceinline__ int load_acquire(const int* source) {
+  int value = 0;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(source) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void store_release(void* target, int value) {
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(target), "r"(value) : "memory");
+}
+
 }  // namespace braid::ptx

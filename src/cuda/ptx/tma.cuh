@@ -17,6 +17,32 @@ __device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map, i
       : "memory");
 }
 
+/// Brings the box to L2.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, int4 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.x),
+               "r"(at.y), "r"(at.z), "r"(at.w));
+}
+
+/// Adds `source` to the box, each element atomically. Elements outside the tensor are dropped.
+__device__ __forceinline__ void tma_add(const void* source, const CUtensorMap& map, int4 at) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
+          &map),
+      "r"(shared_address(source)), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+      : "memory");
+}
+
+/// Closes a batch of this thread's additions.
+__device__ __forceinline__ void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Waits until they have all read their sources, or until they are all done.
+__device__ __forceinline__ void tma_wait_for_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+__device__ __forceinline__ void tma_wait_for_writes() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

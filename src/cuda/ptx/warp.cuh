@@ -55,6 +55,12 @@ __device__ __forceinline__ float reciprocal(float x) {
   return x;
 }
 
+/// Unlike fminf, this does not lose a NaN.
+__device__ __forceinline__ float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 /// Rounds two floats into one register. What would round to infinity becomes the largest finite value.
 template <typename Element>
 __device__ __forceinline__ std::uint32_t pack_finite(float low, float high) {

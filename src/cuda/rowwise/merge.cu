@@ -1,4 +1,4 @@
-// Combines attention results over disjoint sets of keys.
+// Combines attention results over disjoint sets of keys, and takes gradients back to them.
 #include <algorithm>
 #include <cfloat>
 
@@ -11,11 +11,34 @@ namespace {
 
 constexpr int kThreads = 256;
 
+using Parts = Table<MergePart, 16>;
+
 struct MergeParams {
-  Table<MergePart, 16> parts;
+  Parts parts;
   Extent extent;
   Output out;
   Output lse;
+};
+
+/// What each part counts for at one site.
+class MergeWeights {
+ public:
+  __device__ MergeWeights(const Parts& parts, Site site) : parts_(parts), site_(site) {
+    for (int part = 0; part < parts.size(); ++part) max_ = fmaxf(max_, lse_of(part));
+    for (int part = 0; part < parts.size(); ++part) sum_ += expf(lse_of(part) - max_);
+  }
+
+  [[nodiscard]] __device__ bool ignores(int part) const { return lse_of(part) == -kInfinity; }
+  [[nodiscard]] __device__ float of(int part) const { return expf(lse_of(part) - max_) / sum_; }
+  [[nodiscard]] __device__ float lse() const { return max_ + logf(sum_); }
+
+ private:
+  [[nodiscard]] __device__ float lse_of(int part) const { return *parts_[part].lse.at<float>(site_); }
+
+  const Parts& parts_;
+  Site site_;
+  float max_ = -FLT_MAX;
+  float sum_ = 0;
 };
 
 /// Each thread takes kVector channels of one site; a site's threads are one row of the block.
@@ -29,21 +52,15 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   const int position = index / extent.heads;
   if (position >= extent.positions()) return;
   const Site site{position / extent.rows, position % extent.rows, index % extent.heads};
-  const auto lse_of = [&](int part) { return *params.parts[part].lse.template at<float>(site); };
-
-  float max = -FLT_MAX;
-  for (int part = 0; part < params.parts.size(); ++part) max = fmaxf(max, lse_of(part));
-  float sum = 0;
-  for (int part = 0; part < params.parts.size(); ++part) sum += expf(lse_of(part) - max);
-  if (threadIdx.x == 0) *params.lse.at<float>(site) = max + logf(sum);
+  const MergeWeights weights(params.parts, site);
+  if (threadIdx.x == 0) *params.lse.at<float>(site) = weights.lse();
 
   const int stride = static_cast<int>(blockDim.x) * kVector;
   for (int channel = static_cast<int>(threadIdx.x) * kVector; channel < extent.channels; channel += stride) {
     float totals[kVector] = {};
     for (int part = 0; part < params.parts.size(); ++part) {
-      const float lse = lse_of(part);
-      if (lse == -kInfinity) continue;
-      const float weight = expf(lse - max) / sum;
+      if (weights.ignores(part)) continue;
+      const float weight = weights.of(part);
       const Input& out = params.parts[part].out;
       const Vector vector =
           *reinterpret_cast<const Vector*>(out.at<Element>(site) + channel * out.channel_stride);
@@ -57,7 +74,60 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   }
 }
 
+struct MergeBackwardParams {
+  Parts parts;
+  Table<MergePartGradients, 16> gradients;
+  Extent extent;
+  ResultGradients result;
+};
+
+/// A warp takes one site. Each part's product with the gradient waits in the place of its LSE's gradient,
+/// until their weighted mean is known.
+template <typename Element>
+__global__ void __launch_bounds__(kThreads)
+    merge_backward_kernel(const __grid_constant__ MergeBackwardParams params) {
+  const Extent& extent = params.extent;
+  const int index = static_cast<int>(blockIdx.x) * (kThreads / kWarpSize) + warp_index();
+  if (index / extent.heads >= extent.positions()) return;
+  Site site = extent.site_at(index / extent.heads);
+  site.head = index % extent.heads;
+  const MergeWeights weights(params.parts, site);
+  const auto element = [&](const auto& tensor, int channel) -> auto& {
+    return tensor.template at<Element>(site)[channel * tensor.channel_stride];
+  };
+
+  float baseline = -*params.result.lse.at<float>(site);
+  for (int part = 0; part < params.parts.size(); ++part) {
+    const bool counts = !weights.ignores(part);
+    const float weight = counts ? weights.of(part) : 0;
+    float alignment = 0;
+#pragma unroll 4
+    for (int channel = lane_index(); channel < extent.channels; channel += kWarpSize) {
+      const float gradient = counts ? static_cast<float>(element(params.result.out, channel)) : 0;
+      alignment += counts ? gradient * static_cast<float>(element(params.parts[part].out, channel)) : 0;
+      element(params.gradients[part].out, channel) = Element(weight * gradient);
+    }
+    alignment = lane_sum<kWarpSize>(alignment);
+    baseline = fmaf(weight, alignment, baseline);
+    if (lane_index() == 0) *params.gradients[part].lse.template at<float>(site) = alignment;
+  }
+  for (int part = 0; lane_index() == 0 && part < params.parts.size(); ++part) {
+    float& gradient = *params.gradients[part].lse.template at<float>(site);
+    gradient = weights.ignores(part) ? 0 : weights.of(part) * (gradient - baseline);
+  }
+}
+
 }  // namespace
+
+void merge_backward(const MergeBackward& job, Queue& queue) {
+  const MergeBackwardParams params{{job.parts, queue}, {job.gradients, queue}, job.extent, job.result};
+  const int blocks =
+      ceil_div(static_cast<int>(job.extent.positions()) * job.extent.heads, kThreads / kWarpSize);
+  visit_activation_type(job.result.out.dtype, [&]<typename Element>(Element) {
+    merge_backward_kernel<Element><<<blocks, kThreads, 0, queue.stream()>>>(params);
+  });
+  check(cudaGetLastError(), "launch the gradient of the merge");
+}
 
 void merge(const Merge& job, Queue& queue) {
   const MergeParams params{.parts = {job.parts, queue}, .extent = job.extent, .out = job.out, .lse = job.lse};

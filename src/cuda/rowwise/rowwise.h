@@ -3,7 +3,8 @@
 
 #include <span>
 
-#include "common/backend.h"
+#include "common/backward.h"
+#include "common/query_terms.h"
 #include "cuda/runtime.h"
 
 namespace braid::cuda {
@@ -18,5 +19,24 @@ void rewrite(std::span<const Rewrite> jobs, Queue& queue);
 
 void merge(const Merge& job, Queue& queue);
 void modulate(const Modulation& job, Queue& queue);
+
+/// Returns [B,H,Sq] in scratch memory. Outputs and their gradients must have 16 bits, and be aligned to 16
+/// bytes.
+const QueryTerms* measure_queries(const Backward& problem, Queue& queue);
+
+void rewrite_backward(std::span<const RewriteBackward> jobs, Queue& queue);
+void merge_backward(const MergeBackward& job, Queue& queue);
+void modulate_backward(const ModulationBackward& job, Queue& queue);
+
+/// Adds up partial sums of [copies][entries][channels], in a fixed order.
+struct Summation {
+  const float* partials = nullptr;
+  int copies = 0;
+  int entries = 0;
+  int channels = 0;
+  Output target{};  ///< Has a row for each entry.
+};
+
+void add_up(std::span<const Summation> jobs, Queue& queue);
 
 }  // namespace braid::cuda

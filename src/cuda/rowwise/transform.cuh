@@ -83,6 +83,40 @@ class LaneTransform {
     return row;
   }
 
+  /// The same in half the loads, if its two channels are always aligned neighbours.
+  template <typename Element>
+  [[nodiscard]] __device__ Row gather_pairs(const Element* head) const {
+    using Pair = ElementPair<Element>;
+    Row row;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const Pair pair =
+          2 * pair_of(slot) < head_dim_ ? reinterpret_cast<const Pair*>(head)[pair_of(slot)] : Pair{};
+      row.slots[slot] = pair.widened();
+    }
+    return row;
+  }
+
+  template <typename Element>
+  __device__ void scatter(const Row& row, Element* head, std::int64_t stride) const {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const auto [first, second] = channels(slot);
+      if (first < head_dim_) head[first * stride] = Element(row.slots[slot].x);
+      if (second < head_dim_) head[second * stride] = Element(row.slots[slot].y);
+    }
+  }
+
+  template <typename Element>
+  __device__ void scatter_pairs(const Row& row, Element* head) const {
+    using Pair = ElementPair<Element>;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (2 * pair_of(slot) < head_dim_)
+        reinterpret_cast<Pair*>(head)[pair_of(slot)] = Pair::rounded(row.slots[slot]);
+    }
+  }
+
   [[nodiscard]] __device__ Row load_angles(Site site) const {
     Row angles;
     visit_table_type(transform_.cos.dtype, [&]<typename Element>(Element) {

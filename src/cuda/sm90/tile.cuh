@@ -7,29 +7,50 @@
 #include "cuda/accumulator.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/config.h"
+#include "cuda/sm90/block.h"
 #include "plan/bits.h"
 
 namespace braid::sm90 {
 
-/// Rows of 16-bit elements, as TMA lays them out: boxes of 64 channels, in which the 16-byte chunks of each
-/// row are permuted by the row's low bits so that a column of them covers all banks.
+/// Rows as TMA lays them out: in boxes that are 128 bytes wide, and in which the 16-byte chunks of each row
+/// are permuted by the row's low bits so that a column of them covers all banks.
 template <typename Element, int kRows, int kChannels>
 class alignas(1024) SharedTile {
  public:
   static constexpr int kBytes = kRows * kChannels * sizeof(Element);
 
   __device__ Element& at(unsigned row, unsigned channel) {
-    return boxes_[channel / kBoxChannels][row][(channel % kBoxChannels) ^ (row % kSwizzleRows * 8)];
+    return boxes_[channel / kBoxWidth][row][(channel % kBoxWidth) ^ (row % kSwizzleRows * kChunk)];
   }
 
-  /// Fetches rows from `site` on, and arrives at `barrier` for them. One thread calls this.
+  /// What a lane passes to load or store the fragment that begins here.
+  __device__ Element* fragment_at(int lane, int row, int channel) {
+    return &at(row + lane % 16, channel + lane / 16 * 8);
+  }
+
+  /// Fetches rows from `site` on, for a barrier that expects them. One thread calls this, and the next three.
+  __device__ void fetch(const CUtensorMap& map, Site site, ptx::Barrier& barrier) {
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) ptx::tma_load(boxes_[box], map, corner(site, box), barrier);
+  }
+
+  /// The same, and arrives at `barrier` for them.
   __device__ void load(const CUtensorMap& map, Site site, ptx::Barrier& barrier) {
     barrier.arrive_expecting(kBytes);
+    fetch(map, site, barrier);
+  }
+
+  /// Brings them to L2.
+  __device__ void prefetch(const CUtensorMap& map, Site site) const {
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      ptx::tma_load(boxes_[box], map, {box * kBoxChannels, site.row, site.head, site.sample}, barrier);
-    }
+    for (int box = 0; box < kBoxes; ++box) ptx::tma_prefetch(map, corner(site, box));
+  }
+
+  /// Starts to add the tile to them, as one batch.
+  __device__ void add_to(const CUtensorMap& map, Site site) const {
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) ptx::tma_add(boxes_[box], map, corner(site, box));
+    ptx::tma_commit();
   }
 
   /// A warp zeroes these rows. All its writes to the tile are then in order with later wgmma and TMA.
@@ -39,7 +60,7 @@ class alignas(1024) SharedTile {
     for (int word = 0; word < kRows / plan::kWordBits; ++word) {
       if ((rows.words[word] >> lane & 1) == 0) continue;
 #pragma unroll 4
-      for (int channel = 0; channel < kChannels; channel += sizeof(uint4) / sizeof(Element)) {
+      for (int channel = 0; channel < kChannels; channel += kChunk) {
         reinterpret_cast<uint4&>(at(word * plan::kWordBits + lane, channel)) = {};
       }
     }
@@ -49,40 +70,88 @@ class alignas(1024) SharedTile {
   /// Starts product = left * transpose(this), as one batch.
   __device__ void multiply_by_transpose(cuda::Accumulator<kRows>& product,
                                         const cuda::Operand<kChannels>& left) const {
-    const ptx::MatrixDescriptor tile(boxes_, kBoxBytes);
+    const ptx::MatrixDescriptor tile = descriptor();
     ptx::pin(product.values);
     ptx::wgmma_fence();
 #pragma unroll
     for (int channel = 0; channel < kChannels; channel += 16) {
-      const int offset = channel / kBoxChannels * kBoxBytes + channel % kBoxChannels * sizeof(Element);
       ptx::wgmma<Element, ptx::Major::kDepth>(product.values, left.fragments[channel / 16],
-                                              tile.advanced(offset), channel > 0);
+                                              tile.advanced(offset_of(0, channel)), channel > 0);
     }
     ptx::wgmma_commit();
   }
 
-  /// Starts sum = left * this, plus sum if `accumulate`, as two batches. The second begins at row kSplit.
-  template <int kSplit>
+  /// The same, for the 64 rows of another tile from `first_row` on.
+  template <int kLeftRows>
+  __device__ void multiply_by_transpose(cuda::Accumulator<kRows>& product,
+                                        const SharedTile<Element, kLeftRows, kChannels>& left,
+                                        int first_row) const {
+    const ptx::MatrixDescriptor rows = left.descriptor(first_row, 0);
+    const ptx::MatrixDescriptor tile = descriptor();
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int channel = 0; channel < kChannels; channel += 16) {
+      ptx::wgmma<Element, ptx::Major::kDepth>(product.values, rows.advanced(left.offset_of(0, channel)),
+                                              tile.advanced(offset_of(0, channel)), channel > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  /// Starts sum = left * this, plus sum if `accumulate`, as one batch, and a second from row kSplit on.
+  template <int kSplit = kRows>
   __device__ void multiply(cuda::Accumulator<kChannels>& sum, const cuda::Operand<kRows>& left,
                            bool accumulate) const {
-    const ptx::MatrixDescriptor tile(boxes_, kBoxBytes);
+    const ptx::MatrixDescriptor tile = descriptor();
     ptx::pin(sum.values);
     ptx::wgmma_fence();
 #pragma unroll
     for (int row = 0; row < kRows; row += 16) {
       if (row == kSplit) ptx::wgmma_commit();
       ptx::wgmma<Element, ptx::Major::kColumns>(sum.values, left.fragments[row / 16],
-                                                tile.advanced(row * kRowBytes), accumulate || row > 0);
+                                                tile.advanced(offset_of(row, 0)), accumulate || row > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  /// Starts product = transpose(left) * this, as one batch, for 64 channels of `left` and kColumns of this.
+  template <int kColumns, int kLeftChannels>
+  __device__ void multiply_transpose(cuda::Accumulator<kColumns>& product, int first_channel,
+                                     const SharedTile<Element, kRows, kLeftChannels>& left,
+                                     int first_left_channel) const {
+    const ptx::MatrixDescriptor columns = left.descriptor(0, first_left_channel);
+    const ptx::MatrixDescriptor tile = descriptor(0, first_channel);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int row = 0; row < kRows; row += 16) {
+      ptx::wgmma<Element, ptx::Major::kColumns>(product.values, columns.advanced(offset_of(row, 0)),
+                                                tile.advanced(offset_of(row, 0)), row > 0);
     }
     ptx::wgmma_commit();
   }
 
  private:
-  static constexpr int kBoxes = kChannels / kBoxChannels;
-  static constexpr int kRowBytes = kBoxChannels * sizeof(Element);
-  static constexpr int kBoxBytes = kRows * kRowBytes;
+  template <typename, int, int>
+  friend class SharedTile;
 
-  Element boxes_[kBoxes][kRows][kBoxChannels];
+  static constexpr int kChunk = sizeof(uint4) / sizeof(Element);
+  static constexpr int kBoxWidth = kBoxRowBytes / sizeof(Element);
+  static constexpr int kBoxes = kChannels / kBoxWidth;
+  static constexpr int kBoxBytes = kRows * kBoxRowBytes;
+
+  __device__ static int4 corner(Site site, int box) {
+    return {box * kBoxWidth, site.row, site.head, site.sample};
+  }
+
+  /// In bytes, before the swizzle, which the tensor cores apply themselves.
+  __device__ static constexpr unsigned offset_of(unsigned row, unsigned channel) {
+    return channel / kBoxWidth * kBoxBytes + row * kBoxRowBytes + channel % kBoxWidth * sizeof(Element);
+  }
+
+  [[nodiscard]] __device__ ptx::MatrixDescriptor descriptor(int row = 0, int channel = 0) const {
+    return {reinterpret_cast<const std::byte*>(boxes_) + offset_of(row, channel), kBoxBytes};
+  }
+
+  Element boxes_[kBoxes][kRows][kBoxWidth];
 };
 
 /// Waits until `product` is ready, with kPending later batches still running.

@@ -1,10 +1,10 @@
 // All that happens to an assignment's queries between their landing and the math.
 #pragma once
 
-#include "cuda/sm90/query_shift.cuh"
-#include "cuda/sm90/query_transform.cuh"
+#include "cuda/sm90/forward/query_shift.cuh"
+#include "cuda/sm90/forward/query_transform.cuh"
 
-namespace braid::sm90 {
+namespace braid::sm90::forward {
 
 class QueryPreparation {
  public:
@@ -43,4 +43,4 @@ class QueryPreparation {
   const Assignment& assignment_;
 };
 
-}  // namespace braid::sm90
+}  // namespace braid::sm90::forward

@@ -9,7 +9,7 @@
 #include "cuda/runtime.h"
 #include "plan/plan.h"
 
-namespace braid::sm90 {
+namespace braid::sm90::forward {
 
 /// All that the kernel needs of a query piece except its rows, which come by TMA.
 struct QueryFacts {
@@ -56,6 +56,6 @@ struct Params {
 static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");
 
 /// Starts the kernel for `dtype` whose tiles have `channels` channels.
-void launch_forward(const Params& params, DType dtype, int channels, int blocks, const cuda::Queue& queue);
+void launch_kernel(const Params& params, DType dtype, int channels, int blocks, const cuda::Queue& queue);
 
-}  // namespace braid::sm90
+}  // namespace braid::sm90::forward

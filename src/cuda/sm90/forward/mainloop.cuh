@@ -7,12 +7,12 @@
 #pragma once
 
 #include "cuda/mask.cuh"
-#include "cuda/sm90/epilogue.cuh"
-#include "cuda/sm90/query_preparation.cuh"
-#include "cuda/sm90/shared.cuh"
+#include "cuda/sm90/forward/epilogue.cuh"
+#include "cuda/sm90/forward/query_preparation.cuh"
+#include "cuda/sm90/forward/shared.cuh"
 #include "cuda/softmax.cuh"
 
-namespace braid::sm90 {
+namespace braid::sm90::forward {
 
 template <typename Config>
 class Mainloop {
@@ -129,7 +129,7 @@ class Mainloop {
 #pragma unroll
     for (int channel = 0; channel < Config::kChannels; channel += 16) {
       queries_.fragments[channel / 16] =
-          ptx::load_fragment(&shared_.queries.at(first_row() + lane % 16, channel + lane / 16 * 8));
+          ptx::load_fragment(shared_.queries.fragment_at(lane, first_row(), channel));
     }
     shared_.query_ring.release(cursor);
     return true;
@@ -219,4 +219,4 @@ class Mainloop {
   cuda::Softmax softmax_;
 };
 
-}  // namespace braid::sm90
+}  // namespace braid::sm90::forward

@@ -1,10 +1,10 @@
 // The Hopper forward kernel: one persistent block on each SM, whose warps split into three roles.
 #include "cuda/launch.cuh"
-#include "cuda/sm90/key_loader.cuh"
-#include "cuda/sm90/mainloop.cuh"
-#include "cuda/sm90/query_loader.cuh"
+#include "cuda/sm90/forward/key_loader.cuh"
+#include "cuda/sm90/forward/mainloop.cuh"
+#include "cuda/sm90/forward/query_loader.cuh"
 
-namespace braid::sm90 {
+namespace braid::sm90::forward {
 namespace {
 
 /// The dispatcher reads the tables in the arguments one after another, and each would come from memory. The
@@ -46,12 +46,7 @@ __global__ void __launch_bounds__(kThreads, 1) forward_kernel(const __grid_const
 
 template <typename Config>
 void launch(const Params& params, int blocks, const cuda::Queue& queue) {
-  constexpr int kSharedBytes = sizeof(Shared<Config>);
-  static_assert(kSharedBytes <= 227 * 1024);
-  cuda::check(
-      cudaFuncSetAttribute(forward_kernel<Config>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-      "reserve shared memory");
-  cuda::launch_early(forward_kernel<Config>, {dim3(blocks), kThreads, kSharedBytes}, queue, params);
+  cuda::launch_with_shared<Shared<Config>>(forward_kernel<Config>, blocks, kThreads, queue, params);
 }
 
 template <typename Element, int kChannels>
@@ -69,9 +64,9 @@ void launch(const Params& params, int channels, int blocks, const cuda::Queue& q
 
 }  // namespace
 
-void launch_forward(const Params& params, DType dtype, int channels, int blocks, const cuda::Queue& queue) {
+void launch_kernel(const Params& params, DType dtype, int channels, int blocks, const cuda::Queue& queue) {
   if (dtype == DType::kFloat16) return launch<__half>(params, channels, blocks, queue);
   return launch<__nv_bfloat16>(params, channels, blocks, queue);
 }
 
-}  // namespace braid::sm90
+}  // namespace braid::sm90::forward

@@ -6,10 +6,10 @@
 #pragma once
 
 #include "cuda/launch.cuh"
-#include "cuda/sm90/shared.cuh"
+#include "cuda/sm90/forward/shared.cuh"
 #include "cuda/team.cuh"
 
-namespace braid::sm90 {
+namespace braid::sm90::forward {
 
 template <typename Config>
 class Dispatcher {
@@ -79,8 +79,7 @@ class Dispatcher {
       assignment_.index = index;
       assignment_.leg = leg;
       assignment_.key_head = tile.head / params_.heads_per_key_head;
-      assignment_.out = reinterpret_cast<std::byte*>(facts.out.at<Element>(site));
-      assignment_.out_row_bytes = facts.out.row_stride * std::int64_t{sizeof(Element)};
+      assignment_.out = RowTarget::of<Element>(facts.out, site);
       assignment_.lse = facts.lse.present() ? facts.lse.at<float>(site) : nullptr;
       assignment_.lse_row_stride = facts.lse.row_stride;
     }
@@ -124,8 +123,9 @@ class Dispatcher {
       assignment_.lse[(first + lane) * assignment_.lse_row_stride] = -cuda::kInfinity;
 
     const int channel = lane % kRowLanes * kChunk;
-    const std::int64_t row_bytes = assignment_.out_row_bytes;
-    std::byte* target = assignment_.out + (first + lane / kRowLanes) * row_bytes + channel * sizeof(Element);
+    const std::int64_t row_bytes = assignment_.out.row_bytes;
+    std::byte* target =
+        assignment_.out.first + (first + lane / kRowLanes) * row_bytes + channel * sizeof(Element);
     rows = channel < params_.head_dim ? rows >> lane / kRowLanes : 0;
 #pragma unroll
     for (int row = 0; row < plan::kWordBits; row += kRowsAtOnce, target += kRowsAtOnce * row_bytes) {
@@ -139,4 +139,4 @@ class Dispatcher {
   Assignment& assignment_;
 };
 
-}  // namespace braid::sm90
+}  // namespace braid::sm90::forward

@@ -4,11 +4,11 @@
 // the next ones in the same buffer, so norm, RoPE and shifts cost the tensor cores nothing.
 #pragma once
 
-#include "cuda/sm90/dispatcher.cuh"
-#include "cuda/sm90/query_preparation.cuh"
-#include "cuda/sm90/shared.cuh"
+#include "cuda/sm90/forward/dispatcher.cuh"
+#include "cuda/sm90/forward/query_preparation.cuh"
+#include "cuda/sm90/forward/shared.cuh"
 
-namespace braid::sm90 {
+namespace braid::sm90::forward {
 
 /// The dispatcher's work is slow, so it is done a whole turn ahead, before there is room for the queries.
 /// Returns the barrier that says they are ready.
@@ -44,4 +44,4 @@ __device__ void load_queries(const Params& params, Shared<Config>& shared, int w
   }
 }
 
-}  // namespace braid::sm90
+}  // namespace braid::sm90::forward

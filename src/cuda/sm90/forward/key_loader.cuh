@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cuda/launch.cuh"
-#include "cuda/sm90/shared.cuh"
+#include "cuda/sm90/forward/shared.cuh"
 
-namespace braid::sm90 {
+namespace braid::sm90::forward {
 
 template <typename Config>
 class KeyLoader {
@@ -129,4 +129,4 @@ class KeyLoader {
   std::uint32_t landings_ = 0;  ///< At `values_landed`, modulo 2.
 };
 
-}  // namespace braid::sm90
+}  // namespace braid::sm90::forward

@@ -3,9 +3,9 @@
 // instructions hold up the math warps, so it moves 16 bytes at a time where it can.
 #pragma once
 
-#include "cuda/sm90/query_transform.cuh"
+#include "cuda/sm90/forward/query_transform.cuh"
 
-namespace braid::sm90 {
+namespace braid::sm90::forward {
 
 template <typename Config>
 class QueryShift {
@@ -108,4 +108,4 @@ class QueryShift {
   Site site_;
 };
 
-}  // namespace braid::sm90
+}  // namespace braid::sm90::forward

@@ -4,13 +4,14 @@
 #include <cstdint>
 
 #include "cuda/mask.cuh"
-#include "cuda/sm90/params.h"
+#include "cuda/sm90/forward/config.h"
+#include "cuda/sm90/forward/params.h"
+#include "cuda/sm90/outbox.cuh"
 #include "cuda/sm90/pipeline.cuh"
-#include "cuda/sm90/tile.cuh"
 #include "cuda/team.cuh"
 #include "plan/walk.h"
 
-namespace braid::sm90 {
+namespace braid::sm90::forward {
 
 struct StepFlags {
   enum Flag : std::uint8_t {
@@ -48,9 +49,8 @@ struct Assignment {
   int index;  ///< Of the tile, in the plan's order of work.
   int leg;
   int key_head;
-  std::byte* out;  ///< At the tile's first row, as is `lse`.
-  std::int64_t out_row_bytes;
-  float* lse;  ///< May be null.
+  RowTarget out;
+  float* lse;  ///< Of the tile's first row. May be null.
   std::int64_t lse_row_stride;
   QueryFacts facts;
 
@@ -77,7 +77,7 @@ struct Shared {
 
   /// Each math warp's own, for whichever it is doing.
   union Desk {
-    SharedTile<Element, kWarpRows, kBoxChannels> outbox;
+    Outbox<Element> outbox;
     cuda::BiasSlab slab;
   } desks[kMathWarps];
 
@@ -112,4 +112,4 @@ struct Shared {
 /// The place in `query_ring` of a turn's queries.
 __device__ __forceinline__ Cursor<1> query_cursor(std::uint32_t turn) { return {.lap = turn % 2}; }
 
-}  // namespace braid::sm90
+}  // namespace braid::sm90::forward

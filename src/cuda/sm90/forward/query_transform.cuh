@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cuda/rowwise/transform.cuh"
-#include "cuda/sm90/shared.cuh"
+#include "cuda/sm90/forward/shared.cuh"
 
-namespace braid::sm90 {
+namespace braid::sm90::forward {
 
 /// A *comb* is every eighth row of the tile, from one of the first eight on. Its rows share a swizzle, so a
 /// lane finds its channels at the same place in each. A warp takes every `step`th comb.
@@ -145,4 +145,4 @@ class QueryTransform {
   int row_ = 0;  ///< In the piece.
 };
 
-}  // namespace braid::sm90
+}  // namespace braid::sm90::forward

@@ -1,7 +1,4 @@
-#include "cuda/sm90/forward.h"
-
 #include <algorithm>
-#include <array>
 #include <cfloat>
 #include <cmath>
 #include <numbers>
@@ -9,35 +6,14 @@
 #include "common/message.h"
 #include "common/weights.h"
 #include "cuda/rowwise/rowwise.h"
-#include "cuda/sm90/config.h"
-#include "cuda/sm90/params.h"
+#include "cuda/sm90/attention.h"
+#include "cuda/sm90/forward/config.h"
+#include "cuda/sm90/forward/params.h"
 #include "cuda/survey.h"
 #include "plan/planner.h"
 
-namespace braid::sm90 {
+namespace braid::sm90::forward {
 namespace {
-
-int tile_channels(const Signature& signature) { return round_up(signature.head_dim, kBoxChannels); }
-
-/// Describes a tensor to TMA. A tensor with no rows is never fetched, and gets a blank map.
-CUtensorMap make_map(const Input& tensor, const Extent& extent, int box_rows) {
-  static const auto kEncode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
-      cuda::find_driver_function("cuTensorMapEncodeTiled"));
-  CUtensorMap map{};
-  if (extent.rows == 0) return map;
-  const auto size = [](std::int64_t count) { return static_cast<cuuint64_t>(count); };
-  const auto bytes = [&](std::int64_t stride) { return size(stride * size_of(tensor.dtype)); };
-  const std::array sizes{size(extent.channels), size(extent.rows), size(extent.heads), size(extent.samples)};
-  const std::array strides{bytes(tensor.row_stride), bytes(tensor.head_stride), bytes(tensor.sample_stride)};
-  const std::array<cuuint32_t, 4> box{kBoxChannels, static_cast<cuuint32_t>(box_rows), 1, 1};
-  const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
-  cuda::check(kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), const_cast<void*>(tensor.data),
-                      sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-              "describe a tensor");
-  return map;
-}
 
 decltype(Params::queries) query_table(const Forward& problem, cuda::Queue& queue) {
   std::vector<QuerySource> sources;
@@ -90,23 +66,12 @@ int count_blocks(const Forward& problem, int processors) {
 
 }  // namespace
 
-void require_support(const Signature& signature) {
-  if (signature.dtype == DType::kFloat32) {
-    throw Unsupported(
-        "q: is float32, but on the GPU Braid takes bfloat16 or float16; cast it or use autocast");
-  }
-  if (signature.head_dim > 128 || signature.head_dim % 8 != 0) {
-    throw Unsupported(message("q: has head dim ", signature.head_dim,
-                              ", but on the GPU Braid takes multiples of 8 up to 128"));
-  }
-}
-
 std::string describe(const Signature& signature) {
   return message("sm_90a wgmma, tiles of ", kTileRows, " queries x ", kStepKeys, " keys x ",
                  tile_channels(signature), " channels");
 }
 
-void attend(const Forward& problem, cuda::Queue& queue) {
+void run(const Forward& problem, cuda::Queue& queue) {
   const Signature& signature = problem.signature;
   const int blocks = count_blocks(problem, queue.attribute(cudaDevAttrMultiProcessorCount));
   const plan::Survey survey = plan::make_plan(problem, kTileRows, blocks, queue);
@@ -125,7 +90,7 @@ void attend(const Forward& problem, cuda::Queue& queue) {
                       .scale = softmax_scale(problem, late_scale),
                       .is_additive = is_additive,
                       .logit_scale = problem.scale};
-  launch_forward(params, signature.dtype, tile_channels(signature), blocks, queue);
+  launch_kernel(params, signature.dtype, tile_channels(signature), blocks, queue);
 }
 
-}  // namespace braid::sm90
+}  // namespace braid::sm90::forward

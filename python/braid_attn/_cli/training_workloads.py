@@ -1,0 +1,186 @@
+"""The benchmark's backward passes. Their FLOPs are 2.5 times those of the forward pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._attention import attention
+from .contest import BRAID, Contenders, Contest, Yardstick
+from .layer_workloads import Layer
+from .masked_workloads import Grouped
+from .peers import Attend, Peer, peers
+from .timing import relative_error
+from .video_workloads import Modulation
+
+_TOLERANCE = 1.2e-2
+
+
+def _backward_of(
+    forward: Callable[..., Any], inputs: Sequence[Tensor], seed: Tensor
+) -> Callable[[], Sequence[Tensor]]:
+    """The forward pass runs once, at the first call, where a peer's refusal is caught."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    result = cache(torch.enable_grad()(partial(forward, *leaves)))
+
+    def run() -> Sequence[Tensor]:
+        with torch._functorch.config.patch(donated_buffer=False):  # Or compiled code could not run it again.
+            return torch.autograd.grad(result(), leaves, seed, retain_graph=True)
+
+    return run
+
+
+def _worst_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
+    return float(torch.tensor(list(map(relative_error, got, want))).max())
+
+
+@torch.enable_grad()
+def _error_of_first_head(
+    inputs: Sequence[Tensor], seed: Tensor, mask_of: Callable[[Tensor], Tensor] | None
+) -> Callable[[Sequence[Tensor]], float]:
+    q, k, v = (x[0, :, 0].double().requires_grad_() for x in inputs)
+    for rows in torch.arange(len(q), device=q.device).split(2048):
+        logits = q[rows] @ k.T * q.shape[-1] ** -0.5
+        if mask_of is not None:
+            logits = logits.masked_fill(~mask_of(rows), -torch.inf)
+        torch.autograd.backward(logits.softmax(-1) @ v, seed[0, rows, 0].double())
+    want = [x.grad for x in (q, k, v) if x.grad is not None]
+    return lambda got: _worst_error([x[0, :, 0] for x in got], want)
+
+
+def _in_fixed_order(run: Callable[[], Any]) -> Any:
+    fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch._C._set_deterministic_algorithms(True)
+    try:
+        return run()
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+        torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
+
+
+def _contest(
+    inputs: Sequence[Tensor],
+    attend: Attend,
+    rivals: list[Peer],
+    density: float = 1,
+    mask_of: Callable[[Tensor], Tensor] | None = None,
+) -> Contest:
+    q, k, _ = inputs
+    seed = torch.randn_like(q)
+    *heads_first, seed_heads_first = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (*inputs, seed))
+    ours = _backward_of(attend, inputs, seed)
+    contenders: Contenders = {BRAID: [ours], "Braid, deterministic": [partial(_in_fixed_order, ours)]}
+    for peer in rivals:
+        contenders[peer.name] = [_backward_of(peer.attend, inputs, seed)] if peer.attend else []
+        if peer.attend and peer.likes_heads_first:
+            contenders[peer.name].append(_backward_of(peer.attend, heads_first, seed_heads_first))
+    flops = 10 * density * q.numel() * k.shape[1]
+    return Contest(contenders, Yardstick(_error_of_first_head(inputs, seed, mask_of), flops), _TOLERANCE)
+
+
+@dataclass(frozen=True)
+class DenseBackward:
+    queries: int
+    keys: int
+    heads: int
+    head_dim: int = 128
+    device_type: str = "cuda"
+    dtype: torch.dtype = torch.bfloat16
+
+    def describe(self) -> str:
+        return f"backward, {self.queries} x {self.keys} rows, {self.heads} x {self.head_dim}"
+
+    def prepare(self, device: torch.device) -> Contest:
+        shapes = [(1, rows, self.heads, self.head_dim) for rows in (self.queries, self.keys, self.keys)]
+        inputs = [torch.randn(shape, device=device, dtype=self.dtype) for shape in shapes]
+        return _contest(inputs, attention, peers(device))
+
+
+@dataclass(frozen=True)
+class GroupedBackward:
+    forward: Grouped
+    device_type: str = "cuda"
+
+    def describe(self) -> str:
+        return f"backward, {self.forward.describe()}"
+
+    def prepare(self, device: torch.device) -> Contest:
+        mask = self.forward.mask()
+        inputs = torch.randn(3, 1, mask.q_len, self.forward.heads, 128, device=device, dtype=torch.bfloat16)
+        rivals, mask_of = self.forward.peers_and_mask(device)
+        return _contest(list(inputs), partial(attention, mask=mask), rivals, mask.density, mask_of)
+
+
+@dataclass(frozen=True)
+class ModulationBackward:
+    """Every operand gets its gradient."""
+
+    forward: Modulation
+    device_type: str = "cuda"
+
+    def describe(self) -> str:
+        return f"backward, {self.forward.describe()}"
+
+    def prepare(self, device: torch.device) -> Contest:
+        *operands, index = self.forward.inputs(device)
+        seed = torch.randn_like(operands[0])
+
+        def backward_of(
+            function: Callable[..., Tensor], given: list[Tensor]
+        ) -> Callable[[], Sequence[Tensor]]:
+            return _backward_of(lambda *leaves: function(*leaves, index), given, seed.to(given[0].dtype))
+
+        want = backward_of(self.forward.plain, [x.float() for x in operands])()
+        compiled = torch.compile(self.forward.plain, fullgraph=True, dynamic=False)
+        ways = {BRAID: self.forward.fused, "eager": self.forward.plain, "compiled": compiled}
+        contenders: Contenders = {name: [backward_of(way, operands)] for name, way in ways.items()}
+        return Contest(
+            contenders, Yardstick(partial(_worst_error, want=want), bytes_moved=3 * seed.nbytes), _TOLERANCE
+        )
+
+
+@dataclass(frozen=True)
+class LayerTraining:
+    """Forward and backward, with gradients for q, k, v and the norms."""
+
+    forward: Layer
+    device_type: str = "cuda"
+
+    def describe(self) -> str:
+        return f"forward + backward, {self.forward.describe()}"
+
+    def prepare(self, device: torch.device) -> Contest:
+        layer = self.forward
+        streams = layer.streams(device)
+        seeds = [torch.randn_like(stream[0]) for stream in streams]
+
+        def step(
+            run: Callable[..., Any], given: list[tuple[Tensor, ...]], seed: Any
+        ) -> Callable[[], Sequence[Tensor]]:
+            leaves = [x.requires_grad_() for stream in given for x in stream[:5]]
+            return torch.enable_grad()(lambda: torch.autograd.grad(run(given), leaves, seed))
+
+        def unfused(steps: Callable[..., Any], attend: Attend) -> Callable[..., Tensor]:
+            return lambda given: attend(*steps(given))
+
+        joined = torch.cat(seeds, 1)  # The peers are spared this copy.
+        contenders: Contenders = {BRAID: [step(layer.fused, streams, seeds)]}
+        compiled = torch.compile(layer.unfused_steps, fullgraph=True, dynamic=False)
+        for mode, steps in (("eager", layer.unfused_steps), ("compiled", compiled)):
+            for peer in peers(device)[:2]:
+                ways = [step(unfused(steps, peer.attend), streams, joined)] if peer.attend else []
+                contenders[f"{mode} + {peer.name}"] = ways
+
+        def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return torch.nn.functional.scaled_dot_product_attention(
+                *(x.transpose(1, 2) for x in (q, k, v))
+            ).transpose(1, 2)
+
+        wide = [tuple(x.detach().float() for x in stream) for stream in streams]
+        want = step(unfused(layer.unfused_steps, exact), wide, joined.float())()
+        yardstick = Yardstick(partial(_worst_error, want=want), 3.5 * layer.flops)
+        return Contest(contenders, yardstick, _TOLERANCE, measures_memory=device.type == "cuda")

@@ -1,0 +1,145 @@
+"""Ties an op's results to its inputs.
+
+This stands in for ``register_autograd``, which overlooks lists of optional tensors, and forward mode.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Arguments = tuple[Any, ...]
+Gradients = Sequence[Tensor | None]
+
+# What users call the tensors that have no gradient, by the argument of an op that holds them.
+_PUBLIC_NAMES = {"tables": "rope", "shifts": "shift"}
+
+
+def tensors_in(arguments: Arguments) -> list[Tensor]:
+    items = (item for value in arguments for item in (value if isinstance(value, list) else (value,)))
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+class _Gap:
+    """Where a tensor was. Autograd has to hold the tensors itself, to check, offload or recompute them."""
+
+
+def _with_gaps(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_gaps(item) for item in value]
+    return _Gap if isinstance(value, Tensor) else value
+
+
+def _filled(value: Any, fillings: Iterator[Any]) -> Any:
+    if isinstance(value, list):
+        return [_filled(item, fillings) for item in value]
+    return next(fillings) if value is _Gap else value
+
+
+class Derivative:
+    """An op's backward pass. This one refuses, so that asking for a gradient raises instead of giving none."""
+
+    #: The arguments that the backward pass needs. None stands for all.
+    reads: frozenset[str] | None = None
+
+    def forward(
+        self, ctx: Any, run: Callable[..., Any], arguments: Arguments
+    ) -> tuple[Any, Sequence[Tensor]]:
+        """Returns the op's results, and what else the backward pass needs."""
+        return run(*arguments), ()
+
+    def backward(
+        self, arguments: Arguments, extras: Sequence[Tensor], gradients: Gradients, wanted: Mapping[str, Any]
+    ) -> Mapping[str, Tensor | Gradients | None]:
+        """The gradients of the arguments, by name.
+
+        ``wanted`` holds the arguments with a bool for each tensor. ``gradients`` has None for a result that was
+        not used, but not for all.
+        """
+        raise NotImplementedError(
+            "create_graph: Braid has no second derivatives; only first ones are provided"
+        )
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
+        ctx.names, ctx.derivative, run, arguments = call
+        results, extras = ctx.derivative.forward(ctx, run, arguments)
+        ctx.arguments = _with_gaps(list(arguments))
+        reads = ctx.derivative.reads
+        saved = [
+            None if reads is not None and name not in reads else tensor
+            for name, value in zip(ctx.names, arguments, strict=False)
+            for tensor in tensors_in((value,))
+        ]
+        # Autograd refuses to hold a tensor that was made in inference mode, as cached tables often are.
+        ctx.save_for_backward(
+            *(x.clone() if x is not None and x.is_inference() else x for x in saved), *extras
+        )
+        ctx.set_materialize_grads(False)
+        return tuple(results) if isinstance(results, list) else results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if all(gradient is None for gradient in gradients):
+            return (None,) * len(ctx.needs_input_grad)
+        saved = iter(ctx.saved_tensors)
+        arguments = tuple(_filled(ctx.arguments, saved))
+        wanted = dict(zip(ctx.names, _filled(ctx.arguments, iter(ctx.needs_input_grad[1:])), strict=False))
+        found = ctx.derivative.backward(arguments, list(saved), gradients, wanted)
+
+        results: list[Tensor | None] = []
+        for name, value in zip(ctx.names, ctx.arguments, strict=False):
+            for index, item in enumerate(value if isinstance(value, list) else [value]):
+                if item is _Gap:
+                    results.append(
+                        found[name][index] if name in found and item is not value else found.get(name)
+                    )
+                    if results[-1] is None and ctx.needs_input_grad[len(results)]:
+                        raise NotImplementedError(
+                            f"{_PUBLIC_NAMES.get(name, name)}: requires a gradient, which Braid does not provide "
+                            "for rotations and masks; detach it"
+                        )
+        return None, *results
+
+
+def autograd_rule(op: Any, derivative: Derivative) -> Callable[..., Any]:
+    names = [argument.name for argument in op._schema.arguments]
+
+    def rule(keys: torch._C.DispatchKeySet, *arguments: Any) -> Any:
+        def run(*given: Any) -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return op.redispatch(keys & torch._C._after_autograd_keyset, *given)
+
+        tensors = tensors_in(arguments)
+        if forward_ad._current_level >= 0 and any(
+            forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+        ):
+            raise NotImplementedError(f"braid.{op._opname} has no forward-mode gradient; detach its inputs")
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            apply: Callable[..., Any] = _Differentiated.apply
+            return apply((names, derivative, run, arguments), *tensors)
+        return run(*arguments)
+
+    return rule
+
+
+def or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:
+    return torch.zeros_like(like) if gradient is None else gradient
+
+
+def new_gradients(tensors: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor]:
+    """An op cannot return None, so it returns only the gradients that are wanted."""
+    return [
+        x.new_empty(x.shape)
+        for x, is_wanted in zip(tensors, wanted, strict=True)
+        if x is not None and is_wanted
+    ]
+
+
+def spread(gradients: Iterator[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """Puts those back in their places."""
+    return [next(gradients) if is_wanted else None for is_wanted in wanted]

@@ -1,0 +1,144 @@
+// The gradient of attention: the pre-pass makes the queries and keys that met in the forward pass, the back
+// end differentiates plain attention between them, and their gradients go back through the transforms.
+#include <utility>
+#include <vector>
+
+#include "common/backward.h"
+#include "common/message.h"
+#include "core/attention.h"
+#include "core/lower.h"
+#include "core/prepass.h"
+
+namespace braid {
+namespace {
+
+class Differentiation {
+ public:
+  Differentiation(Backend& backend, const Problem& problem, const AttentionGradients& gradients)
+      : backend_(backend), job_{.deterministic = gradients.deterministic} {
+    const auto [forward, key_transforms] = lower_problem(problem);
+    backend.require_support(forward.signature);
+    job_.forward = forward;
+    key_transforms_ = key_transforms;
+    if (gradients.queries.size() != problem.queries.size() || gradients.keys.size() != problem.keys.size()) {
+      throw InvalidArgument(message("gradients: has ", gradients.queries.size(), " query pieces and ",
+                                    gradients.keys.size(), " key pieces; expected ", problem.queries.size(),
+                                    " and ", problem.keys.size(), ", like the problem"));
+    }
+    for (int index = 0; index < std::ssize(problem.queries); ++index)
+      lower_queries(index, problem.queries[index], gradients.queries[index]);
+    for (int index = 0; index < std::ssize(problem.keys); ++index)
+      lower_keys(index, problem.keys[index], gradients.keys[index]);
+  }
+
+  void run() {
+    reserve_query_sums();
+    transform_inputs();
+    shift_keys();
+    const Signature& signature = job_.forward.signature;
+    if (signature.samples > 0 && signature.key_heads > 0) backend_.attend_backward(job_);
+
+    int first_row = 0;
+    for (RewriteBackward& piece : queries_) {
+      piece.target_gradient = job_.query_sums.as_input().from_row(first_row);
+      first_row += piece.extent.rows;
+    }
+    backend_.rewrite_backward(queries_);
+    backend_.rewrite_backward(shifts_);
+    backend_.rewrite_backward(keys_);
+  }
+
+ private:
+  void lower_queries(int index, const QueryPiece& piece, const QueryGradients& gradients) {
+    const Owner owner{"stream", index};
+    const QueryOperand& operand = job_.forward.queries[index];
+    if (!piece.lse) throw InvalidArgument(message("lse of ", owner, ": is missing; its gradient needs it"));
+    require_addressable(backend_, piece.out, {"out", owner});
+    check_like(gradients.out, {"gradient of out", owner}, piece.q.dtype, operand.extent);
+    if (gradients.lse) check_lse(*gradients.lse, {"gradient of lse", owner}, operand.extent);
+    job_.results.push_back({strided(gradients.out), gradients.lse ? strided_lse(*gradients.lse) : Input{}});
+    queries_.push_back(lower_rewrite_backward(piece.q, piece.transform, operand.transform, gradients.q,
+                                              gradients.norm, {"gradient of q", owner}));
+    queries_.back().factor = job_.forward.scale;
+  }
+
+  void lower_keys(int index, const KeyPiece& piece, const std::optional<KeyGradients>& gradients) {
+    KeyValueGradients& targets = job_.keys.emplace_back();
+    if (!gradients) return;
+    const Owner owner{"key piece", index};
+    const KeyOperand& operand = job_.forward.keys[index];
+    RewriteBackward back = lower_rewrite_backward(piece.k, piece.transform, key_transforms_[index],
+                                                  gradients->k, gradients->norm, {"gradient of k", owner});
+    check_like(gradients->v, {"gradient of v", owner}, piece.v.dtype, operand.extent);
+    require_addressable(backend_, gradients->k, {"gradient of k", owner});
+    require_addressable(backend_, gradients->v, {"gradient of v", owner});
+    targets = {strided(gradients->k), strided(gradients->v)};
+
+    back.target_gradient = targets.k.as_input();
+    if (!back.transform.is_identity()) keys_.push_back(back);
+    if (!operand.shift.is_identity()) {
+      shifts_.push_back({.extent = back.extent,
+                         .source = back.source,
+                         .transform = operand.shift,
+                         .target_gradient = back.target_gradient,
+                         .source_gradient = targets.k});
+    }
+  }
+
+  /// Transformed rows wait where their gradients will go, which takes no memory.
+  void transform_inputs() {
+    Prepass prepass(backend_);
+    for (std::size_t index = 0; index < queries_.size(); ++index) {
+      QueryOperand& piece = job_.forward.queries[index];
+      const Output& gradient = queries_[index].source_gradient;
+      const bool has_room =
+          gradient.dtype == working_dtype() && backend_.addresses_directly(gradient.as_input());
+      prepass.consider(piece.q, piece.extent, std::exchange(piece.transform, {}),
+                       has_room ? gradient : Output{.dtype = working_dtype()});
+      prepass.consider(job_.results[index].out, piece.extent);
+    }
+    for (std::size_t index = 0; index < job_.keys.size(); ++index) {
+      KeyOperand& piece = job_.forward.keys[index];
+      const Output& gradient = job_.keys[index].k;
+      prepass.consider(piece.k, piece.extent, key_transforms_[index],
+                       gradient.present() ? gradient : Output{.dtype = piece.k.dtype});
+      prepass.consider(piece.v, piece.extent);
+    }
+    prepass.run();
+  }
+
+  /// The forward pass turns the queries instead, but here each step of queries meets one tile of keys.
+  void shift_keys() {
+    Prepass prepass(backend_);
+    for (KeyOperand& piece : job_.forward.keys)
+      prepass.consider(piece.k, piece.extent, std::exchange(piece.shift, {}), {.dtype = working_dtype()});
+    prepass.run();
+  }
+
+  void reserve_query_sums() {
+    const auto [dtype, samples, heads, key_heads, head_dim] = job_.forward.signature;
+    const std::int64_t head_stride = std::int64_t{total_rows(job_.forward.queries)} * head_dim;
+    const std::size_t bytes = head_stride * heads * samples * sizeof(float);
+    if (bytes == 0) return;
+    job_.query_sums = {
+        backend_.allocate(bytes), DType::kFloat32, heads * head_stride, head_dim, head_stride, 1};
+    backend_.clear(job_.query_sums.data, bytes);
+  }
+
+  [[nodiscard]] DType working_dtype() const { return backend_.working_dtype(job_.forward.signature.dtype); }
+
+  Backend& backend_;
+  Backward job_;
+  std::vector<RowTransform> key_transforms_;
+  std::vector<RewriteBackward> queries_;
+  std::vector<RewriteBackward> shifts_;
+  std::vector<RewriteBackward> keys_;
+};
+
+}  // namespace
+
+void attention_backward_on(Backend& backend, const Problem& problem, const AttentionGradients& gradients) {
+  Differentiation(backend, problem, gradients).run();
+}
+
+}  // namespace braid

@@ -1,0 +1,263 @@
+#include "cpu/backward.h"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <thread>
+#include <vector>
+
+#include "cpu/buffer.h"
+#include "cpu/rowwise.h"
+#include "cpu/tile.h"
+#include "plan/relay.h"
+
+namespace braid::cpu {
+namespace {
+
+constexpr int kStepQueries = kStepKeys;
+
+struct HostPosts {
+  static int read(int* post, int old) {
+    for (;; std::this_thread::yield()) {
+      if (const int value = std::atomic_ref(*post).load(std::memory_order_acquire); value != old)
+        return value;
+    }
+  }
+
+  static void write(int* post, int value) { std::atomic_ref(*post).store(value, std::memory_order_release); }
+};
+
+/// What all threads work on.
+struct Job {
+  const Backward& problem;
+  const plan::Plan& plan;
+  Input seen_keys;
+  const PanelKernel& kernel;
+  int query_count;
+  std::vector<QueryTerms> terms{};  ///< [B,H,Sq]
+  std::vector<int> posts{};
+
+  [[nodiscard]] std::ptrdiff_t first_term(int sample, int head) const {
+    return (std::ptrdiff_t{sample} * problem.forward.signature.heads + head) * query_count;
+  }
+};
+
+QueryTerms measure_query(const QueryOperand& piece, const ResultGradients& gradients, Site site) {
+  const float lse = *piece.lse.at<float>(site);
+  if (lse == -kInfinity) return {};
+  Row out;
+  Row gradient;
+  load_row(piece.out.as_input(), site, piece.extent.channels, out.data());
+  load_row(gradients.out, site, piece.extent.channels, gradient.data());
+  double delta = gradients.lse.present() ? -*gradients.lse.at<float>(site) : 0;
+#pragma omp simd reduction(+ : delta)
+  for (int channel = 0; channel < piece.extent.channels; ++channel)
+    delta += double{out[channel]} * gradient[channel];
+  return {lse, static_cast<float>(delta)};
+}
+
+void measure_queries(Job& job, int threads) {
+  const Forward& forward = job.problem.forward;
+  job.terms.resize(job.first_term(forward.signature.samples, 0));
+  int first_query = 0;
+  for (std::size_t index = 0; index < forward.queries.size(); ++index) {
+    const Extent& extent = forward.queries[index].extent;
+    for_each_position(extent, threads, [&](Site site) {
+      for (; site.head < extent.heads; ++site.head) {
+        job.terms[job.first_term(site.sample, site.head) + first_query + site.row] =
+            measure_query(forward.queries[index], job.problem.results[index], site);
+      }
+    });
+    first_query += extent.rows;
+  }
+}
+
+/// One thread's buffers, and the work that it does with them.
+class Worker {
+ public:
+  explicit Worker(Job& job)
+      : stepper_(job.plan),
+        job_(job),
+        forward_(job.problem.forward),
+        layout_{job.kernel.width, forward_.signature.head_dim},
+        padded_channels_(round_up(layout_.channels, layout_.width)),
+        keys_(kTileRows * layout_.channels),
+        values_(kTileRows * layout_.channels),
+        key_rows_(kTileRows * padded_channels_),
+        ceilings_(kTileRows),
+        key_gradients_(kTileRows * layout_.channels),
+        value_gradients_(kTileRows * layout_.channels),
+        queries_(kStepQueries * layout_.channels),
+        out_gradients_(kStepQueries * layout_.channels),
+        query_gradients_(kStepQueries * padded_channels_),
+        bias_(kStepQueries * layout_.width),
+        weights_(kStepQueries * layout_.width),
+        logit_gradients_(kStepQueries * layout_.width) {}
+
+  void run(const plan::Tile& tile) {
+    tile_ = tile;
+    key_gradients_.fill(0);
+    value_gradients_.fill(0);
+    const bool any_live = load_keys();
+    plan::Relay<HostPosts> relay(job_.posts.data(), job_.plan, tile);
+    const int group = forward_.signature.heads / forward_.signature.key_heads;
+    for (int member = 0; any_live && member < group; ++member) {
+      plan::Tile of_head = tile;
+      of_head.head = head_ = tile.head * group + member;
+      auto walk = stepper_.begin(of_head, job_.plan.legs[0], [&](int row) { return row_is_live(row); });
+      stepper_.for_each_step(walk, [&](const plan::Stride& step, const plan::Bits& seen) {
+        take_step(step, seen);
+        const int position = member * job_.query_count + step.first_key;
+        relay.enter(position, position + step.keys.size());
+        add_query_gradients(step, seen);
+        relay.leave(position + step.keys.size());
+      });
+    }
+    if (targets().k.present()) store_gradients();
+    relay.finish();
+  }
+
+ private:
+  [[nodiscard]] const KeyOperand& piece() const { return forward_.keys[tile_.rows.piece]; }
+  [[nodiscard]] const KeyValueGradients& targets() const { return job_.problem.keys[tile_.rows.piece]; }
+  [[nodiscard]] Site site_of(int row) const { return {tile_.sample, tile_.rows.begin + row, tile_.head}; }
+  [[nodiscard]] bool row_is_live(int row) const {
+    return row < tile_.rows.size() && is_live(piece().mask, site_of(row)) &&
+           is_live(job_.seen_keys, {tile_.sample, tile_.first_query + row, tile_.head});
+  }
+
+  /// Dead rows are zeros, since their weights of 0 would not cancel a NaN. Returns whether any row is live.
+  bool load_keys() {
+    const auto [width, channels] = layout_;
+    bool any_live = false;
+    for (int row = 0; row < round_up(tile_.rows.size(), width); ++row) {
+      const bool live = row_is_live(row);
+      any_live |= live;
+      ceilings_.data()[row] = live ? 0 : -kInfinity;
+      Row key{};
+      Row value{};
+      if (live) {
+        load_row(piece().k, site_of(row), channels, key.data());
+        load_row(piece().v, site_of(row), channels, value.data());
+      }
+      layout_.scatter(key.data(), keys_.data(), row);
+      layout_.scatter(value.data(), values_.data(), row);
+      float* target = key_rows_.data() + row / width * width * padded_channels_ + row % width * width;
+      for (int first = 0; first < channels; first += width)
+        std::copy_n(&key[first], width, target + first * width);
+    }
+    return any_live;
+  }
+
+  /// So are queries that see none of the keys.
+  void load_queries(const plan::Stride& step, const plan::Bits& seen) {
+    const int channels = layout_.channels;
+    const QueryTerms* terms = &job_.terms[job_.first_term(tile_.sample, head_) + step.first_key];
+    for (int index = 0; index < step.keys.size(); ++index) {
+      float* query = queries_.data() + index * channels;
+      float* gradient = out_gradients_.data() + index * channels;
+      terms_[index] = seen.has(index) ? terms[index] : QueryTerms{};
+      if (terms_[index].lse == kInfinity) {
+        std::fill_n(query, channels, 0.0F);
+        std::fill_n(gradient, channels, 0.0F);
+        continue;
+      }
+      const Site site{tile_.sample, step.keys.begin + index, head_};
+      load_row(forward_.queries[step.keys.piece].q, site, channels, query);
+      load_row(job_.problem.results[step.keys.piece].out, site, channels, gradient);
+      for (int channel = 0; channel < channels; ++channel) query[channel] *= forward_.scale;
+    }
+  }
+
+  void take_step(const plan::Stride& step, const plan::Bits& seen) {
+    load_queries(step, seen);
+    query_gradients_.fill(0);
+    const bool biased = step.hides || step.dense;
+    const bool wanted = targets().k.present();
+    for (int first = 0; first < tile_.rows.size(); first += layout_.width) {
+      if (biased && !stepper_.load_bias(step, first, layout_.width, bias_.data())) continue;
+      const std::ptrdiff_t panel = layout_.offset_of(first);
+      job_.kernel.step_back({.keys = keys_.data() + panel,
+                             .values = values_.data() + panel,
+                             .key_rows = key_rows_.data() + first * padded_channels_,
+                             .ceilings = ceilings_.data() + first,
+                             .queries = queries_.data(),
+                             .out_gradients = out_gradients_.data(),
+                             .terms = terms_.data(),
+                             .bias = biased ? bias_.data() : nullptr,
+                             .weights = weights_.data(),
+                             .logit_gradients = logit_gradients_.data(),
+                             .key_gradients = wanted ? key_gradients_.data() + panel : nullptr,
+                             .value_gradients = value_gradients_.data() + panel,
+                             .query_gradients = query_gradients_.data(),
+                             .query_count = step.keys.size(),
+                             .head_dim = layout_.channels});
+    }
+  }
+
+  void add_query_gradients(const plan::Stride& step, const plan::Bits& seen) {
+    for (int index = 0; index < step.keys.size(); ++index) {
+      if (!seen.has(index)) continue;
+      const float* gradient = query_gradients_.data() + index * padded_channels_;
+      float* sum = job_.problem.query_sums.at<float>({tile_.sample, step.first_key + index, head_});
+      for (int channel = 0; channel < layout_.channels; ++channel) sum[channel] += gradient[channel];
+    }
+  }
+
+  void store_gradients() {
+    for (int row = 0; row < tile_.rows.size(); ++row) {
+      const auto store = [&](Buffer& panels, const Output& target) {
+        Row gradient{};
+        if (row_is_live(row)) layout_.gather(panels.data(), row, gradient.data());
+        store_row(target, site_of(row), layout_.channels, gradient.data());
+      };
+      store(key_gradients_, targets().k);
+      store(value_gradients_, targets().v);
+    }
+  }
+
+  Stepper stepper_;
+  Job& job_;
+  const Forward& forward_;
+  PanelLayout layout_;
+  int padded_channels_;
+  plan::Tile tile_;
+  int head_ = 0;  ///< Of the queries.
+  Buffer keys_;
+  Buffer values_;
+  Buffer key_rows_;
+  Buffer ceilings_;
+  Buffer key_gradients_;
+  Buffer value_gradients_;
+  Buffer queries_;
+  Buffer out_gradients_;
+  Buffer query_gradients_;
+  Buffer bias_;
+  Buffer weights_;
+  Buffer logit_gradients_;
+  std::array<QueryTerms, kStepQueries> terms_{};
+};
+
+}  // namespace
+
+void run_backward(const Backward& problem, const plan::KeyPlan& plan, const PanelKernel& kernel,
+                  int threads) {
+  const int work_count = plan.survey.plan.work_count();
+  if (work_count == 0) return;
+  Job job{problem, plan.survey.plan, plan.census.seen.as_input(), kernel,
+          total_rows(problem.forward.queries)};
+  job.posts.resize(work_count);
+  measure_queries(job, threads);
+
+  // Everything is allocated out here, because an exception cannot leave a parallel region.
+  std::vector<Worker> workers(std::min(threads, work_count), Worker(job));
+  std::atomic<int> claimed = 0;
+#pragma omp parallel num_threads(workers.size())
+  for (int index = claimed++; index < work_count; index = claimed++)
+    workers[omp_get_thread_num()].run(job.plan.work(index));
+}
+
+}  // namespace braid::cpu

@@ -1,0 +1,73 @@
+// What the backward pass needs of each query's softmax, in one trip through the outputs and their gradients.
+#include "cuda/launch.cuh"
+#include "cuda/rowwise/rowwise.h"
+#include "cuda/rowwise/run.cuh"
+
+namespace braid::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kSiteLanes = 16;
+
+struct TermsParams {
+  Extent extent;
+  Input out;
+  Input lse;
+  ResultGradients gradients;
+  QueryTerms* terms;  ///< At the piece's first row.
+  int all_rows;
+};
+
+template <typename Element>
+__global__ void __launch_bounds__(kThreads) terms_kernel(const __grid_constant__ TermsParams params) {
+  follow_previous_kernel();
+  const Extent& extent = params.extent;
+  const int index = static_cast<int>(blockIdx.x * blockDim.y + threadIdx.y);
+  const bool exists = index / extent.heads < extent.positions();
+  Site site = extent.site_at(exists ? index / extent.heads : 0);
+  site.head = index % extent.heads;
+  const float lse = *params.lse.at<float>(site);
+  const float lse_gradient = params.gradients.lse.present() ? *params.gradients.lse.at<float>(site) : 0;
+
+  float delta = 0;
+  for (unsigned run = threadIdx.x; run * kRunChannels < extent.channels; run += kSiteLanes) {
+    const auto out = reinterpret_cast<const Run<Element>*>(params.out.at<Element>(site))[run];
+    const auto gradient = reinterpret_cast<const Run<Element>*>(params.gradients.out.at<Element>(site))[run];
+#pragma unroll
+    for (int pair = 0; pair < kRunChannels / 2; ++pair) {
+      const float2 a = out.pairs[pair].widened();
+      const float2 b = gradient.pairs[pair].widened();
+      delta = fmaf(a.x, b.x, fmaf(a.y, b.y, delta));
+    }
+  }
+  delta = lane_sum<kSiteLanes>(delta) - lse_gradient;
+  if (!exists || threadIdx.x != 0) return;
+  params.terms[(site.sample * extent.heads + site.head) * params.all_rows + site.row] =
+      lse == -kInfinity ? QueryTerms{} : QueryTerms{lse, delta};
+}
+
+}  // namespace
+
+const QueryTerms* measure_queries(const Backward& problem, Queue& queue) {
+  const Signature& signature = problem.forward.signature;
+  const int all_rows = total_rows(problem.forward.queries);
+  if (all_rows == 0 || signature.heads == 0) return nullptr;
+  auto* const terms =
+      queue.allocate_array<QueryTerms>(std::size_t{1} * signature.samples * signature.heads * all_rows);
+  const auto kernel = signature.dtype == DType::kFloat16 ? terms_kernel<__half> : terms_kernel<__nv_bfloat16>;
+  int first_row = 0;
+  for (std::size_t index = 0; index < problem.results.size(); ++index) {
+    const QueryOperand& piece = problem.forward.queries[index];
+    if (piece.extent.rows == 0) continue;
+    const int sites = static_cast<int>(piece.extent.positions()) * signature.heads;
+    launch_early(kernel,
+                 {dim3(ceil_div(sites, kThreads / kSiteLanes)), dim3(kSiteLanes, kThreads / kSiteLanes)},
+                 queue,
+                 {piece.extent, piece.out.as_input(), piece.lse.as_input(), problem.results[index],
+                  terms + first_row, all_rows});
+    first_row += piece.extent.rows;
+  }
+  return terms;
+}
+
+}  // namespace braid::cuda

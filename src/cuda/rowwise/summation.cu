@@ -1,0 +1,65 @@
+// The last stage of a gradient that sums over rows.
+#include <algorithm>
+
+#include "cuda/element.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/rowwise/rowwise.h"
+
+namespace braid::cuda {
+namespace {
+
+constexpr int kThreads = 1024;
+constexpr int kJobsPerLaunch = 8;
+
+struct Batch {
+  Summation jobs[kJobsPerLaunch];
+};
+
+/// Each column of the block makes one sum, and its threads share out the copies.
+__global__ void __launch_bounds__(kThreads) summation_kernel(const __grid_constant__ Batch batch) {
+  __shared__ float sums[kThreads];
+  follow_previous_kernel();
+  const Summation& job = batch.jobs[blockIdx.y];
+  const std::int64_t columns = std::int64_t{job.entries} * job.channels;
+  const std::int64_t column = std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  float sum = 0;
+#pragma unroll 8
+  for (unsigned copy = threadIdx.y; copy < (column < columns ? job.copies : 0); copy += blockDim.y)
+    sum += job.partials[copy * columns + column];
+
+  float* const own = &sums[threadIdx.y * blockDim.x + threadIdx.x];
+  for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
+    *own = sum;
+    __syncthreads();
+    if (threadIdx.y < half) sum += own[half * blockDim.x];
+    __syncthreads();
+  }
+  if (threadIdx.y != 0 || column >= columns) return;
+  visit_table_type(job.target.dtype, [&]<typename Element>(Element) {
+    Element* const row = job.target.at<Element>({.row = static_cast<int>(column / job.channels)});
+    row[column % job.channels * job.target.channel_stride] = Element(sum);
+  });
+}
+
+}  // namespace
+
+void add_up(std::span<const Summation> jobs, Queue& queue) {
+  constexpr int kCopiesPerThread = 16;
+  constexpr int kSectorFloats = 8;
+  for (std::size_t first = 0; first < jobs.size(); first += kJobsPerLaunch) {
+    const auto some = jobs.subspan(first, std::min<std::size_t>(jobs.size() - first, kJobsPerLaunch));
+    Batch batch{};
+    std::ranges::copy(some, batch.jobs);
+    std::int64_t columns = 1;
+    dim3 threads(kThreads);
+    for (const Summation& job : some) {
+      columns = std::max(columns, std::int64_t{job.entries} * job.channels);
+      while (threads.y * kCopiesPerThread < job.copies && threads.x > kSectorFloats)
+        threads = dim3(threads.x / 2, threads.y * 2);
+    }
+    launch_early(summation_kernel, {dim3(ceil_div<std::int64_t>(columns, threads.x), some.size()), threads},
+                 queue, batch);
+  }
+}
+
+}  // namespace braid::cuda

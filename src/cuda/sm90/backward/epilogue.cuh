@@ -1,0 +1,80 @@
+// A warp's rows of a tile's gradients, and how they leave.
+#pragma once
+
+#include "cuda/sm90/backward/shared.cuh"
+
+namespace braid::sm90::backward {
+
+template <typename Config>
+struct TileGradients {
+  using Element = typename Config::Element;
+  using Rows = cuda::Accumulator<Config::kChannels>;
+
+  Rows keys;  ///< Less the scale.
+  Rows values;
+
+  __device__ void clear() {
+    for_each_four([](float4& four, int /*index*/) { four = {}; });
+  }
+
+  /// Returns true in the warp that brings the last part of these rows, which then holds the sum of all. They
+  /// are added in a fixed order.
+  __device__ __forceinline__ bool pool(const Sharing& sharing, const Assignment& assignment, int warp) {
+    const auto sums_of = [&](int part) {
+      const int rows = (assignment.shared_tile * sharing.parts + part) * kMathWarps + warp;
+      return sharing.sums + (rows * 2 * kFours * cuda::kWarpSize + ptx::fresh_lane_index());
+    };
+    float4* const own = sums_of(assignment.part);
+    for_each_four([&](const float4& four, int index) { __stcg(own + index * cuda::kWarpSize, four); });
+    __threadfence();
+    __syncwarp();
+    int* const arrivals = sharing.arrivals + assignment.shared_tile * kMathWarps + warp;
+    if (cuda::uniform(cuda::lane_index() == 0 ? atomicAdd(arrivals, 1) : 0) + 1 < sharing.parts) return false;
+
+    __threadfence();
+    clear();
+#pragma unroll 1
+    for (int part = 0; part < sharing.parts; ++part) {
+      const float4* const other = sums_of(part);
+      for_each_four([&](float4& four, int index) {
+        const float4 more = __ldcg(other + index * cuda::kWarpSize);
+        four = {four.x + more.x, four.y + more.y, four.z + more.z, four.w + more.w};
+      });
+    }
+    return true;
+  }
+
+  /// A gradient that overflows fp16 becomes infinite, which is what a loss scaler looks for.
+  __device__ __forceinline__ void store(const Params& params, const Assignment& assignment, int first_row,
+                                        Outbox<Element>& outbox) {
+    const bool upper = assignment.live.has(first_row + cuda::warp_row(0));
+    const bool lower = assignment.live.has(first_row + cuda::warp_row(1));
+    for_each_four([&](float4& four, int /*index*/) {
+      four = {upper ? four.x : 0, upper ? four.y : 0, lower ? four.z : 0, lower ? four.w : 0};
+    });
+    keys.scale_rows({params.scale, params.scale});
+    const auto pack = [](float low, float high) { return cuda::pack<Element>(low, high); };
+    store_rows(assignment.key_gradient, assignment.rows, first_row, params.head_dim, keys, outbox, pack);
+    store_rows(assignment.value_gradient, assignment.rows, first_row, params.head_dim, values, outbox, pack);
+  }
+
+ private:
+  static constexpr int kFours = cuda::kLaneRows * Rows::kPerRow / 4;
+
+  /// Calls `visit(four registers, their number)`. The first two are of the lane's upper row.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_four(Visit visit) {
+#pragma unroll
+    for (int index = 0; index < 2 * kFours; ++index) {
+      float* const at = (index < kFours ? keys.values : values.values) + index % kFours * 4;
+      float4 four{at[0], at[1], at[2], at[3]};
+      visit(four, index);
+      at[0] = four.x;
+      at[1] = four.y;
+      at[2] = four.z;
+      at[3] = four.w;
+    }
+  }
+};
+
+}  // namespace braid::sm90::backward

@@ -1,0 +1,48 @@
+// The Hopper backward kernel: one persistent block on each SM, whose warps split into four roles.
+#include "cuda/launch.cuh"
+#include "cuda/sm90/backward/key_loader.cuh"
+#include "cuda/sm90/backward/mainloop.cuh"
+#include "cuda/sm90/backward/query_loader.cuh"
+#include "cuda/sm90/backward/sum_writer.cuh"
+
+namespace braid::sm90::backward {
+namespace {
+
+template <typename Config>
+__global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<Shared<Config>*>(memory);
+  if (threadIdx.x == 0) shared.init_barriers();
+  __syncthreads();
+  cuda::follow_previous_kernel();
+
+  if (const int warp = cuda::warp_index(); warp < kGroupWarps) {
+    ptx::shrink_registers<kFeederRegisters>();
+    if (warp == 0) QueryLoader<Config>(params, shared).run();
+    if (warp == 1) load_keys(params, shared);
+    if (warp == 2) SumWriter<Config>(params, shared).run();
+  } else {
+    ptx::grow_registers<kMathRegisters>();
+    Mainloop<Config>(params, shared, warp - kGroupWarps).run();
+  }
+}
+
+template <typename Config>
+void launch(const Params& params, int blocks, const cuda::Queue& queue) {
+  cuda::launch_with_shared<Shared<Config>>(backward_kernel<Config>, blocks, kThreads, queue, params);
+}
+
+template <typename Element>
+void launch(const Params& params, int channels, int blocks, const cuda::Queue& queue) {
+  if (channels == 64) return launch<Config<Element, 64>>(params, blocks, queue);
+  return launch<Config<Element, 128>>(params, blocks, queue);
+}
+
+}  // namespace
+
+void launch_kernel(const Params& params, DType dtype, int channels, int blocks, const cuda::Queue& queue) {
+  if (dtype == DType::kFloat16) return launch<__half>(params, channels, blocks, queue);
+  return launch<__nv_bfloat16>(params, channels, blocks, queue);
+}
+
+}  // namespace braid::sm90::backward

@@ -1,0 +1,33 @@
+// The warp that fetches each tile's keys and values.
+#pragma once
+
+#include "cuda/sm90/backward/pair_loader.cuh"
+#include "cuda/sm90/backward/shared.cuh"
+
+namespace braid::sm90::backward {
+
+/// A tile has one buffer, so its rows can only be brought as far as L2 while the tile before it ends.
+template <typename Config>
+__device__ void load_keys(const Params& params, Shared<Config>& shared) {
+  Cursor<1> cursor;
+  PairLoader loader(shared.keys_landed);
+  shared.for_each_assignment([&](const Assignment& assignment) {
+    const plan::Tile& tile = assignment.tile;
+    const KeySource& source = params.keys[cuda::uniform(tile.rows.piece)];
+    const Site site{tile.sample, tile.rows.begin, tile.head};
+    if (params.keys.is_uploaded()) {
+      ptx::acquire_tensor_map(source.k);
+      ptx::acquire_tensor_map(source.v);
+    }
+    if (ptx::elect_one()) {
+      shared.keys.prefetch(source.k, site);
+      shared.values.prefetch(source.v, site);
+    }
+
+    const plan::Bits dead = plan::Bits::first(kTileRows) - assignment.live;
+    loader.load(shared.keys, source.k, shared.values, source.v, site, dead, shared.key_ring.acquire(cursor));
+    cursor.advance();
+  });
+}
+
+}  // namespace braid::sm90::backward

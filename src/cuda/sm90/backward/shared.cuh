@@ -1,0 +1,149 @@
+// The block's shared memory, which is also all that its four roles say to each other.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/sm90/backward/config.h"
+#include "cuda/sm90/backward/params.h"
+#include "cuda/sm90/outbox.cuh"
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/team.cuh"
+#include "plan/walk.h"
+
+namespace braid::sm90::backward {
+
+struct StepFlags {
+  enum Flag : std::uint8_t {
+    kEndsTile = 1,  ///< This is no step, and the tile has no more.
+    kMasked = 2,    ///< Some scores are hidden, as the step's mask says.
+    kDense = 4,     ///< The dense mask applies.
+  };
+
+  static constexpr int kMaskShift = 8;
+
+  std::uint32_t bits;
+
+  [[nodiscard]] __device__ bool has(Flag flag) const { return (bits & flag) != 0; }
+
+  /// Which of the block's masks is the step's.
+  [[nodiscard]] __device__ std::uint32_t mask() const { return bits >> kMaskShift; }
+};
+
+struct StepNote {
+  StepFlags flags;
+  int first_query;  ///< Numbered through all the pieces.
+  int queries;
+  int head;
+  plan::Bits seen;  ///< The queries that see some key of the tile.
+};
+
+/// A number for each query of a step, in the order in which the lanes of a product hold those queries.
+class QueryNumbers {
+ public:
+  __device__ void set(unsigned query, float number) {
+    numbers_[query / 16][query % 8 / 2][query / 8 % 2 * 2 + query % 2] = number;
+  }
+
+  /// Replaces each of the lane's values with `combine(value, its query's number, row, index)`.
+  template <typename Combine>
+  __device__ __forceinline__ void apply(cuda::Accumulator<kStepQueries>& product, Combine combine) const {
+#pragma unroll
+    for (int group = 0; group < kStepQueries / 16; ++group) {
+      const auto four =
+          reinterpret_cast<const float4&>(numbers_[group][cuda::lane_index() % cuda::kQuadLanes]);
+      const float numbers[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int index = 4 * group; index < 4 * group + 4; ++index) {
+#pragma unroll
+        for (int row = 0; row < cuda::kLaneRows; ++row)
+          product.at(row, index) = combine(product.at(row, index), numbers[index % 4], row, index);
+      }
+    }
+  }
+
+ private:
+  alignas(16) float numbers_[kStepQueries / 16][cuda::kQuadLanes][4];
+};
+
+struct StepTerms {
+  QueryNumbers lses;
+  QueryNumbers offsets;  ///< -lse * log2(e)
+  QueryNumbers deltas;
+};
+
+using Walk = plan::Walk<cuda::WarpTeam, kTileRows, kStepQueries>;
+
+/// A tile that the block has taken on, or a part of one.
+struct Assignment {
+  plan::Bits rows;  ///< Those that exist.
+  plan::Bits live;  ///< Those of them that some query may see.
+  plan::Tile tile;
+  int shared_tile;  ///< Its number among the shared tiles. Negative if the block has it all.
+  int part;
+  RowTarget key_gradient;  ///< Null if nobody wants the two.
+  RowTarget value_gradient;
+
+  [[nodiscard]] __device__ bool ends_work() const { return cuda::any_lane(tile.rows.size() == 0); }
+};
+
+template <typename Config>
+struct Shared {
+  using Element = typename Config::Element;
+
+  static constexpr int kAssignments = 2;
+
+  /// A mask is written before there is room for its queries.
+  static constexpr int kMasks = kStepStages + 1;
+
+  SharedTile<Element, kTileRows, Config::kChannels> keys;
+  SharedTile<Element, kTileRows, Config::kChannels> values;
+  SharedTile<Element, kStepQueries, Config::kChannels> queries[kStepStages];
+  SharedTile<Element, kStepQueries, Config::kChannels> out_gradients[kStepStages];
+  SharedTile<float, kStepQueries, Config::kChannels> query_gradients;
+
+  /// Steps use these by turns. Between tiles, a math warp's rows of the idle one are its outbox.
+  union Exchange {
+    SharedTile<Element, kTileRows, kStepQueries> logit_gradients;
+    Outbox<Element> outboxes[kMathWarps];
+  } exchanges[2];
+
+  plan::Bits masks[kMasks][kTileRows];  ///< The queries that see each row.
+  plan::RowCursor row_cursors[kTileRows];
+  StepNote notes[kStepStages];
+  StepTerms terms[kStepStages];
+  Assignment assignments[kAssignments];
+
+  // For rows that a loader has to see before the math warps do.
+  ptx::Barrier keys_landed;
+  ptx::Barrier queries_landed;
+
+  ptx::Barrier exchange_written;
+
+  Ring<kAssignments> assignment_ring;
+  Ring<1> key_ring;
+  Ring<kStepStages> step_ring;
+  Ring<1> sum_ring;  ///< For `query_gradients`.
+
+  __device__ void init_barriers() {
+    keys_landed.init(1);
+    queries_landed.init(1);
+    exchange_written.init(kMathWarps);
+    assignment_ring.init(1, kMathWarps + 2);  // The key loader and the sum writer read them too.
+    key_ring.init(1, kMathWarps);
+    step_ring.init(1, kMathWarps + 1);  // The sum writer reads the notes.
+    sum_ring.init(kMathWarps, 1);
+    ptx::fence_async_proxy();
+  }
+
+  /// Calls `visit(assignment)` for each of the block's, and then gives it back.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_assignment(Visit visit) {
+    for (Cursor<kAssignments> turn;; assignment_ring.release(turn)) {
+      assignment_ring.wait(turn);
+      if (assignments[turn.stage].ends_work()) return;
+      visit(assignments[turn.stage]);
+    }
+  }
+};
+
+}  // namespace braid::sm90::backward

@@ -1,0 +1,158 @@
+#include "plan/transpose.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "plan/planner.h"
+
+namespace braid::plan {
+namespace {
+
+/// Disjoint ranges. Neighbours with the same diagonals are kept joined, so listing them costs no more than
+/// the list.
+class RangeSet {
+ public:
+  void insert(Range range) {
+    auto next = by_start_.lower_bound(range.start);
+    if (next != by_start_.end() && continues(range, next->second)) {
+      range.stop = next->second.stop;
+      next = by_start_.erase(next);
+    }
+    if (next != by_start_.begin() && continues(std::prev(next)->second, range)) {
+      std::prev(next)->second.stop = range.stop;
+    } else {
+      by_start_.emplace_hint(next, range.start, range);
+    }
+  }
+
+  /// `range` must have been inserted.
+  void erase(const Range& range) {
+    const auto holder = std::prev(by_start_.upper_bound(range.start));
+    const Range rest{range.stop, holder->second.stop, range.low, range.high};
+    holder->second.stop = range.start;
+    if (holder->first == range.start) by_start_.erase(holder);
+    if (rest.start < rest.stop) by_start_.emplace(rest.start, rest);
+  }
+
+  const std::vector<Range>& list() {
+    list_.clear();
+    for (const auto& [start, range] : by_start_) list_.push_back(range);
+    return list_;
+  }
+
+ private:
+  static bool continues(const Range& first, const Range& second) {
+    return first.stop == second.start && first.low == second.low && first.high == second.high;
+  }
+
+  std::map<int, Range> by_start_;
+  std::vector<Range> list_;
+};
+
+/// At `key`, a band's queries stop or begin to see the keys.
+struct Edge {
+  int key;
+  bool begins;
+  Range queries;
+};
+
+/// low <= k - q < high is 1 - high <= q - k < 1 - low.
+int mirrored(int diagonal) { return diagonal == kFar || diagonal == -kFar ? -diagonal : 1 - diagonal; }
+
+std::vector<Edge> edges_of(const Ranges& mask) {
+  std::vector<Edge> edges;
+  edges.reserve(2 * mask.ranges().size());
+  const std::span<const Band> bands = mask.bands();
+  for (std::size_t band = 0; band + 1 < bands.size(); ++band) {
+    for (const Range& keys : mask.ranges_of(band)) {
+      const Range queries{bands[band].first_query, bands[band + 1].first_query, mirrored(keys.high),
+                          mirrored(keys.low)};
+      if (keys.start == keys.stop || queries.start == queries.stop) continue;
+      edges.push_back({keys.start, true, queries});
+      edges.push_back({keys.stop, false, queries});
+    }
+  }
+  std::ranges::sort(edges, {}, [](const Edge& edge) { return std::pair(edge.key, edge.begins); });
+  return edges;
+}
+
+/// All that a planner reads of a problem.
+Forward transposed(const Forward& problem) {
+  Forward turned{.signature = problem.signature, .causal = problem.causal, .dense_mask = problem.dense_mask};
+  for (const KeyOperand& piece : problem.keys)
+    turned.queries.push_back({.extent = piece.extent, .mask = piece.mask});
+  for (const QueryOperand& piece : problem.queries)
+    turned.keys.push_back({.extent = piece.extent, .mask = piece.mask});
+  for (const Ranges& mask : problem.ranges) turned.ranges.push_back(transposed(mask));
+  std::swap(turned.dense_mask.row_stride, turned.dense_mask.channel_stride);
+  if (const auto& segments = problem.segments)
+    turned.segments = {segments->key_starts, segments->query_starts, segments->count};
+  return turned;
+}
+
+bool has_empty_band(const Ranges& mask) {
+  return std::ranges::adjacent_find(mask.bands(), {}, &Band::first_range) != mask.bands().end();
+}
+
+Census reserve_census(const Forward& turned, Memory& memory) {
+  const Input& dense = turned.dense_mask;
+  if (!dense.present() && std::ranges::none_of(turned.ranges, has_empty_band)) return {};
+  const Signature& signature = turned.signature;
+  Census census{.dense_mask = dense,
+                .keys = total_rows(turned.queries),
+                .queries = dense.channel_stride != 0 ? total_rows(turned.keys) : 1,
+                .heads = dense.head_stride != 0 ? signature.heads : 1,
+                .samples = dense.sample_stride != 0 || turned.ranges.size() > 1 ? signature.samples : 1,
+                .heads_per_key_head = std::max(signature.heads / signature.key_heads, 1)};
+  const std::int64_t sample_bytes =
+      std::int64_t{census.keys} * ceil_div(census.heads, census.heads_per_key_head);
+  census.bytes = census.samples * sample_bytes;
+  census.seen = {.data = memory.allocate(census.bytes),
+                 .dtype = DType::kBool,
+                 .sample_stride = census.samples > 1 ? sample_bytes : 0,
+                 .row_stride = 1,
+                 .head_stride = census.heads > 1 ? census.keys : 0};
+  return census;
+}
+
+}  // namespace
+
+Ranges transposed(const Ranges& mask) {
+  Ranges turned(mask.query_count());
+  RangeSet queries;
+  int reached = 0;
+  for (const Edge& edge : edges_of(mask)) {
+    if (edge.key > reached) turned.append(edge.key - reached, queries.list());
+    reached = edge.key;
+    if (edge.begins) {
+      queries.insert(edge.queries);
+    } else {
+      queries.erase(edge.queries);
+    }
+  }
+  turned.append(mask.key_count() - reached, {});
+  return turned;
+}
+
+KeyPlan make_key_plan(const Forward& problem, int tile_rows, int threads, SumOrder order, Memory& memory) {
+  Forward turned = transposed(problem);
+  const Census census = reserve_census(turned, memory);
+
+  // Of a mask that hides whole keys, the census says all.
+  const Input& dense = turned.dense_mask;
+  if (dense.dtype == DType::kBool && dense.channel_stride == 0 &&
+      (dense.head_stride == 0 || census.heads_per_key_head == 1)) {
+    turned.dense_mask = {};
+  }
+
+  // Under most masks the first keys are seen by the most queries, and a tile's queries are among those of the
+  // tile before it. Going from the last tile, each is therefore done with its queries when the next gets
+  // there.
+  Survey survey = make_plan(turned, tile_rows, threads, memory, Side::kKeys);
+  survey.plan.begins_at_front = order == SumOrder::kAny;
+  return {survey, census};
+}
+
+}  // namespace braid::plan
