@@ -38,6 +38,16 @@ struct Accumulator {
   __device__ static constexpr int column_offset(int index) { return index / 2 * 8 + index % 2; }
   __device__ static int first_column() { return ptx::fresh_lane_index() % kQuadLanes * 2; }
 
+  /// Calls `visit(value, row, index)` for each.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each(Visit visit) {
+#pragma unroll
+    for (int index = 0; index < kPerRow; ++index) {
+#pragma unroll
+      for (int row = 0; row < kLaneRows; ++row) visit(at(row, index), row, index);
+    }
+  }
+
   __device__ void scale_rows(const float (&factors)[kLaneRows]) {
 #pragma unroll
     for (int index = 0; index < kPerRow; ++index) {

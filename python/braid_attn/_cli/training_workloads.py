@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as autograd_config
 
 from .._attention import attention
 from .contest import BRAID, Contenders, Contest, Yardstick
@@ -24,13 +25,14 @@ def _backward_of(
 ) -> Callable[[], Sequence[Tensor]]:
     """The forward pass runs once, at the first call, where a peer's refusal is caught."""
     leaves = [x.detach().requires_grad_() for x in inputs]
-    result = cache(torch.enable_grad()(partial(forward, *leaves)))
 
-    def run() -> Sequence[Tensor]:
-        with torch._functorch.config.patch(donated_buffer=False):  # Or compiled code could not run it again.
-            return torch.autograd.grad(result(), leaves, seed, retain_graph=True)
+    @cache
+    def result() -> Any:
+        # Compiled code would otherwise overwrite what it saved, and could not run backward again.
+        with torch.enable_grad(), autograd_config.patch(donated_buffer=False):
+            return forward(*leaves)
 
-    return run
+    return lambda: torch.autograd.grad(result(), leaves, seed, retain_graph=True)
 
 
 def _worst_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:

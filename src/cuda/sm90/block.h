@@ -19,8 +19,7 @@ inline constexpr int kWarpRows = 16;
 inline constexpr int kGroupRows = kGroupWarps * kWarpRows;
 inline constexpr int kTileRows = kMathWarps * kWarpRows;
 
-// A block is launched with 168 registers a thread, and its warpgroups trade them.
-inline constexpr int kFeederRegisters = 56;
-inline constexpr int kMathRegisters = (3 * 168 - kFeederRegisters) / 2;
+/// A block is launched with 168 registers a thread, and its warpgroups trade them.
+constexpr int math_registers(int feeder_registers) { return (3 * 168 - feeder_registers) / 2; }
 
 }  // namespace braid::sm90

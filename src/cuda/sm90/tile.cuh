@@ -84,8 +84,7 @@ class alignas(1024) SharedTile {
   /// The same, for the 64 rows of another tile from `first_row` on.
   template <int kLeftRows>
   __device__ void multiply_by_transpose(cuda::Accumulator<kRows>& product,
-                                        const SharedTile<Element, kLeftRows, kChannels>& left,
-                                        int first_row) const {
+                                        const SharedTile<Element, kLeftRows, kChannels>& left, int first_row) const {
     const ptx::MatrixDescriptor rows = left.descriptor(first_row, 0);
     const ptx::MatrixDescriptor tile = descriptor();
     ptx::wgmma_fence();

@@ -9,6 +9,9 @@ namespace braid::sm90::backward {
 inline constexpr int kStepQueries = 64;
 inline constexpr int kStepStages = 2;
 
+inline constexpr int kFeederRegisters = 40;
+inline constexpr int kMathRegisters = math_registers(kFeederRegisters);
+
 template <typename ElementType, int kChannelCount>
 struct Config {
   using Element = ElementType;

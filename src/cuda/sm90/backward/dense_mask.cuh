@@ -7,22 +7,21 @@
 namespace braid::sm90::backward {
 
 /// Eight lanes read neighbouring keys. Beyond the tile or the step, the bias is 0.
-__device__ __forceinline__ void load_biases(cuda::Accumulator<kStepQueries>& biases, const Input& mask,
+__device__ __forceinline__ void load_biases(Scores& biases, const Input& mask,
                                             const plan::Tile& tile, int first_row, const StepNote& note) {
-  using Biases = cuda::Accumulator<kStepQueries>;
   visit_mask_type(mask.dtype, [&]<typename Entry>(Entry) {
 #pragma unroll
     for (int row = 0; row < cuda::kLaneRows; ++row) {
       const int key = first_row + cuda::warp_row(row);
-      const int first = Biases::first_column();
+      const int first = Scores::first_column();
       const int queries = key < tile.rows.size() ? note.queries - first : 0;
       const Entry* next = mask.at<Entry>({tile.sample, tile.first_query + key, note.head}) +
                           (note.first_query + first) * mask.channel_stride;
 #pragma unroll
-      for (int index = 0; index < Biases::kPerRow; ++index) {
-        const int offset = Biases::column_offset(index);
+      for (int index = 0; index < Scores::kPerRow; ++index) {
+        const int offset = Scores::column_offset(index);
         biases.at(row, index) = cuda::bias_of(Entry{offset < queries ? __ldg(&next->bits) : Entry::kNeutral});
-        next += (Biases::column_offset(index + 1) - offset) * mask.channel_stride;
+        next += (Scores::column_offset(index + 1) - offset) * mask.channel_stride;
       }
     }
   });

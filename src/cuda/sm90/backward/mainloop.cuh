@@ -25,91 +25,108 @@ class Mainloop {
   __device__ __forceinline__ void run() {
     shared_.for_each_assignment([&](const Assignment& assignment) {
       begin_tile(assignment);
-      for (StepFlags flags = await_step(); !flags.has(StepFlags::kEndsTile); flags = await_step())
-        step(assignment, flags);
+      take_step(step_cursor_);
+      while (!flags_.has(StepFlags::kEndsTile)) {
+        if (flags_.has(StepFlags::kDense)) {
+          step<Kind::kBiased>(assignment);
+        } else if (wants_gradients_) {
+          step<Kind::kPlain>(assignment);
+        } else {
+          step<Kind::kQueriesOnly>(assignment);
+        }
+      }
       end_tile(assignment);
     });
   }
 
  private:
   using Element = typename Config::Element;
-  using Scores = cuda::Accumulator<kStepQueries>;
 
   // A warpgroup's half of the queries' gradient, which is made transposed: 64 channels, by this many queries.
   static constexpr bool kHalvesChannels = Config::kChannels == 2 * kBoxChannels;
   static constexpr int kOwnQueries = kHalvesChannels ? kStepQueries : kStepQueries / 2;
   using QueryGradients = cuda::Accumulator<kOwnQueries>;
 
-  __device__ __forceinline__ void step(const Assignment& assignment, StepFlags flags) {
+  /// Each is compiled whole, since ptxas serialises products that are running where two branches meet.
+  enum class Kind : std::uint8_t { kPlain, kQueriesOnly, kBiased };
+
+  /// Whatever is not a product runs under one.
+  template <Kind kKind>
+  __device__ __forceinline__ void step(const Assignment& assignment) {
+    constexpr int kForTile = kKind == Kind::kQueriesOnly ? 0 : 1;  // Batches, of each of the two.
     Scores weights;
     Scores gradients;  // Of the weights, and then of the logits.
-    if (flags.has(StepFlags::kDense)) {
-      weigh_with_biases(assignment, flags, weights, gradients);
+    if constexpr (kKind == Kind::kBiased) {
+      weigh_with_biases(assignment, weights, gradients);
     } else {
-      weigh(flags, weights, gradients);
+      weigh(weights, gradients);
     }
-    terms().deltas.apply(gradients, [&](float gradient, float delta, int row, int index) {
-      return weights.at(row, index) * (gradient - delta);
-    });
+    subtract_deltas(weights, gradients);
     const auto weight_operand = cuda::rounded<Element>(weights);
-    const auto gradient_operand = cuda::rounded<Element>(gradients);
+    if constexpr (kForTile > 0) shared_.out_gradients[step_cursor_.stage].multiply(tile_.values, weight_operand, true);
 
-    // The two products that need only this warpgroup's rows run while the other catches up.
-    share(gradient_operand);
-    if (wants_gradients_) {
-      shared_.out_gradients[step_cursor_.stage].multiply(gradients_.values, weight_operand, true);
-      shared_.queries[step_cursor_.stage].multiply(gradients_.keys, gradient_operand, true);
-    }
-    shared_.exchange_written.wait(turn_.lap);
+    gradients.for_each([&](float& gradient, int row, int index) { gradient *= weights.at(row, index); });
+    const auto logit_gradients = cuda::rounded<Element>(gradients);
+    share(logit_gradients);
+
     QueryGradients query_gradients;
+    shared_.exchange_written.wait(turn_.lap);
     start_query_gradients(query_gradients);
+    if constexpr (kForTile > 0) shared_.queries[step_cursor_.stage].multiply(tile_.keys, logit_gradients, true);
 
-    await<1>(gradients_.values);
-    ptx::pin(gradients_.keys.values);
-    shared_.step_ring.release(step_cursor_);
-    await<0>(query_gradients);
+    await<kForTile>(query_gradients);
     hand_over(query_gradients);
     turn_.advance();
+    take_step(step_cursor_.next());
+    end_basic_block();
+    await<0>(tile_.keys);
+    ptx::pin(tile_.values.values);
+    shared_.step_ring.release(step_cursor_);
   }
 
-  /// The exponentials run under the second product.
-  __device__ __forceinline__ void weigh(StepFlags flags, Scores& weights, Scores& gradients) {
+  /// Reads all that a step needs to begin. It has to be read now: the first two products leave shared memory no
+  /// cycle to spare.
+  __device__ __forceinline__ void take_step(Cursor<kStepStages> at) {
+    shared_.step_ring.wait(at);
+    flags_ = {cuda::uniform(shared_.notes[at.stage].flags.bits)};
+    shared_.terms[at.stage].offsets.read(numbers_);
+  }
+
+  __device__ __forceinline__ void weigh(Scores& weights, Scores& gradients) {
     start_scores(weights);
     start_weight_gradients(gradients);
     await<1>(weights);
-    terms().offsets.apply(weights, [&](float score, float offset, int /*row*/, int /*index*/) {
-      return fmaf(score, params_.scale_log2, offset);
-    });
-    exponentiate(flags, weights);
-    await_weight_gradients(gradients);
+    weights.for_each([&](float& score, int /*row*/, int index) { score = fmaf(score, params_.scale_log2, numbers_[index]); });
+    exponentiate(weights);
   }
 
   /// The biases borrow the registers of the second product. They may be too large to multiply by log2(e).
-  __device__ __forceinline__ void weigh_with_biases(const Assignment& assignment, StepFlags flags,
-                                                    Scores& weights, Scores& gradients) {
+  __device__ __forceinline__ void weigh_with_biases(const Assignment& assignment, Scores& weights, Scores& gradients) {
     start_scores(weights);
-    Scores biases;
-    load_biases(biases, params_.plan.dense_mask, assignment.tile, first_row(),
-                shared_.notes[step_cursor_.stage]);
+    load_biases(gradients, params_.plan.dense_mask, assignment.tile, first_row(), shared_.notes[step_cursor_.stage]);
     await<0>(weights);
-    terms().lses.apply(weights, [&](float score, float lse, int row, int index) {
-      return (fmaf(score, params_.scale, biases.at(row, index)) - lse) * std::numbers::log2e_v<float>;
+    shared_.terms[step_cursor_.stage].lses.read(numbers_);
+    weights.for_each([&](float& score, int row, int index) {
+      score = (fmaf(score, params_.scale, gradients.at(row, index)) - numbers_[index]) * std::numbers::log2e_v<float>;
     });
     start_weight_gradients(gradients);
-    exponentiate(flags, weights);
-    await_weight_gradients(gradients);
+    exponentiate(weights);
   }
 
-  __device__ __forceinline__ void exponentiate(StepFlags flags, Scores& exponents) const {
-    if (flags.has(StepFlags::kMasked))
-      cuda::hide_scores(exponents, &shared_.masks[flags.mask()][first_row()]);
-#pragma unroll
-    for (int index = 0; index < Scores::kPerRow; ++index) {
-#pragma unroll
-      for (int row = 0; row < cuda::kLaneRows; ++row)
-        exponents.at(row, index) = ptx::exp2(ptx::min_or_nan(exponents.at(row, index), ceilings_[row]));
-    }
-    ptx::pin(exponents.values);
+  __device__ __forceinline__ void exponentiate(Scores& exponents) {
+    shared_.terms[step_cursor_.stage].deltas.read(numbers_);
+    if (flags_.has(StepFlags::kMasked)) cuda::hide_scores(exponents, &shared_.masks[flags_.mask()][first_row()]);
+    exponents.for_each([&](float& exponent, int row, int /*index*/) {
+      exponent = ptx::exp2(ptx::min_or_nan(exponent, ceilings_[row]));
+    });
+  }
+
+  __device__ __forceinline__ void subtract_deltas(Scores& weights, Scores& gradients) {
+    ptx::pin(weights.values);
+    end_basic_block();
+    await<0>(gradients);
+    gradients.for_each([&](float& gradient, int /*row*/, int index) { gradient -= numbers_[index]; });
+    ptx::pin(gradients.values);
   }
 
   __device__ void start_scores(Scores& scores) const {
@@ -117,16 +134,12 @@ class Mainloop {
   }
 
   __device__ void start_weight_gradients(Scores& gradients) const {
-    shared_.out_gradients[step_cursor_.stage].multiply_by_transpose(gradients, shared_.values,
-                                                                    group() * kGroupRows);
+    shared_.out_gradients[step_cursor_.stage].multiply_by_transpose(gradients, shared_.values, group() * kGroupRows);
   }
 
-  /// ptxas hoists a wait for wgmma to the top of its basic block. A wait that is already over ends the block,
-  /// so what came before stays under the product.
-  __device__ void await_weight_gradients(Scores& gradients) const {
-    shared_.step_ring.wait(step_cursor_);
-    await<0>(gradients);
-  }
+  /// ptxas hoists a wait for wgmma to the top of its basic block. A wait that is already over ends the block, so
+  /// what came before stays under the product.
+  __device__ void end_basic_block() const { shared_.step_ring.wait(step_cursor_); }
 
   /// The buffer is free: the other warps last read it before they wrote the other one, which this warp has
   /// read.
@@ -164,13 +177,8 @@ class Mainloop {
     arrive_as_warp(filled);
   }
 
-  __device__ StepFlags await_step() const {
-    shared_.step_ring.wait(step_cursor_);
-    return {cuda::uniform(shared_.notes[step_cursor_.stage].flags.bits)};
-  }
-
   __device__ void begin_tile(const Assignment& assignment) {
-    gradients_.clear();
+    tile_.clear();
 #pragma unroll
     for (int row = 0; row < cuda::kLaneRows; ++row)
       ceilings_[row] = assignment.live.has(first_row() + cuda::warp_row(row)) ? 0 : -cuda::kInfinity;
@@ -182,9 +190,9 @@ class Mainloop {
     shared_.key_ring.release(key_cursor_);
     shared_.step_ring.release(step_cursor_);
     if (!wants_gradients_) return;
-    if (cuda::any_lane(assignment.shared_tile >= 0) && !gradients_.pool(params_.sharing, assignment, warp_))
+    if (cuda::any_lane(assignment.shared_tile >= 0) && !tile_.pool(params_.sharing, assignment, warp_))
       return;
-    gradients_.store(params_, assignment, first_row(), exchange().outboxes[warp_]);
+    tile_.store(params_, assignment, first_row(), exchange().outboxes[warp_]);
   }
 
   [[nodiscard]] __device__ auto& exchange() const { return shared_.exchanges[turn_.lap]; }
@@ -207,7 +215,11 @@ class Mainloop {
   /// Of the exponent of a row's weights. A dead key weighs 0, and no key more than 1, though a rounded LSE
   /// can lie below a huge logit.
   float ceilings_[cuda::kLaneRows];
-  TileGradients<Config> gradients_;
+  TileGradients<Config> tile_;
+
+  // Of the step.
+  StepFlags flags_;
+  LaneNumbers numbers_;  ///< The offsets of its exponents, and then its deltas.
 };
 
 }  // namespace braid::sm90::backward

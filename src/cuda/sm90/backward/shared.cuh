@@ -37,6 +37,10 @@ struct StepNote {
   plan::Bits seen;  ///< The queries that see some key of the tile.
 };
 
+/// A product with a row for each of a warp's keys, and a column for each query of a step.
+using Scores = cuda::Accumulator<kStepQueries>;
+using LaneNumbers = float[Scores::kPerRow];
+
 /// A number for each query of a step, in the order in which the lanes of a product hold those queries.
 class QueryNumbers {
  public:
@@ -44,20 +48,15 @@ class QueryNumbers {
     numbers_[query / 16][query % 8 / 2][query / 8 % 2 * 2 + query % 2] = number;
   }
 
-  /// Replaces each of the lane's values with `combine(value, its query's number, row, index)`.
-  template <typename Combine>
-  __device__ __forceinline__ void apply(cuda::Accumulator<kStepQueries>& product, Combine combine) const {
+  /// The numbers of this lane's queries.
+  __device__ __forceinline__ void read(LaneNumbers& lane) const {
 #pragma unroll
     for (int group = 0; group < kStepQueries / 16; ++group) {
-      const auto four =
-          reinterpret_cast<const float4&>(numbers_[group][cuda::lane_index() % cuda::kQuadLanes]);
-      const float numbers[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-      for (int index = 4 * group; index < 4 * group + 4; ++index) {
-#pragma unroll
-        for (int row = 0; row < cuda::kLaneRows; ++row)
-          product.at(row, index) = combine(product.at(row, index), numbers[index % 4], row, index);
-      }
+      const auto four = reinterpret_cast<const float4&>(numbers_[group][cuda::lane_index() % cuda::kQuadLanes]);
+      lane[4 * group] = four.x;
+      lane[4 * group + 1] = four.y;
+      lane[4 * group + 2] = four.z;
+      lane[4 * group + 3] = four.w;
     }
   }
 

@@ -15,6 +15,9 @@ inline constexpr int kEarlyKeys = 48;
 /// The first of the feeding warps loads keys and values; the rest prepare queries.
 inline constexpr int kQueryWarps = kGroupWarps - 1;
 
+inline constexpr int kFeederRegisters = 56;
+inline constexpr int kMathRegisters = math_registers(kFeederRegisters);
+
 // Values are used one step later than their keys. With one stage more for them, the loader can fetch both in
 // the same step and never holds back keys for want of room for values.
 inline constexpr int kKeyStages = 2;
