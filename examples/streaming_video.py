@@ -67,20 +67,23 @@ def levels_like(x: Tensor, level: int) -> Tensor:
 
 
 class Model(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, block: type[Block] = Block) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
+        self.blocks = nn.ModuleList(block() for _ in range(LAYERS))
 
-    def forward(self, prompt: Tensor, video: Tensor, window: int | None = None) -> Tensor:
-        """All chunks, clean, in one pass. Each sees at most ``window`` earlier ones."""
+    def forward(
+        self, prompt: Tensor, video: Tensor, window: int | None = None, levels: Tensor | None = None
+    ) -> Tensor:
+        """All chunks in one pass, clean unless their rows have ``levels``. Each sees at most ``window`` earlier ones."""
         prompt_rows, chunks = prompt.shape[1], video.shape[1] // CHUNK_ROWS
         mask = braid.RangeMask.block_causal(
             [prompt_rows] + [CHUNK_ROWS] * chunks, window=None if window is None else window + 1, sink=1
         )
         x = torch.cat([prompt, video], 1)
         rope = positions(prompt_rows, 0, chunks, x.device)
+        levels = levels_like(x, 0) if levels is None else torch.cat([levels_like(prompt, 0), levels])
         for block in self.blocks:
-            x = block(x, levels_like(x, 0), rope, mask=mask)
+            x = block(x, levels, rope, mask=mask)
         return x[:, prompt_rows:]
 
 

@@ -170,7 +170,6 @@ class Backend {
 
   /// Scratch memory that lasts until the call's work is done.
   virtual void* allocate(std::size_t bytes) = 0;
-  virtual void clear(void* memory, std::size_t bytes) = 0;
 
   virtual void rewrite(std::span<const Rewrite> jobs) = 0;
   virtual void attend(const Forward& problem) = 0;

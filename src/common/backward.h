@@ -27,8 +27,7 @@ struct Backward {
   std::vector<ResultGradients> results{};
   std::vector<KeyValueGradients> keys{};
 
-  /// Receives the gradient of all the queries, less the scale. It is fp32, packed as [B,H,S,D], and starts at
-  /// 0.
+  /// Receives the gradient of all the queries, less the scale. It is fp32, and packed as [B,H,S,D].
   Output query_sums{};
   bool deterministic = false;
 };

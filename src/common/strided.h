@@ -41,6 +41,12 @@ struct Extent {
     return {static_cast<int>(position) / rows, static_cast<int>(position) % rows, 0};
   }
 
+  /// Counting the heads of all positions.
+  [[nodiscard]] BRAID_HOST_DEVICE Site head_at(int index) const {
+    const Site position = site_at(index / heads);
+    return {position.sample, position.row, index % heads};
+  }
+
   bool operator==(const Extent&) const = default;
 };
 

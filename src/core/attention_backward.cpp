@@ -122,7 +122,6 @@ class Differentiation {
     if (bytes == 0) return;
     job_.query_sums = {
         backend_.allocate(bytes), DType::kFloat32, heads * head_stride, head_dim, head_stride, 1};
-    backend_.clear(job_.query_sums.data, bytes);
   }
 
   [[nodiscard]] DType working_dtype() const { return backend_.working_dtype(job_.forward.signature.dtype); }

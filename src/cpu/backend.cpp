@@ -51,7 +51,6 @@ class CpuBackend final : public Backend {
   [[nodiscard]] DType working_dtype(DType /*dtype*/) const override { return DType::kFloat32; }
 
   void* allocate(std::size_t bytes) override { return memory_.allocate(bytes); }
-  void clear(void* memory, std::size_t bytes) override { std::memset(memory, 0, bytes); }
 
   void rewrite(std::span<const Rewrite> jobs) override {
     for (const Rewrite& job : jobs) cpu::rewrite(job, threads_);

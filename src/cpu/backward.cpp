@@ -59,7 +59,8 @@ QueryTerms measure_query(const QueryOperand& piece, const ResultGradients& gradi
   return {lse, static_cast<float>(delta)};
 }
 
-void measure_queries(Job& job, int threads) {
+/// Also starts their sums at 0.
+void prepare_queries(Job& job, int threads) {
   const Forward& forward = job.problem.forward;
   job.terms.resize(job.first_term(forward.signature.samples, 0));
   int first_query = 0;
@@ -69,6 +70,7 @@ void measure_queries(Job& job, int threads) {
       for (; site.head < extent.heads; ++site.head) {
         job.terms[job.first_term(site.sample, site.head) + first_query + site.row] =
             measure_query(forward.queries[index], job.problem.results[index], site);
+        std::fill_n(job.problem.query_sums.from_row(first_query).at<float>(site), extent.channels, 0.0F);
       }
     });
     first_query += extent.rows;
@@ -246,11 +248,11 @@ class Worker {
 void run_backward(const Backward& problem, const plan::KeyPlan& plan, const PanelKernel& kernel,
                   int threads) {
   const int work_count = plan.survey.plan.work_count();
-  if (work_count == 0) return;
   Job job{problem, plan.survey.plan, plan.census.seen.as_input(), kernel,
           total_rows(problem.forward.queries)};
   job.posts.resize(work_count);
-  measure_queries(job, threads);
+  prepare_queries(job, threads);
+  if (work_count == 0) return;
 
   // Everything is allocated out here, because an exception cannot leave a parallel region.
   std::vector<Worker> workers(std::min(threads, work_count), Worker(job));

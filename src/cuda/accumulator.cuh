@@ -22,6 +22,14 @@ struct Operand {
   __device__ std::uint32_t& pair_at(int row, int index) {
     return fragments[index / 4].registers[index % 4 + row];
   }
+
+  /// What became of an accumulator's `at(row, index)`.
+  template <typename Element>
+  [[nodiscard]] __device__ float widened(int row, int index) const {
+    const float2 pair =
+        ElementPair<Element>{fragments[index / 4].registers[index % 4 / 2 * 2 + row]}.widened();
+    return index % 2 == 0 ? pair.x : pair.y;
+  }
 };
 
 /// The result of a product. Of every 8 columns, a lane holds two neighbours.

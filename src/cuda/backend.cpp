@@ -29,7 +29,6 @@ class CudaBackend final : public Backend {
   [[nodiscard]] DType working_dtype(DType dtype) const override { return dtype; }
 
   void* allocate(std::size_t bytes) override { return queue_.allocate(bytes); }
-  void clear(void* memory, std::size_t bytes) override { queue_.clear(memory, bytes); }
 
   void rewrite(std::span<const Rewrite> jobs) override { cuda::rewrite(jobs, queue_); }
   void attend(const Forward& problem) override { sm90::forward::run(problem, queue_); }

@@ -42,6 +42,29 @@ struct Example {
   [[nodiscard]] double error() const { return test::relative_error(out, test::reference(q, k, v, dim)); }
 };
 
+/// The same, with what its backward pass reads and writes.
+struct Trained : Example {
+  using Example::Example;
+
+  std::vector<float> lse = std::vector<float>(q.size() / dim);
+  std::vector<float> seed{q.rbegin(), q.rend()};
+  std::vector<float> of_q = std::vector<float>(q.size(), std::nanf(""));
+  std::vector<float> of_k = std::vector<float>(k.size(), std::nanf(""));
+  std::vector<float> of_v = of_k;
+
+  Problem problem_with_lse() {
+    Problem with_lse = problem();
+    with_lse.queries[0].lse = MutableView::contiguous(lse.data(), DType::kFloat32, {1, 1, std::ssize(lse)});
+    return with_lse;
+  }
+
+  AttentionGradients gradients() {
+    return {.queries = {{.out = view(seed), .q = view(of_q)}},
+            .keys = {KeyGradients{view(of_k, 0, 7), view(of_v, 0, 7)},
+                     KeyGradients{view(of_k, 7), view(of_v, 7)}}};
+  }
+};
+
 class EachKernel : public testing::TestWithParam<cpu::PanelKernel> {
  protected:
   static double error_of(Example example) {
@@ -55,6 +78,21 @@ TEST_P(EachKernel, MeetsTheAccuracyContract) {
   for (const int dim : {1, 5, 64, 128}) {
     for (const int queries : {9, 200})
       EXPECT_LT(error_of({queries, 300, dim, 4}), 1e-5) << dim << " " << queries;
+  }
+}
+
+TEST_P(EachKernel, MeetsTheContractForGradients) {
+  const Context context;
+  for (const int dim : {5, 64, 72}) {
+    Trained example(200, 300, dim, 4);
+    attention_on(*cpu::open_backend(context, GetParam()), example.problem_with_lse());
+    attention_backward_on(*cpu::open_backend(context, GetParam()), example.problem_with_lse(),
+                          example.gradients());
+    const test::Gradients want =
+        test::reference_gradients(example.q, example.k, example.v, example.seed, dim);
+    EXPECT_LT(test::relative_error(example.of_q, want.q), 3e-5) << dim;
+    EXPECT_LT(test::relative_error(example.of_k, want.k), 3e-5) << dim;
+    EXPECT_LT(test::relative_error(example.of_v, want.v), 3e-5) << dim;
   }
 }
 
@@ -127,6 +165,23 @@ TEST(Api, RefusesBadViewsAndWritesNothing) {
                InvalidArgument);
   EXPECT_THROW(attempt([](Problem& p) { p.segments = Segments{}; }), Unsupported);
   EXPECT_TRUE(std::ranges::all_of(example.out, [](float value) { return std::isnan(value); }));
+}
+
+TEST(Api, RefusesBadGradientsAndWritesNothing) {
+  Trained example(20, 30, 16, 1);
+  const auto attempt = [&](auto spoil) {
+    AttentionGradients gradients = example.gradients();
+    spoil(gradients, gradients.queries[0]);
+    attention_backward(example.problem_with_lse(), gradients);
+  };
+  EXPECT_THROW(attention_backward(example.problem(), example.gradients()), InvalidArgument);
+  EXPECT_THROW(attempt([](auto& all, auto& /*first*/) { all.keys.pop_back(); }), InvalidArgument);
+  EXPECT_THROW(attempt([](auto& all, auto& first) { all.keys[1] = {first.q, first.q}; }), InvalidArgument);
+  EXPECT_THROW(attempt([](auto& /*all*/, auto& first) { first.out.shape[1] = 19; }), InvalidArgument);
+  EXPECT_THROW(attempt([](auto& /*all*/, auto& first) { first.lse = first.out; }), InvalidArgument);
+  EXPECT_THROW(attempt([](auto& /*all*/, auto& first) { first.norm.weight = first.q; }), InvalidArgument);
+  EXPECT_THROW(attempt([](auto& /*all*/, auto& first) { first.q.dtype = DType::kFloat16; }), InvalidType);
+  EXPECT_TRUE(std::ranges::all_of(example.of_q, [](float value) { return std::isnan(value); }));
 }
 
 }  // namespace

@@ -13,6 +13,7 @@
 #include "plan/blocks.h"
 #include "plan/planner.h"
 #include "plan/team.h"
+#include "plan/transpose.h"
 #include "plan/walk.h"
 
 namespace braid::plan {
@@ -90,6 +91,23 @@ struct Tally {
   }
 };
 
+/// Hidden keys are rows there, which a kernel leaves out itself.
+std::multiset<std::pair<int, int>> pairs_from_the_keys_side(const Forward& problem) {
+  CountingMemory memory;
+  const KeyPlan plan = make_key_plan(problem, kTileRows, 2, SumOrder::kAny, memory);
+  cpu::complete(plan, 1);
+  std::vector<bool> live;
+  for (const KeyOperand& piece : problem.keys) {
+    for (int row = 0; row < piece.extent.rows; ++row) live.push_back(is_live(piece.mask, {.row = row}));
+  }
+  std::multiset<std::pair<int, int>> pairs;
+  for (const auto& [key, query] : Tally(plan.survey.plan).pairs) {
+    EXPECT_TRUE(is_live(plan.census.seen.as_input(), {.row = key}));
+    if (live[key]) pairs.emplace(query, key);
+  }
+  return pairs;
+}
+
 class RandomPlan : public testing::TestWithParam<int> {
  protected:
   int up_to(int most) { return static_cast<int>(random_() % (most + 1)); }
@@ -149,6 +167,7 @@ TEST_P(RandomPlan, MeetsEveryVisiblePairOnceAndNoOther) {
     }
     CountingMemory memory;
     ASSERT_EQ(Tally(complete_plan(problem, memory)).pairs, want) << "trial " << trial;
+    ASSERT_EQ(pairs_from_the_keys_side(problem), want) << "trial " << trial;
   }
 }
 
@@ -199,6 +218,15 @@ TEST(Plan, ATileAcrossTwoBandsIsDescribedOnce) {
   const Tally tally(complete_plan(problem, memory));
   EXPECT_EQ(tally.steps, 200);
   EXPECT_EQ(tally.hiding_strides, 1);
+}
+
+TEST(Plan, TheKeysSideOfManyChunksHasOneRangeForEach) {
+  constexpr int kChunks = 100'000;
+  Ranges mask(kChunks);
+  for (int chunk = 0; chunk < kChunks; ++chunk) mask.append(3, std::vector<Range>{{0, chunk + 1}});
+  const Ranges turned = transposed(mask);
+  EXPECT_EQ(turned.ranges().size(), kChunks);
+  EXPECT_EQ(transposed(turned).encode(), mask.encode());
 }
 
 TEST(Plan, SizeDoesNotGrowWithRows) {

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import braid_attn as braid
-from braid_attn._cli import masked_workloads, training_workloads, models, video_workloads, workloads
+from braid_attn._cli import masked_workloads, models, training_workloads, video_workloads, workloads
 from braid_attn._cli.main import main
 from braid_attn._cli.peers import Peer
 

@@ -54,6 +54,20 @@ def test_matches_stock(step):
     assert attention_calls(step) == (0, layers)
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_every_parameter_gets_the_stock_gradient(step, checkpointing):
+    def gradients(trained):
+        if checkpointing:
+            trained.model.enable_gradient_checkpointing()
+        with torch.enable_grad():
+            return torch.autograd.grad(
+                trained().square().sum(), list(trained.model.parameters()), materialize_grads=True
+            )
+
+    for got, want in zip(gradients(models.on_braid(step)), gradients(step), strict=True):
+        assert error(got, want) < 3e-5
+
+
 def test_in_bf16_is_as_near_to_fp32_as_stock(bf16, build):
     step = build(models.Size(heads=2, blocks=2, text_rows=30, side=14), torch.device(bf16.device), bf16.dtype)
     want = models.in_float32(step)()

@@ -5,11 +5,18 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import braid_attn as braid
+from conftest import Backend
 from reference import BOUND
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(autouse=True)
+def _examples_import_each_other(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
 
 
 def compare(name, backend, *options):
@@ -29,6 +36,30 @@ def test_cached_sampling_equals_one_masked_pass(backend, prompt_rows, window):
 def test_that_comparison_needs_the_shifts(bf16, monkeypatch):
     monkeypatch.setattr(braid.KVCache, "shift", lambda *_: None)
     assert compare("streaming_video", bf16, 0, 2) > 0.2
+
+
+def train(name, backend):
+    example = runpy.run_path(str(EXAMPLES / "training.py"))
+    curves = example[name](backend.device, backend.dtype)
+    return curves[0], example["largest_gap"](curves)
+
+
+@pytest.mark.parametrize("name", ["train_video", "train_flux_lora"])
+def test_training_follows_the_loss_curve_of_plain_pytorch(backend, name):
+    if (backend.device, backend.dtype) not in (("cpu", torch.float32), ("cuda", torch.bfloat16)):
+        pytest.skip("the example trains in fp32 on the CPU, and in bf16 on the GPU")
+    losses, gap = train(name, backend)
+    assert losses[-5:].mean() < 0.9 * losses[:5].mean()
+    assert gap < (1e-4 if backend.dtype == torch.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("name", ["train_video", "train_flux_lora"])
+def test_that_comparison_needs_the_gradients_of_the_keys(name, monkeypatch):
+    stream = braid.Stream.__init__
+    monkeypatch.setattr(
+        braid.Stream, "__init__", lambda self, q, k, v, **rest: stream(self, q, k.detach(), v, **rest)
+    )
+    assert train(name, Backend("cpu", torch.float32))[1] > 2e-2
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)

@@ -1,4 +1,4 @@
-"""Braid as a PyTorch citizen: compile, export, autocast, autograd, streams, graphs, threads and memory."""
+"""Braid as a PyTorch citizen: compile, export, autocast, streams, graphs, threads and memory."""
 
 import concurrent.futures
 import dataclasses
@@ -8,7 +8,6 @@ import sys
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.autograd import forward_ad
 
 import braid_attn as braid
 from braid_attn._encoding import encode
@@ -129,30 +128,6 @@ def test_meta_tensors_give_shapes():
     x = torch.empty(2, 5, 3, 64, device="meta")
     out, lse = braid.attention(x, x, x, return_lse=True)
     assert (out.shape, lse.shape, out.device.type) == (x.shape, (2, 3, 5), "meta")
-
-
-@pytest.mark.parametrize("source", ["q", "v", "weight", "cos"])
-def test_gradients_are_refused_not_dropped(bf16, source):
-    s = bf16.stream(9)
-    {"q": s.q, "v": s.v, "weight": s.k_norm.weight, "cos": s.rope.cos}[source].requires_grad_()
-    (out,) = braid.joint_attention([s])
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        out.sum().backward()
-
-
-def test_rowwise_gradients_are_refused_not_dropped(bf16):
-    x = bf16.randn(1, 4, 2, 64).requires_grad_()
-    for out in (braid.norm_rope(x), braid.merge([x], [torch.zeros(1, 2, 4, device=x.device)])[0]):
-        with pytest.raises(NotImplementedError, match="no backward pass"):
-            out.sum().backward()
-
-
-def test_forward_mode_gradients_are_refused_not_dropped():
-    x = torch.randn(1, 4, 2, 64)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        braid.attention(forward_ad.make_dual(x, x), x, x)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(braid.norm_rope, (x,), (x,))
 
 
 def test_threads(bf16):

@@ -55,11 +55,11 @@ __device__ __forceinline__ void pin(float (&registers)[kCount]) {
 #define BRAID_SUMS_8(n)                                                                                \
   "+f"(sums[(n)]), "+f"(sums[(n) + 1]), "+f"(sums[(n) + 2]), "+f"(sums[(n) + 3]), "+f"(sums[(n) + 4]), \
       "+f"(sums[(n) + 5]), "+f"(sums[(n) + 6]), "+f"(sums[(n) + 7])
-#define BRAID_SUMS_16(n) BRAID_SUMS_8(n), BRAID_SUMS_8((n) + 8)
-#define BRAID_SUMS_32(n) BRAID_SUMS_16(n), BRAID_SUMS_16((n) + 16)
-#define BRAID_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define BRAID_FIRST_32 \
-  BRAID_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define BRAID_SUMS_32(n) \
+  BRAID_SUMS_8(n), BRAID_SUMS_8((n) + 8), BRAID_SUMS_8((n) + 16), BRAID_SUMS_8((n) + 24)
+#define BRAID_FIRST_32                                                    \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15," \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define BRAID_SECOND_32                                                             \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47," \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -95,13 +95,6 @@ __device__ __forceinline__ void wgmma(float (&sums)[kCount], const Fragment& lef
 
 #define BRAID_SHARED_INPUTS \
   "l"(left), "l"(right), "r"(static_cast<int>(accumulate)), "n"(static_cast<int>(kMajor))
-#define BRAID_SHARED_WGMMA_32(type)                                                   \
-  asm volatile(                                                                       \
-      "{\n.reg .pred keep;\nsetp.ne.b32 keep, %18, 0;\n"                              \
-      "wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type " {" BRAID_FIRST_16 \
-      "}, %16, %17, keep, 1, 1, %19, %19;\n}"                                         \
-      : BRAID_SUMS_16(0)                                                              \
-      : BRAID_SHARED_INPUTS)
 #define BRAID_SHARED_WGMMA_64(type)                                                   \
   asm volatile(                                                                       \
       "{\n.reg .pred keep;\nsetp.ne.b32 keep, %34, 0;\n"                              \
@@ -110,23 +103,17 @@ __device__ __forceinline__ void wgmma(float (&sums)[kCount], const Fragment& lef
       : BRAID_SUMS_32(0)                                                              \
       : BRAID_SHARED_INPUTS)
 
-/// The same, with the left operand in shared memory too, and laid out like the right.
-template <typename Element, Major kMajor, int kCount>
-__device__ __forceinline__ void wgmma(float (&sums)[kCount], std::uint64_t left, std::uint64_t right,
+/// The same for 64 columns, with the left operand in shared memory too, and laid out like the right.
+template <typename Element, Major kMajor>
+__device__ __forceinline__ void wgmma(float (&sums)[32], std::uint64_t left, std::uint64_t right,
                                       bool accumulate) {
-  static_assert(kCount == 16 || kCount == 32);
   constexpr bool kHalf = std::is_same_v<Element, __half>;
-  if constexpr (kCount == 16 && kHalf) BRAID_SHARED_WGMMA_32("f16");
-  if constexpr (kCount == 16 && !kHalf) BRAID_SHARED_WGMMA_32("bf16");
-  if constexpr (kCount == 32 && kHalf) BRAID_SHARED_WGMMA_64("f16");
-  if constexpr (kCount == 32 && !kHalf) BRAID_SHARED_WGMMA_64("bf16");
+  if constexpr (kHalf) BRAID_SHARED_WGMMA_64("f16");
+  if constexpr (!kHalf) BRAID_SHARED_WGMMA_64("bf16");
 }
 
 #undef BRAID_SUMS_8
-#undef BRAID_SUMS_16
-#undef BRAID_FIRST_16
 #undef BRAID_SHARED_INPUTS
-#undef BRAID_SHARED_WGMMA_32
 #undef BRAID_SHARED_WGMMA_64
 #undef BRAID_SUMS_32
 #undef BRAID_FIRST_32

@@ -49,9 +49,8 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   };
   const Extent& extent = params.extent;
   const int index = static_cast<int>(blockIdx.x * blockDim.y + threadIdx.y);
-  const int position = index / extent.heads;
-  if (position >= extent.positions()) return;
-  const Site site{position / extent.rows, position % extent.rows, index % extent.heads};
+  if (index / extent.heads >= extent.positions()) return;
+  const Site site = extent.head_at(index);
   const MergeWeights weights(params.parts, site);
   if (threadIdx.x == 0) *params.lse.at<float>(site) = weights.lse();
 
@@ -89,8 +88,7 @@ __global__ void __launch_bounds__(kThreads)
   const Extent& extent = params.extent;
   const int index = static_cast<int>(blockIdx.x) * (kThreads / kWarpSize) + warp_index();
   if (index / extent.heads >= extent.positions()) return;
-  Site site = extent.site_at(index / extent.heads);
-  site.head = index % extent.heads;
+  const Site site = extent.head_at(index);
   const MergeWeights weights(params.parts, site);
   const auto element = [&](const auto& tensor, int channel) -> auto& {
     return tensor.template at<Element>(site)[channel * tensor.channel_stride];

@@ -14,7 +14,8 @@ struct TermsParams {
   Input out;
   Input lse;
   ResultGradients gradients;
-  QueryTerms* terms;  ///< At the piece's first row.
+  Output sums;  ///< From the piece's first row on, as is the next.
+  QueryTerms* terms;
   int all_rows;
 };
 
@@ -24,8 +25,7 @@ __global__ void __launch_bounds__(kThreads) terms_kernel(const __grid_constant__
   const Extent& extent = params.extent;
   const int index = static_cast<int>(blockIdx.x * blockDim.y + threadIdx.y);
   const bool exists = index / extent.heads < extent.positions();
-  Site site = extent.site_at(exists ? index / extent.heads : 0);
-  site.head = index % extent.heads;
+  const Site site = extent.head_at(exists ? index : 0);
   const float lse = *params.lse.at<float>(site);
   const float lse_gradient = params.gradients.lse.present() ? *params.gradients.lse.at<float>(site) : 0;
 
@@ -41,14 +41,18 @@ __global__ void __launch_bounds__(kThreads) terms_kernel(const __grid_constant__
     }
   }
   delta = lane_sum<kSiteLanes>(delta) - lse_gradient;
-  if (!exists || threadIdx.x != 0) return;
+  if (!exists) return;
+
+  auto* const sums = reinterpret_cast<float4*>(params.sums.at<float>(site));
+  for (unsigned four = threadIdx.x; four * 4 < extent.channels; four += kSiteLanes) sums[four] = {};
+  if (threadIdx.x != 0) return;
   params.terms[(site.sample * extent.heads + site.head) * params.all_rows + site.row] =
       lse == -kInfinity ? QueryTerms{} : QueryTerms{lse, delta};
 }
 
 }  // namespace
 
-const QueryTerms* measure_queries(const Backward& problem, Queue& queue) {
+const QueryTerms* prepare_queries(const Backward& problem, Queue& queue) {
   const Signature& signature = problem.forward.signature;
   const int all_rows = total_rows(problem.forward.queries);
   if (all_rows == 0 || signature.heads == 0) return nullptr;
@@ -64,7 +68,7 @@ const QueryTerms* measure_queries(const Backward& problem, Queue& queue) {
                  {dim3(ceil_div(sites, kThreads / kSiteLanes)), dim3(kSiteLanes, kThreads / kSiteLanes)},
                  queue,
                  {piece.extent, piece.out.as_input(), piece.lse.as_input(), problem.results[index],
-                  terms + first_row, all_rows});
+                  problem.query_sums.from_row(first_row), terms + first_row, all_rows});
     first_row += piece.extent.rows;
   }
   return terms;

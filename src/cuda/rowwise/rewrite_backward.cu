@@ -5,6 +5,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/rowwise/rowwise.h"
+#include "cuda/rowwise/run.cuh"
 #include "cuda/rowwise/transform.cuh"
 
 namespace braid::cuda {
@@ -267,6 +268,42 @@ void launch(const BackwardParams& params, int warps, const Queue& queue) {
   launch_early(column_kernel<kSlots>, grid_for(warps), queue, params);
 }
 
+constexpr int kSiteLanes = 16;
+constexpr int kSitesPerBlock = 16;
+
+/// With no transform, all that is left is to scale fp32 sums and round them.
+template <typename Element>
+__global__ void __launch_bounds__(kSiteLanes* kSitesPerBlock)
+    rounding_kernel(const __grid_constant__ RewriteBackward job) {
+  follow_previous_kernel();
+  const int index = static_cast<int>(blockIdx.x * kSitesPerBlock + threadIdx.y);
+  if (index / job.extent.heads >= job.extent.positions()) return;
+  const Site site = job.extent.head_at(index);
+  for (unsigned run = threadIdx.x; run * kRunChannels < job.extent.channels; run += kSiteLanes) {
+    const auto sums = reinterpret_cast<const Run<float>*>(job.target_gradient.at<float>(site))[run];
+    Run<Element> rounded;
+#pragma unroll
+    for (int pair = 0; pair < kRunChannels / 2; ++pair) {
+      const auto [x, y] = sums.pairs[pair].widened();
+      rounded.pairs[pair] = ElementPair<Element>::rounded({x * job.factor, y * job.factor});
+    }
+    reinterpret_cast<Run<Element>*>(job.source_gradient.at<Element>(site))[run] = rounded;
+  }
+}
+
+bool only_rounds(const RewriteBackward& job) {
+  return job.transform.is_identity() && job.target_gradient.dtype == DType::kFloat32 &&
+         job.extent.elements() > 0 &&
+         moves_wide(job.extent.channels, {job.target_gradient, job.source_gradient.as_input()});
+}
+
+void queue_rounding(const RewriteBackward& job, const Queue& queue) {
+  const int blocks = ceil_div(static_cast<int>(job.extent.positions()) * job.extent.heads, kSitesPerBlock);
+  visit_activation_type(job.source_gradient.dtype, [&]<typename Element>(Element) {
+    launch_early(rounding_kernel<Element>, {dim3(blocks), dim3(kSiteLanes, kSitesPerBlock)}, queue, job);
+  });
+}
+
 bool is_paired(const RewriteBackward& job) {
   const auto in_pairs = [](const Input& tensor) { return is_aligned(tensor, 2 * size_of(tensor.dtype)); };
   return job.transform.layout == RopeLayout::kInterleaved && job.extent.channels % 2 == 0 &&
@@ -274,6 +311,7 @@ bool is_paired(const RewriteBackward& job) {
 }
 
 void queue_job(const RewriteBackward& job, std::vector<Summation>& summations, Queue& queue) {
+  if (only_rounds(job)) return queue_rounding(job, queue);
   const Extent& extent = job.extent;
   const int positions = extent.elements() > 0 ? static_cast<int>(extent.positions()) : 0;
   const int run_length = round_up(positions / std::max(kWarpsInAll / std::max(extent.heads, 1), 1) + 1, 8);

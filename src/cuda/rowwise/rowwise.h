@@ -20,9 +20,9 @@ void rewrite(std::span<const Rewrite> jobs, Queue& queue);
 void merge(const Merge& job, Queue& queue);
 void modulate(const Modulation& job, Queue& queue);
 
-/// Returns [B,H,Sq] in scratch memory. Outputs and their gradients must have 16 bits, and be aligned to 16
-/// bytes.
-const QueryTerms* measure_queries(const Backward& problem, Queue& queue);
+/// Starts the queries' sums at 0, and returns their terms as [B,H,Sq] in scratch memory. Outputs and their
+/// gradients must have 16 bits, and be aligned to 16 bytes.
+const QueryTerms* prepare_queries(const Backward& problem, Queue& queue);
 
 void rewrite_backward(std::span<const RewriteBackward> jobs, Queue& queue);
 void merge_backward(const MergeBackward& job, Queue& queue);

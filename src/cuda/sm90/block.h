@@ -1,5 +1,5 @@
-// What the Hopper kernels have in common: a persistent block of three warpgroups, of which the first feeds
-// the two that do the math.
+// What the Hopper kernels have in common: in a persistent block, one warpgroup feeds two that do the math on
+// a tile.
 #pragma once
 
 namespace braid::sm90 {
@@ -13,13 +13,9 @@ inline constexpr int kSwizzleRows = 8;
 
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kMathWarps = 2 * kGroupWarps;
-inline constexpr int kThreads = 32 * (kGroupWarps + kMathWarps);
 
 inline constexpr int kWarpRows = 16;
 inline constexpr int kGroupRows = kGroupWarps * kWarpRows;
 inline constexpr int kTileRows = kMathWarps * kWarpRows;
-
-/// A block is launched with 168 registers a thread, and its warpgroups trade them.
-constexpr int math_registers(int feeder_registers) { return (3 * 168 - feeder_registers) / 2; }
 
 }  // namespace braid::sm90

@@ -46,10 +46,11 @@ class alignas(1024) SharedTile {
     for (int box = 0; box < kBoxes; ++box) ptx::tma_prefetch(map, corner(site, box));
   }
 
-  /// Starts to add the tile to them, as one batch.
-  __device__ void add_to(const CUtensorMap& map, Site site) const {
+  /// Starts to add the tile to them, from `first_channel` on, as one batch.
+  __device__ void add_to(const CUtensorMap& map, Site site, int first_channel) const {
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) ptx::tma_add(boxes_[box], map, corner(site, box));
+    for (int box = 0; box < kBoxes; ++box)
+      ptx::tma_add(boxes_[box], map, corner(site, first_channel / kBoxWidth + box));
     ptx::tma_commit();
   }
 
@@ -84,7 +85,8 @@ class alignas(1024) SharedTile {
   /// The same, for the 64 rows of another tile from `first_row` on.
   template <int kLeftRows>
   __device__ void multiply_by_transpose(cuda::Accumulator<kRows>& product,
-                                        const SharedTile<Element, kLeftRows, kChannels>& left, int first_row) const {
+                                        const SharedTile<Element, kLeftRows, kChannels>& left,
+                                        int first_row) const {
     const ptx::MatrixDescriptor rows = left.descriptor(first_row, 0);
     const ptx::MatrixDescriptor tile = descriptor();
     ptx::wgmma_fence();
@@ -112,13 +114,14 @@ class alignas(1024) SharedTile {
     ptx::wgmma_commit();
   }
 
-  /// Starts product = transpose(left) * this, as one batch, for 64 channels of `left` and kColumns of this.
-  template <int kColumns, int kLeftChannels>
-  __device__ void multiply_transpose(cuda::Accumulator<kColumns>& product, int first_channel,
+  /// Starts product = transpose(left) * this, as one batch, for the 64 channels of `left` from
+  /// `first_channel` on.
+  template <int kLeftChannels>
+  __device__ void multiply_transpose(cuda::Accumulator<kChannels>& product,
                                      const SharedTile<Element, kRows, kLeftChannels>& left,
-                                     int first_left_channel) const {
-    const ptx::MatrixDescriptor columns = left.descriptor(0, first_left_channel);
-    const ptx::MatrixDescriptor tile = descriptor(0, first_channel);
+                                     int first_channel) const {
+    const ptx::MatrixDescriptor columns = left.descriptor(0, first_channel);
+    const ptx::MatrixDescriptor tile = descriptor();
     ptx::wgmma_fence();
 #pragma unroll
     for (int row = 0; row < kRows; row += 16) {

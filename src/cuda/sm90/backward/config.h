@@ -5,12 +5,20 @@
 
 namespace braid::sm90::backward {
 
-/// A math thread keeps 128 registers of gradients, and two products of this many queries take 64 more.
 inline constexpr int kStepQueries = 64;
-inline constexpr int kStepStages = 2;
 
-inline constexpr int kFeederRegisters = 40;
-inline constexpr int kMathRegisters = math_registers(kFeederRegisters);
+// Buffers, of queries; of the logits' gradients; and of 64 channels of the queries' gradient.
+inline constexpr int kStepStages = 2;
+inline constexpr int kExchanges = 2;
+inline constexpr int kSumStages = 2;
+
+// The feeders come first, then the warpgroup for the queries' gradient, then the math warps.
+inline constexpr int kThreads = 32 * (2 * kGroupWarps + kMathWarps);
+
+// A block is launched with 128 registers a thread, and its warpgroups trade them.
+inline constexpr int kFeederRegisters = 32;
+inline constexpr int kProductRegisters = 64;
+inline constexpr int kMathRegisters = (4 * 128 - kFeederRegisters - kProductRegisters) / 2;
 
 template <typename ElementType, int kChannelCount>
 struct Config {

@@ -7,8 +7,8 @@
 namespace braid::sm90::backward {
 
 /// Eight lanes read neighbouring keys. Beyond the tile or the step, the bias is 0.
-__device__ __forceinline__ void load_biases(Scores& biases, const Input& mask,
-                                            const plan::Tile& tile, int first_row, const StepNote& note) {
+__device__ __forceinline__ void add_biases(Scores& scores, const Input& mask, const plan::Tile& tile,
+                                           int first_row, const StepNote& note) {
   visit_mask_type(mask.dtype, [&]<typename Entry>(Entry) {
 #pragma unroll
     for (int row = 0; row < cuda::kLaneRows; ++row) {
@@ -20,7 +20,8 @@ __device__ __forceinline__ void load_biases(Scores& biases, const Input& mask,
 #pragma unroll
       for (int index = 0; index < Scores::kPerRow; ++index) {
         const int offset = Scores::column_offset(index);
-        biases.at(row, index) = cuda::bias_of(Entry{offset < queries ? __ldg(&next->bits) : Entry::kNeutral});
+        scores.at(row, index) +=
+            cuda::bias_of(Entry{offset < queries ? __ldg(&next->bits) : Entry::kNeutral});
         next += (Scores::column_offset(index + 1) - offset) * mask.channel_stride;
       }
     }

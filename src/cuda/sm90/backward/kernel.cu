@@ -1,8 +1,9 @@
-// The Hopper backward kernel: one persistent block on each SM, whose warps split into four roles.
+// The Hopper backward kernel: one persistent block on each SM, whose warps split into five roles.
 #include "cuda/launch.cuh"
 #include "cuda/sm90/backward/key_loader.cuh"
 #include "cuda/sm90/backward/mainloop.cuh"
 #include "cuda/sm90/backward/query_loader.cuh"
+#include "cuda/sm90/backward/query_product.cuh"
 #include "cuda/sm90/backward/sum_writer.cuh"
 
 namespace braid::sm90::backward {
@@ -21,9 +22,12 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
     if (warp == 0) QueryLoader<Config>(params, shared).run();
     if (warp == 1) load_keys(params, shared);
     if (warp == 2) SumWriter<Config>(params, shared).run();
+  } else if (warp < 2 * kGroupWarps) {
+    ptx::shrink_registers<kProductRegisters>();
+    QueryProduct<Config>(shared, warp - kGroupWarps).run();
   } else {
     ptx::grow_registers<kMathRegisters>();
-    Mainloop<Config>(params, shared, warp - kGroupWarps).run();
+    Mainloop<Config>(params, shared, warp - 2 * kGroupWarps).run();
   }
 }
 

@@ -60,7 +60,10 @@ void run(const Backward& problem, cuda::Queue& queue) {
   const Forward& forward = problem.forward;
   const Signature& signature = forward.signature;
   const int tiles = count_tiles(forward);
-  if (tiles == 0) return;
+  if (tiles == 0) {
+    cuda::prepare_queries(problem, queue);
+    return;
+  }
   const int processors = queue.attribute(cudaDevAttrMultiProcessorCount);
   const int queries = total_rows(forward.queries);
   const int group = signature.heads / signature.key_heads;
@@ -87,7 +90,7 @@ void run(const Backward& problem, cuda::Queue& queue) {
       .keys = key_table(problem, queue),
       .plan = plan.survey.plan,
       .seen_keys = plan.census.seen.as_input(),
-      .terms = cuda::measure_queries(problem, queue),
+      .terms = cuda::prepare_queries(problem, queue),
       .claimed = counters,
       .posts = problem.deterministic ? counters + 1 : nullptr,
       .sharing = {tiles - shared_tiles, parts,

@@ -1,4 +1,4 @@
-// The block's shared memory, which is also all that its four roles say to each other.
+// The block's shared memory, which is also all that its five roles say to each other.
 #pragma once
 
 #include <cstdint>
@@ -52,7 +52,8 @@ class QueryNumbers {
   __device__ __forceinline__ void read(LaneNumbers& lane) const {
 #pragma unroll
     for (int group = 0; group < kStepQueries / 16; ++group) {
-      const auto four = reinterpret_cast<const float4&>(numbers_[group][cuda::lane_index() % cuda::kQuadLanes]);
+      const auto four =
+          reinterpret_cast<const float4&>(numbers_[group][cuda::lane_index() % cuda::kQuadLanes]);
       lane[4 * group] = four.x;
       lane[4 * group + 1] = four.y;
       lane[4 * group + 2] = four.z;
@@ -98,13 +99,13 @@ struct Shared {
   SharedTile<Element, kTileRows, Config::kChannels> values;
   SharedTile<Element, kStepQueries, Config::kChannels> queries[kStepStages];
   SharedTile<Element, kStepQueries, Config::kChannels> out_gradients[kStepStages];
-  SharedTile<float, kStepQueries, Config::kChannels> query_gradients;
+  SharedTile<float, kStepQueries, kBoxChannels> query_gradients[kSumStages];
 
-  /// Steps use these by turns. Between tiles, a math warp's rows of the idle one are its outbox.
+  /// Between tiles, a math warp's rows of the next one are its outbox.
   union Exchange {
     SharedTile<Element, kTileRows, kStepQueries> logit_gradients;
     Outbox<Element> outboxes[kMathWarps];
-  } exchanges[2];
+  } exchanges[kExchanges];
 
   plan::Bits masks[kMasks][kTileRows];  ///< The queries that see each row.
   plan::RowCursor row_cursors[kTileRows];
@@ -116,22 +117,29 @@ struct Shared {
   ptx::Barrier keys_landed;
   ptx::Barrier queries_landed;
 
-  ptx::Barrier exchange_written;
-
   Ring<kAssignments> assignment_ring;
   Ring<1> key_ring;
   Ring<kStepStages> step_ring;
-  Ring<1> sum_ring;  ///< For `query_gradients`.
+  Ring<kExchanges> exchange_ring;
+  Ring<kSumStages> sum_ring;  ///< For `query_gradients`.
 
   __device__ void init_barriers() {
     keys_landed.init(1);
     queries_landed.init(1);
-    exchange_written.init(kMathWarps);
-    assignment_ring.init(1, kMathWarps + 2);  // The key loader and the sum writer read them too.
-    key_ring.init(1, kMathWarps);
-    step_ring.init(1, kMathWarps + 1);  // The sum writer reads the notes.
-    sum_ring.init(kMathWarps, 1);
+    assignment_ring.init(1, kMathWarps + kGroupWarps + 2);
+    key_ring.init(1, kMathWarps + kGroupWarps);
+    step_ring.init(1, kMathWarps + kGroupWarps + 1);
+    exchange_ring.init(kMathWarps, kGroupWarps);
+    sum_ring.init(kGroupWarps, 1);
     ptx::fence_async_proxy();
+  }
+
+  /// For the warps that need nothing else of a step.
+  __device__ StepNote take_note(Cursor<kStepStages>& at) {
+    step_ring.wait(at);
+    const StepNote note = notes[at.stage];
+    step_ring.release(at);
+    return note;
   }
 
   /// Calls `visit(assignment)` for each of the block's, and then gives it back.

@@ -28,9 +28,11 @@ class SumWriter {
   __device__ void run() {
     shared_.for_each_assignment([&](const Assignment& assignment) {
       Relay relay(params_.posts, params_.plan, assignment.tile);
-      for (StepNote note = take_note(); !cuda::any_lane(note.flags.has(StepFlags::kEndsTile));
-           note = take_note())
+      for (;;) {
+        const StepNote note = shared_.take_note(step_cursor_);
+        if (cuda::any_lane(note.flags.has(StepFlags::kEndsTile))) break;
         add_step(assignment.tile.sample, note, relay);
+      }
       if (is_ordered() && is_issuer()) relay.finish();
     });
     if (is_issuer()) ptx::tma_wait_for_writes();
@@ -43,40 +45,40 @@ class SumWriter {
   __device__ static bool is_issuer() { return cuda::lane_index() == 0; }
   [[nodiscard]] __device__ bool is_ordered() const { return params_.posts != nullptr; }
 
-  __device__ StepNote take_note() {
-    shared_.step_ring.wait(step_cursor_);
-    const StepNote note = shared_.notes[step_cursor_.stage];
-    shared_.step_ring.release(step_cursor_);
-    return note;
-  }
-
   __device__ void add_step(int sample, const StepNote& note, Relay& relay) {
     const int position = note.head % params_.heads_per_key_head * params_.query_count + note.first_query;
     if (is_ordered() && is_issuer()) relay.enter(position, position + note.queries);
     __syncwarp();
-    shared_.sum_ring.wait(sum_cursor_);
-
-    // TMA adds whole boxes. Rows that are not the step's hold 0 times the keys, which a NaN there would
-    // survive.
-    if (const plan::Bits others = plan::Bits::first(kStepQueries) - note.seen; cuda::any_lane(others.any())) {
-      shared_.query_gradients.clear_rows(others);
-      __syncwarp();
-    }
-    if (is_issuer()) {
-      shared_.query_gradients.add_to(params_.query_sums, {sample, note.first_query, note.head});
-      ptx::tma_wait_for_reads();
-    }
-    shared_.sum_ring.release(sum_cursor_);
+#pragma unroll 1
+    for (int channel = 0; channel < Config::kChannels; channel += kBoxChannels)
+      add_channels({sample, note.first_query, note.head}, channel,
+                   plan::Bits::first(kStepQueries) - note.seen);
     if (is_ordered() && is_issuer()) {
       ptx::tma_wait_for_writes();
       relay.leave(position + note.queries);
     }
   }
 
+  /// TMA adds whole boxes. The `others`, which are not the step's, hold 0 times the keys, and a NaN there
+  /// survives.
+  __device__ void add_channels(Site site, int first_channel, const plan::Bits& others) {
+    shared_.sum_ring.wait(sum_cursor_);
+    auto& tile = shared_.query_gradients[sum_cursor_.stage];
+    if (cuda::any_lane(others.any())) {
+      tile.clear_rows(others);
+      __syncwarp();
+    }
+    if (is_issuer()) {
+      tile.add_to(params_.query_sums, site, first_channel);
+      ptx::tma_wait_for_reads();
+    }
+    shared_.sum_ring.release(sum_cursor_);
+  }
+
   const Params& params_;
   Shared<Config>& shared_;
   Cursor<kStepStages> step_cursor_;
-  Cursor<1> sum_cursor_;
+  Cursor<kSumStages> sum_cursor_;
 };
 
 }  // namespace braid::sm90::backward

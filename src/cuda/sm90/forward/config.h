@@ -14,9 +14,11 @@ inline constexpr int kEarlyKeys = 48;
 
 /// The first of the feeding warps loads keys and values; the rest prepare queries.
 inline constexpr int kQueryWarps = kGroupWarps - 1;
+inline constexpr int kThreads = 32 * (kGroupWarps + kMathWarps);
 
+// A block is launched with 168 registers a thread, and its warpgroups trade them.
 inline constexpr int kFeederRegisters = 56;
-inline constexpr int kMathRegisters = math_registers(kFeederRegisters);
+inline constexpr int kMathRegisters = (3 * 168 - kFeederRegisters) / 2;
 
 // Values are used one step later than their keys. With one stage more for them, the loader can fetch both in
 // the same step and never holds back keys for want of room for values.
