@@ -14,6 +14,7 @@ import streaming_video as video
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import braid_attn as braid
 
@@ -21,6 +22,7 @@ STEPS = 30
 Curves = tuple[Tensor, Tensor]  # On Braid, and on plain PyTorch.
 
 
+@sdpa_kernel(SDPBackend.MATH)  # The plainest of torch's kernels.
 def train(
     model: nn.Module, loss_of: Callable[[nn.Module], Tensor], device: str, dtype: torch.dtype
 ) -> Tensor:

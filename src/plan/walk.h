@@ -136,7 +136,10 @@ class Walk {
   [[nodiscard]] BRAID_HOST_DEVICE int step_end() const { return min_of(at_.key + kStepKeys, at_.piece_end); }
 
   [[nodiscard]] BRAID_HOST_DEVICE Bits live_keys() const {
-    const Bits keys = Bits::first(step_end() - at_.key);
+    Bits keys = Bits::first(step_end() - at_.key);
+
+    // They are 0 already. Knowing it, a compiler spends no registers on them.
+    for (int word = ceil_div(kStepKeys, kWordBits); word < Bits::kWords; ++word) keys.words[word] = 0;
     return plan_.maps.seen == nullptr ? keys : keys & Bits::window(plan_.maps.seen + at_.map_offset, at_.key);
   }
 

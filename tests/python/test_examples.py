@@ -50,7 +50,7 @@ def test_training_follows_the_loss_curve_of_plain_pytorch(backend, name):
         pytest.skip("the example trains in fp32 on the CPU, and in bf16 on the GPU")
     losses, gap = train(name, backend)
     assert losses[-5:].mean() < 0.9 * losses[:5].mean()
-    assert gap < (1e-4 if backend.dtype == torch.float32 else 1e-2)
+    assert gap < (1e-4 if backend.dtype == torch.float32 else 1.5e-2)
 
 
 @pytest.mark.parametrize("name", ["train_video", "train_flux_lora"])

@@ -22,27 +22,37 @@ def tensors_in(arguments: Arguments) -> list[Tensor]:
     return [item for item in items if isinstance(item, Tensor)]
 
 
-class _Gap:
-    """Where a tensor was. Autograd has to hold the tensors itself, to check, offload or recompute them."""
+class _Skeleton:
+    """An op's arguments without their tensors, which autograd has to hold, to check, offload or recompute them."""
 
+    def __init__(self, arguments: Arguments) -> None:
+        self.places: list[
+            tuple[int, int | None]
+        ] = []  # Of each tensor: its argument, and where in that list.
+        for number, value in enumerate(arguments):
+            if isinstance(value, list):
+                self.places += [
+                    (number, index) for index, item in enumerate(value) if isinstance(item, Tensor)
+                ]
+            elif isinstance(value, Tensor):
+                self.places.append((number, None))
+        self._arguments = arguments
+        self._arguments = self.filled([None] * len(self.places))
 
-def _with_gaps(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_with_gaps(item) for item in value]
-    return _Gap if isinstance(value, Tensor) else value
-
-
-def _filled(value: Any, fillings: Iterator[Any]) -> Any:
-    if isinstance(value, list):
-        return [_filled(item, fillings) for item in value]
-    return next(fillings) if value is _Gap else value
+    def filled(self, fillings: Sequence[Any]) -> Arguments:
+        arguments = [value.copy() if isinstance(value, list) else value for value in self._arguments]
+        for (number, index), filling in zip(self.places, fillings, strict=True):
+            if index is None:
+                arguments[number] = filling
+            else:
+                arguments[number][index] = filling
+        return tuple(arguments)
 
 
 class Derivative:
     """An op's backward pass. This one refuses, so that asking for a gradient raises instead of giving none."""
 
-    #: The arguments that the backward pass needs. None stands for all.
-    reads: frozenset[str] | None = None
+    unread: tuple[str, ...] = ()  # The arguments that the backward pass does not need.
 
     def forward(
         self, ctx: Any, run: Callable[..., Any], arguments: Arguments
@@ -68,12 +78,11 @@ class _Differentiated(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
         ctx.names, ctx.derivative, run, arguments = call
         results, extras = ctx.derivative.forward(ctx, run, arguments)
-        ctx.arguments = _with_gaps(list(arguments))
-        reads = ctx.derivative.reads
+        ctx.skeleton = _Skeleton(arguments)
+        unread = ctx.derivative.unread
         saved = [
-            None if reads is not None and name not in reads else tensor
-            for name, value in zip(ctx.names, arguments, strict=False)
-            for tensor in tensors_in((value,))
+            None if ctx.names[number] in unread else x
+            for (number, _), x in zip(ctx.skeleton.places, tensors, strict=True)
         ]
         # Autograd refuses to hold a tensor that was made in inference mode, as cached tables often are.
         ctx.save_for_backward(
@@ -86,23 +95,22 @@ class _Differentiated(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
-        saved = iter(ctx.saved_tensors)
-        arguments = tuple(_filled(ctx.arguments, saved))
-        wanted = dict(zip(ctx.names, _filled(ctx.arguments, iter(ctx.needs_input_grad[1:])), strict=False))
-        found = ctx.derivative.backward(arguments, list(saved), gradients, wanted)
+        skeleton, saved, needed = ctx.skeleton, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        wanted = dict(zip(ctx.names, skeleton.filled(needed), strict=False))
+        found = ctx.derivative.backward(
+            skeleton.filled(saved[: len(needed)]), saved[len(needed) :], gradients, wanted
+        )
 
-        results: list[Tensor | None] = []
-        for name, value in zip(ctx.names, ctx.arguments, strict=False):
-            for index, item in enumerate(value if isinstance(value, list) else [value]):
-                if item is _Gap:
-                    results.append(
-                        found[name][index] if name in found and item is not value else found.get(name)
-                    )
-                    if results[-1] is None and ctx.needs_input_grad[len(results)]:
-                        raise NotImplementedError(
-                            f"{_PUBLIC_NAMES.get(name, name)}: requires a gradient, which Braid does not provide "
-                            "for rotations and masks; detach it"
-                        )
+        results = []
+        for (number, index), is_needed in zip(skeleton.places, needed, strict=True):
+            name = ctx.names[number]
+            gradient = found[name][index] if name in found and index is not None else found.get(name)
+            if is_needed and gradient is None:
+                raise NotImplementedError(
+                    f"{_PUBLIC_NAMES.get(name, name)}: requires a gradient, which Braid does not provide "
+                    "for rotations and masks; detach it"
+                )
+            results.append(gradient)
         return None, *results
 
 

@@ -166,7 +166,7 @@ _gated_residual = define_op(
 
 
 class GatedResidualDerivative(Derivative):
-    reads = frozenset({"update", "gate", "index"})
+    unread = ("residual",)
 
     def backward(
         self, arguments: Arguments, extras: Sequence[Tensor], gradients: Gradients, wanted: Mapping[str, Any]

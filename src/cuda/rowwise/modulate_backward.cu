@@ -7,6 +7,8 @@
 #include "cuda/launch.cuh"
 #include "cuda/rowwise/row_share.cuh"
 #include "cuda/rowwise/rowwise.h"
+#include "cuda/team.cuh"
+#include "plan/bits.h"
 
 namespace braid::cuda {
 namespace {
@@ -22,10 +24,12 @@ struct BackwardParams {
   Moments* moments;          ///< [B,S]. Null without a norm.
   float* partials[kTables];  ///< [copy][entry][C], of the tables that are summed. They start at 0.
   int run_length;            ///< A thread takes its channels through this many positions.
+  int rows_ahead;
+  bool tables_vary_by_row;
 };
 
 /// A block takes one row back through the norm.
-template <RunAccess kAccess>
+template <typename Config>
 __global__ void __launch_bounds__(kMaxRowWarps* kWarpSize)
     row_kernel(const __grid_constant__ BackwardParams params) {
   __shared__ float sums[2][kMaxRowWarps];
@@ -34,8 +38,10 @@ __global__ void __launch_bounds__(kMaxRowWarps* kWarpSize)
   const Modulation& forward = job.forward;
   const Site site = forward.extent.site_at(blockIdx.x);
   const auto replace = [](float /*value*/, float element) { return element; };
-  RowShare<RowConfig<kAccess>> row(forward.extent.channels);
-  RowShare<RowConfig<kAccess>> gradient(forward.extent.channels);
+  RowShare<Config> row(forward.extent.channels);
+  RowShare<Config> gradient(forward.extent.channels);
+  row.prefetch(forward.source, site, forward.extent.rows, params.rows_ahead);
+  row.prefetch(job.out_gradient, site, forward.extent.rows, params.rows_ahead);
   row.take_in(forward.source, site, replace);
   if (job.source_gradient.present()) gradient.take_in(job.out_gradient, site, replace);
   NormSlope slope{row.normalize(forward.norm)};
@@ -58,8 +64,35 @@ __global__ void __launch_bounds__(kMaxRowWarps* kWarpSize)
   gradient.store(job.source_gradient, site);
 }
 
-/// A thread takes a run of channels through a run of positions. It keeps a sum for as long as the table's
-/// entry stays the same, and then adds it to partial sums that no other thread has.
+/// Neighbouring channels of one row, as they lie in memory.
+template <RunAccess kAccess, typename Element>
+struct Piece {
+  Run<Element> run;
+
+  [[nodiscard]] __device__ float at(int channel) const {
+    const float2 pair = run.pairs[channel / 2].widened();
+    return channel % 2 == 0 ? pair.x : pair.y;
+  }
+
+  __device__ static Piece rounded(const float (&values)[kRunChannels]) {
+    Piece piece;
+#pragma unroll
+    for (int pair = 0; pair < kRunChannels / 2; ++pair)
+      piece.run.pairs[pair] = ElementPair<Element>::rounded({values[2 * pair], values[2 * pair + 1]});
+    return piece;
+  }
+};
+
+template <typename Element>
+struct Piece<RunAccess::kSingle, Element> {
+  Element element;
+
+  [[nodiscard]] __device__ float at(int /*channel*/) const { return static_cast<float>(element); }
+  __device__ static Piece rounded(const float (&values)[1]) { return {Element(values[0])}; }
+};
+
+/// A thread takes a few channels through a run of positions, one *stretch* at a time: rows that use the same
+/// entry of every table. All that the tables' gradients need of a stretch is two sums.
 template <RunAccess kAccess>
 class Column {
  public:
@@ -69,133 +102,124 @@ class Column {
       : params_(params), job_(params.job), forward_(params.job.forward), run_(run), channel_(channel) {}
 
   __device__ __forceinline__ void run() {
-    const int begin = run_ * params_.run_length;
-    const int end = min(begin + params_.run_length, static_cast<int>(forward_.extent.positions()));
-    for (int first = begin; first < end; first += kRowsAtOnce)
-      take_rows(first, min(end - first, kRowsAtOnce));
-#pragma unroll
-    for (int table = 0; table < kTables; ++table) flush(table);
+    int position = run_ * params_.run_length;
+    const int end = min(position + params_.run_length, static_cast<int>(forward_.extent.positions()));
+    while (position < end) {
+      site_ = forward_.extent.site_at(position);
+      index_ = forward_.entry_at(site_);
+      const int rows = measure_stretch(min(end - position, forward_.extent.rows - site_.row));
+      if (channel_ < forward_.extent.channels) take_stretch(position, rows);
+      position += rows;
+    }
   }
 
  private:
   using Values = float[kChannels];
 
-  __device__ __forceinline__ void take_rows(int first, int count) {
-    Site sites[kRowsAtOnce];
-    int indices[kRowsAtOnce];
-#pragma unroll
-    for (int row = 0; row < kRowsAtOnce; ++row)
-      sites[row] = forward_.extent.site_at(first + min(row, count - 1));
-    Values gradients[kRowsAtOnce];
-    Values sources[kRowsAtOnce] = {};
-    load(job_.out_gradient, sites, gradients);
-    if (job_.tables[kFactor].rows.present() || job_.tables[kWeight].rows.present())
-      load(forward_.source, sites, sources);
-#pragma unroll
-    for (int row = 0; row < kRowsAtOnce; ++row) indices[row] = forward_.entry_at(sites[row]);
+  /// The whole warp looks ahead in the index.
+  [[nodiscard]] __device__ int measure_stretch(int most) const {
+    if (params_.tables_vary_by_row) return 1;
+    for (int first = 0; forward_.index.present() && first < most; first += kWarpSize) {
+      const int row = first + lane_index();
+      const bool ends = row >= most || forward_.entry_at({site_.sample, site_.row + row}) != index_;
+      if (const std::uint32_t lanes = ballot(ends); lanes != 0) return first + plan::lowest_bit(lanes);
+    }
+    return most;
+  }
+
+  __device__ __forceinline__ void take_stretch(int position, int rows) {
+    load(forward_.factor.rows, forward_.factor.site_for(site_, index_), factors_, 0);
+    for_each_channel([&](int at) {
+      factors_[at] += forward_.factor_offset;
+      gradients_[at] = products_[at] = 0;
+    });
+    visit_activation_type(forward_.source.dtype, [&]<typename Source>(Source) {
+      visit_activation_type(job_.out_gradient.dtype, [&]<typename Gradient>(Gradient) {
+        for (int row = 0; row < rows; row += kRowsAtOnce)
+          take_rows<Source, Gradient>(position, row, rows - row);
+      });
+    });
+
+    Values weights;
+    Values biases;
+    load(forward_.norm.weight, {}, weights, 1);
+    load(forward_.norm.bias, {}, biases, 0);
+    add(kFactor, [&](int at) { return fmaf(weights[at], products_[at], biases[at] * gradients_[at]); });
+    add(kAddend, [&](int at) { return gradients_[at]; });
+    add(kWeight, [&](int at) { return factors_[at] * products_[at]; });
+    add(kBias, [&](int at) { return factors_[at] * gradients_[at]; });
+  }
+
+  /// Up to kRowsAtOnce of the stretch, from its row `first` on. All are asked for before any is waited for.
+  template <typename Source, typename Gradient>
+  __device__ __forceinline__ void take_rows(int position, int first, int count) {
+    const bool has_norm = params_.moments != nullptr;
+    const bool needs_source = job_.tables[kFactor].rows.present() || job_.tables[kWeight].rows.present();
+    const auto site_of = [&](int row) { return Site{site_.sample, site_.row + first + row}; };
+    Piece<kAccess, Source> sources[kRowsAtOnce] = {};
+    Piece<kAccess, Gradient> gradients[kRowsAtOnce] = {};
+    Moments moments[kRowsAtOnce];
 #pragma unroll
     for (int row = 0; row < kRowsAtOnce; ++row) {
-      if (row < count) take_row(first + row, sites[row], indices[row], sources[row], gradients[row]);
+      if (row < count) gradients[row] = piece_of<Gradient>(job_.out_gradient, site_of(row));
+      if (row < count && needs_source) sources[row] = piece_of<Source>(forward_.source, site_of(row));
+      if (row < count && has_norm) moments[row] = params_.moments[position + first + row];
+    }
+#pragma unroll
+    for (int row = 0; row < kRowsAtOnce; ++row) {
+      Values source_gradient;
+      for_each_channel([&](int at) {
+        const float gradient = gradients[row].at(at);
+        gradients_[at] += gradient;
+        products_[at] = fmaf(gradient, moments[row].normalize(sources[row].at(at)), products_[at]);
+        source_gradient[at] = gradient * factors_[at];
+      });
+      if (row < count && !has_norm && job_.source_gradient.present())
+        piece_of<Source>(job_.source_gradient, site_of(row)) =
+            Piece<kAccess, Source>::rounded(source_gradient);
     }
   }
 
-  __device__ __forceinline__ void take_row(int position, Site site, int index, Values& source,
-                                           const Values& gradient) {
-    Values affine[1];  // The factor, and then the gradient of the norm's result.
-    load(forward_.factor.rows, {forward_.factor.site_for(site, index)}, affine);
-    for_each_channel(
-        [&](int at) { affine[0][at] = gradient[at] * (forward_.factor_offset + affine[0][at]); });
-    if (params_.moments != nullptr) {
-      const Moments moments = params_.moments[position];
-      for_each_channel([&](int at) { source[at] = moments.normalize(source[at]); });
-      add(kWeight, site, index, [&](int at) { return affine[0][at] * source[at]; });
-      add(kBias, site, index, [&](int at) { return affine[0][at]; });
-      take_in(source, forward_.norm.weight, [](float value, float weight) { return value * weight; });
-      take_in(source, forward_.norm.bias, [](float value, float bias) { return value + bias; });
-    } else if (job_.source_gradient.present()) {
-      store(job_.source_gradient, site, affine[0]);
-    }
-    add(kFactor, site, index, [&](int at) { return gradient[at] * source[at]; });
-    add(kAddend, site, index, [&](int at) { return gradient[at]; });
-  }
-
+  /// The partial sums that this adds to are no other thread's.
   template <typename Term>
-  __device__ __forceinline__ void add(int number, Site site, int index, Term term) {
-    const TableGradient& table = job_.tables[number];
-    if (!table.rows.present()) return;
-    Values& sums = sums_[number];
-    if (number <= kAddend && table.kind == Entries::kByPosition) {
+  __device__ __forceinline__ void add(ModulationBackward::Operand operand, Term term) const {
+    const TableGradient& table = job_.tables[operand];
+    Values sums;
+    if (table.is_summed()) {
+      const std::int64_t slot = std::int64_t{copy_for(table)} * table.entries + table.entry_of(site_, index_);
+      auto& partials = reinterpret_cast<Piece<kAccess, float>&>(
+          params_.partials[operand][slot * forward_.extent.channels + channel_]);
+      const auto before = partials;
+      for_each_channel([&](int at) { sums[at] = before.at(at) + term(at); });
+      partials = Piece<kAccess, float>::rounded(sums);
+    } else if (table.rows.present()) {
       for_each_channel([&](int at) { sums[at] = term(at); });
-      return store(table.rows, site, sums);
+      visit_activation_type(table.rows.dtype, [&]<typename Element>(Element) {
+        piece_of<Element>(table.rows, site_) = Piece<kAccess, Element>::rounded(sums);
+      });
     }
-    if (const std::int64_t slot =
-            std::int64_t{copy_for(table, site)} * table.entries + table.entry_of(site, index);
-        slot != slots_[number]) {
-      if (number <= kAddend) flush(number);
-      slots_[number] = slot;
-    }
-    for_each_channel([&](int at) { sums[at] += term(at); });
   }
 
   /// `count_copies` counts these.
-  [[nodiscard]] __device__ int copy_for(const TableGradient& table, Site site) const {
-    if (table.kind == Entries::kByRow) return site.sample;
+  [[nodiscard]] __device__ int copy_for(const TableGradient& table) const {
+    if (table.kind == Entries::kByRow) return site_.sample;
     return run_ -
-           (table.kind == Entries::kBySample ? site.sample * forward_.extent.rows / params_.run_length : 0);
+           (table.kind == Entries::kBySample ? site_.sample * forward_.extent.rows / params_.run_length : 0);
   }
 
-  __device__ __forceinline__ void flush(int number) {
-    if (slots_[number] < 0) return;
-    float* const partials = params_.partials[number] + slots_[number] * forward_.extent.channels + channel_;
-    Values& sums = sums_[number];
-    for_each_channel([&](int at) { sums[at] += partials[at]; });
-    for_each_channel([&](int at) {
-      partials[at] = sums[at];
-      sums[at] = 0;
+  __device__ __forceinline__ void load(const Input& table, Site site, Values& values, float absent) const {
+    if (!table.present()) return for_each_channel([&](int at) { values[at] = absent; });
+    visit_activation_type(table.dtype, [&]<typename Element>(Element) {
+      const auto piece = piece_of<Element>(table, site);
+      for_each_channel([&](int at) { values[at] = piece.at(at); });
     });
   }
 
-  template <typename Combine>
-  __device__ __forceinline__ void take_in(Values& values, const Input& table, Combine combine) const {
-    if (!table.present()) return;
-    Values elements[1];
-    load(table, {Site{}}, elements);
-    for_each_channel([&](int at) { values[at] = combine(values[at], elements[0][at]); });
-  }
-
-  template <int kRows>
-  __device__ __forceinline__ void load(const Input& tensor, const Site (&sites)[kRows],
-                                       Values (&rows)[kRows]) const {
-    visit_activation_type(tensor.dtype, [&]<typename Element>(Element) {
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        const Element* const first = tensor.at<Element>(sites[row]) + channel_ * tensor.channel_stride;
-        if constexpr (kAccess == RunAccess::kWide) {
-          const auto run = *reinterpret_cast<const Run<Element>*>(first);
-          for_each_channel([&](int at) {
-            const float2 pair = run.pairs[at / 2].widened();
-            rows[row][at] = at % 2 == 0 ? pair.x : pair.y;
-          });
-        } else {
-          rows[row][0] = static_cast<float>(*first);
-        }
-      }
-    });
-  }
-
-  __device__ __forceinline__ void store(const Output& tensor, Site site, const Values& values) const {
-    visit_activation_type(tensor.dtype, [&]<typename Element>(Element) {
-      Element* const first = tensor.at<Element>(site) + channel_ * tensor.channel_stride;
-      if constexpr (kAccess == RunAccess::kWide) {
-        Run<Element> run;
-#pragma unroll
-        for (int pair = 0; pair < kRunChannels / 2; ++pair)
-          run.pairs[pair] = ElementPair<Element>::rounded({values[2 * pair], values[2 * pair + 1]});
-        *reinterpret_cast<Run<Element>*>(first) = run;
-      } else {
-        *first = Element(values[0]);
-      }
-    });
+  template <typename Element, typename Void>
+  [[nodiscard]] __device__ auto& piece_of(const BasicStrided<Void>& tensor, Site site) const {
+    using Pointee =
+        std::conditional_t<std::is_const_v<Void>, const Piece<kAccess, Element>, Piece<kAccess, Element>>;
+    return *reinterpret_cast<Pointee*>(tensor.template at<Element>(site) + channel_ * tensor.channel_stride);
   }
 
   template <typename Visit>
@@ -209,8 +233,13 @@ class Column {
   const Modulation& forward_;
   int run_;
   int channel_;
-  Values sums_[kTables] = {};
-  std::int64_t slots_[kTables] = {-1, -1, -1, -1};  ///< Where each sum will go.
+
+  // Of the stretch.
+  Site site_;
+  int index_ = 0;
+  Values factors_;
+  Values gradients_;  ///< The sum of the result's gradients.
+  Values products_;   ///< That of their products with the normalised source.
 };
 
 template <RunAccess kAccess>
@@ -219,8 +248,7 @@ __global__ void __launch_bounds__(kColumnThreads)
   follow_previous_kernel();
   const int channel =
       static_cast<int>(blockIdx.x * kColumnThreads + threadIdx.x) * Column<kAccess>::kChannels;
-  if (channel < params.job.forward.extent.channels)
-    Column<kAccess>(params, static_cast<int>(blockIdx.y), channel).run();
+  Column<kAccess>(params, static_cast<int>(blockIdx.y), channel).run();
 }
 
 /// Enough to fill the GPU, unless the copies of an indexed table would then be larger than the rows.
@@ -252,6 +280,11 @@ void launch(const ModulationBackward& job, Queue& queue) {
   BackwardParams params{.job = job,
                         .run_length = round_up(positions / count_runs(job, blocks_across) + 1, kRowsAtOnce)};
 
+  params.tables_vary_by_row =
+      job.forward.factor.varies_by_row() || std::ranges::any_of(job.tables, [](const TableGradient& table) {
+        return table.kind == Entries::kByRow || table.kind == Entries::kByPosition;
+      });
+
   std::vector<Summation> summations;
   for (int number = 0; number < kTables; ++number) {
     const TableGradient& table = job.tables[number];
@@ -269,8 +302,14 @@ void launch(const ModulationBackward& job, Queue& queue) {
   const bool has_norm = !job.forward.norm.is_identity();
   if (positions > 0 && has_norm) {
     params.moments = queue.allocate_array<Moments>(positions);
-    launch_early(row_kernel<kAccess>, {dim3(positions), dim3(warps_for_row(extent.channels) * kWarpSize)},
-                 queue, params);
+    const Modulation& forward = job.forward;
+    params.rows_ahead = rows_ahead(forward) / 2;
+    const auto operands = {forward.source, job.out_gradient, job.source_gradient.as_input(),
+                           forward.factor.rows, forward.norm.weight};
+    visit_row_config(extent.channels, operands, [&]<typename Config>(Config) {
+      launch_early(row_kernel<Config>, {dim3(positions), dim3(warps_for_row(extent.channels) * kWarpSize)},
+                   queue, params);
+    });
   }
   const auto is_wanted = [](const TableGradient& table) { return table.rows.present(); };
   if (positions > 0 && (!has_norm || std::ranges::any_of(job.tables, is_wanted))) {

@@ -32,6 +32,23 @@ struct RowConfig {
   }
 };
 
+/// Calls `visit` with the best config for these operands, of which only the first must be present.
+template <typename Visit>
+void visit_row_config(int channels, std::initializer_list<Input> operands, Visit visit) {
+  const DType dtype = operands.begin()->dtype;
+  if (!moves_wide(channels, operands)) return visit(RowConfig<RunAccess::kSingle>{});
+  if (std::ranges::any_of(operands,
+                          [&](const Input& tensor) { return tensor.present() && tensor.dtype != dtype; }))
+    return visit(RowConfig<RunAccess::kWide>{});
+  visit_activation_type(dtype,
+                        [&]<typename Element>(Element) { visit(RowConfig<RunAccess::kWide, Element>{}); });
+}
+
+/// A block's loads come one after another, so it first has L2 fetch a row that lies 3 MB ahead.
+inline int rows_ahead(const Modulation& job) {
+  return (3 << 20) / (job.extent.channels * size_of(job.source.dtype));
+}
+
 /// The sum over the block, in every thread.
 __device__ __forceinline__ float block_sum(float value, float (&sums)[kMaxRowWarps]) {
   value = lane_sum<kWarpSize>(value);
@@ -83,7 +100,10 @@ class RowShare {
     }
   }
 
-  __device__ void prefetch(const Input& tensor, Site site) const {
+  /// Has L2 fetch the row that lies `ahead` of the site's, if the sample has one among its `rows`.
+  __device__ void prefetch(const Input& tensor, Site site, int rows, int ahead) const {
+    site.row += ahead;
+    if (kAccess != RunAccess::kWide || site.row >= rows) return;
     Config::visit_type(tensor.dtype, [&]<typename Element>(Element) {
       const int channel =
           first_ + static_cast<int>(threadIdx.x * (ptx::kLineBytes / sizeof(Element) - kRunChannels));

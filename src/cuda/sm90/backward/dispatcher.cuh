@@ -14,7 +14,7 @@ __device__ __forceinline__ void find_live_rows(const Params& params, Assignment&
   const Input& mask = params.keys[tile.rows.piece].mask;
 #pragma unroll 1
   for (int word = 0; word < plan::Bits::kWords; ++word) {
-    const int row = word * plan::kWordBits + cuda::lane_index();
+    const int row = word * plan::kWordBits + ptx::fresh_lane_index();
     const std::uint32_t live =
         cuda::ballot(row < tile.rows.size() && is_live(mask, {tile.sample, tile.rows.begin + row}) &&
                      is_live(params.seen_keys, {tile.sample, tile.first_query + row, tile.head}));
@@ -26,7 +26,7 @@ __device__ __forceinline__ void find_live_rows(const Params& params, Assignment&
 template <typename Element>
 __device__ __forceinline__ void dispatch(const Params& params, Assignment& assignment) {
   const Sharing& sharing = params.sharing;
-  const int claim = cuda::uniform(cuda::lane_index() == 0 ? atomicAdd(params.claimed, 1) : 0);
+  const int claim = cuda::uniform(ptx::fresh_lane_index() == 0 ? atomicAdd(params.claimed, 1) : 0);
   const int late = claim - sharing.first_tile;
   const int index = late < 0 ? claim : sharing.first_tile + late / sharing.parts;
   const bool exists = cuda::any_lane(index < params.plan.work_count());

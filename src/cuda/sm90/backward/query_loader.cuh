@@ -52,11 +52,16 @@ class QueryLoader {
     const plan::Stride stride = walk.stride();
     const int steps = cuda::uniform(ceil_div(stride.keys.size(), kStepQueries));
     if (steps_to_skip_ < steps) {
-      StepNote note{.flags = {stride.dense ? StepFlags::kDense : 0U},
-                    .queries = min(stride.keys.size(), kStepQueries),
-                    .head = head};
-      note.seen =
-          cuda::any_lane(stride.hides) ? walk.describe(take_mask(note)) : plan::Bits::first(note.queries);
+      StepNote note{.queries = min(stride.keys.size(), kStepQueries), .head = head};
+      note.seen = plan::Bits::first(note.queries);
+      if (cuda::any_lane(stride.hides)) {
+        // The oldest mask is free: each of the others went out with a step, and those fill the ring.
+        note.seen = walk.describe(shared_.masks[mask_cursor_.stage]);
+        note.flags = {StepFlags::kMasked | cuda::uniform<std::uint32_t>(mask_cursor_.stage)
+                                               << StepFlags::kMaskShift};
+        mask_cursor_.advance();
+      }
+      if (cuda::any_lane(stride.dense)) note.flags.bits |= StepFlags::kDense;
       const QuerySource& source = params_.queries[cuda::uniform(stride.keys.piece)];
       const int parts = cuda::uniform(assignment.shared_tile < 0 ? 1 : params_.sharing.parts);
 #pragma unroll 1
@@ -73,7 +78,7 @@ class QueryLoader {
   /// The terms are read before the ring has room, while this warp would only wait.
   __device__ void send_step(const QuerySource& source, Site site, const StepNote& note) {
     constexpr int kWords = kStepQueries / plan::kWordBits;
-    const int lane = cuda::lane_index();
+    const int lane = ptx::fresh_lane_index();
     const int slice = site.sample * params_.plan.heads * params_.heads_per_key_head + site.head;
     const QueryTerms* first = params_.terms + (slice * params_.query_count + note.first_query + lane);
     QueryTerms terms[kWords];
@@ -105,13 +110,6 @@ class QueryLoader {
     if (ptx::elect_one()) shared_.notes[cursor_.stage].flags = {StepFlags::kEndsTile};
     arrive_as_warp(filled);
     cursor_.advance();
-  }
-
-  /// The oldest mask is free: each of the others went out with a step, and those fill the ring.
-  __device__ auto& take_mask(StepNote& note) {
-    note.flags.bits |= StepFlags::kMasked | mask_cursor_.stage << StepFlags::kMaskShift;
-    mask_cursor_.advance();
-    return shared_.masks[note.flags.mask()];
   }
 
   const Params& params_;
