@@ -179,7 +179,7 @@ class Backend {
   /// The problem has samples and key heads, but perhaps no rows.
   virtual void attend_backward(const Backward& problem) = 0;
 
-  // These must write the gradients of weights and tables even if a job has no rows.
+  // These must write the gradients of weights and tables even if a job has no rows. Jobs run in order.
   virtual void rewrite_backward(std::span<const RewriteBackward> jobs) = 0;
   virtual void merge_backward(const MergeBackward& job) = 0;
   virtual void modulate_backward(const ModulationBackward& job) = 0;

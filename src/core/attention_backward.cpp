@@ -43,9 +43,9 @@ class Differentiation {
       piece.target_gradient = job_.query_sums.as_input().from_row(first_row);
       first_row += piece.extent.rows;
     }
-    backend_.rewrite_backward(queries_);
-    backend_.rewrite_backward(shifts_);
-    backend_.rewrite_backward(keys_);
+    std::vector<RewriteBackward> jobs = queries_;
+    jobs.insert(jobs.end(), keys_.begin(), keys_.end());
+    backend_.rewrite_backward(jobs);
   }
 
  private:
@@ -75,14 +75,14 @@ class Differentiation {
     targets = {strided(gradients->k), strided(gradients->v)};
 
     back.target_gradient = targets.k.as_input();
-    if (!back.transform.is_identity()) keys_.push_back(back);
     if (!operand.shift.is_identity()) {
-      shifts_.push_back({.extent = back.extent,
-                         .source = back.source,
-                         .transform = operand.shift,
-                         .target_gradient = back.target_gradient,
-                         .source_gradient = targets.k});
+      keys_.push_back({.extent = back.extent,
+                       .source = back.source,
+                       .transform = operand.shift,
+                       .target_gradient = back.target_gradient,
+                       .source_gradient = targets.k});
     }
+    if (!back.transform.is_identity()) keys_.push_back(back);
   }
 
   /// Transformed rows wait where their gradients will go, which takes no memory.
@@ -130,8 +130,7 @@ class Differentiation {
   Backward job_;
   std::vector<RowTransform> key_transforms_;
   std::vector<RewriteBackward> queries_;
-  std::vector<RewriteBackward> shifts_;
-  std::vector<RewriteBackward> keys_;
+  std::vector<RewriteBackward> keys_;  ///< For each piece, its shift and then its transform, if it has them.
 };
 
 }  // namespace

@@ -54,15 +54,16 @@ def _judge(contest: Contest, device: torch.device, rounds: int, block_ms: float)
                 ways[name, index] = call
 
     times = median_ms(ways, device, rounds, block_ms)
+    ours = min(ms for (name, _), ms in times.items() if name == BRAID)
     for way in sorted(
         times, key=times.__getitem__, reverse=True
     ):  # A contender's fastest way is written last.
         name, ms = way[0], times[way]
         work = yardsticks[name].flops, yardsticks[name].bytes_moved
         tflops, terabytes = (amount / ms / 1e9 if amount else None for amount in work)
-        results[name] = Result(name, ms, tflops, ms / times[BRAID, 0], errors[way], terabytes_per_s=terabytes)
+        results[name] = Result(name, ms, tflops, ms / ours, errors[way], terabytes_per_s=terabytes)
         if contest.measures_memory:
-            results[name].peak_megabytes = _peak_megabytes(ways[way], device)
+            results[name].peak_megabytes = _peak_megabytes(contest.contenders[name][0], device)
     return list(results.values())
 
 

@@ -32,7 +32,7 @@ class Contest:
     yardstick: Yardstick
     tolerance: float
     own_yardsticks: dict[str, Yardstick] = field(default_factory=dict)  # For contenders that do other work.
-    measures_memory: bool = False
+    measures_memory: bool = False  # Of each contender's first way.
 
 
 class Workload(Protocol):

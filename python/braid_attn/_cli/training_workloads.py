@@ -35,6 +35,25 @@ def _backward_of(
     return lambda: torch.autograd.grad(result(), leaves, seed, retain_graph=True)
 
 
+def _plain_and_graphed(step: Callable[[], Any], device: torch.device) -> list[Callable[[], Any]]:
+    """A lone layer can wait for the host, which in a model runs ahead. A CUDA graph takes the host out of it."""
+
+    @cache
+    def capture() -> tuple[torch.cuda.CUDAGraph, Any]:
+        step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = step()
+        return graph, results
+
+    def replay() -> Any:
+        graph, results = capture()
+        graph.replay()
+        return results
+
+    return [step, replay] if device.type == "cuda" else [step]
+
+
 def _worst_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
     return float(torch.tensor(list(map(relative_error, got, want))).max())
 
@@ -170,12 +189,16 @@ class LayerTraining:
             return lambda given: attend(*steps(given))
 
         joined = torch.cat(seeds, 1)  # The peers are spared this copy.
-        contenders: Contenders = {BRAID: [step(layer.fused, streams, seeds)]}
+        contenders: Contenders = {BRAID: _plain_and_graphed(step(layer.fused, streams, seeds), device)}
         compiled = torch.compile(layer.unfused_steps, fullgraph=True, dynamic=False)
         for mode, steps in (("eager", layer.unfused_steps), ("compiled", compiled)):
             for peer in peers(device)[:2]:
-                ways = [step(unfused(steps, peer.attend), streams, joined)] if peer.attend else []
-                contenders[f"{mode} + {peer.name}"] = ways
+                name = f"{mode} + {peer.name}"
+                contenders[name] = []
+                if peer.attend:
+                    contenders[name] = _plain_and_graphed(
+                        step(unfused(steps, peer.attend), streams, joined), device
+                    )
 
         def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return torch.nn.functional.scaled_dot_product_attention(

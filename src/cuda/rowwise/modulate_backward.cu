@@ -17,6 +17,7 @@ using enum ModulationBackward::Operand;
 using Entries = TableGradient::Entries;
 
 constexpr int kColumnThreads = 128;
+constexpr int kColumnBlocksPerSm = 4;
 constexpr int kRowsAtOnce = 4;
 
 struct BackwardParams {
@@ -243,7 +244,7 @@ class Column {
 };
 
 template <RunAccess kAccess>
-__global__ void __launch_bounds__(kColumnThreads)
+__global__ void __launch_bounds__(kColumnThreads, kColumnBlocksPerSm)
     column_kernel(const __grid_constant__ BackwardParams params) {
   follow_previous_kernel();
   const int channel =
@@ -252,12 +253,11 @@ __global__ void __launch_bounds__(kColumnThreads)
 }
 
 /// Enough to fill the GPU, unless the copies of an indexed table would then be larger than the rows.
-int count_runs(const ModulationBackward& job, int blocks_across) {
-  constexpr int kBlocksInAll = 768;
+int count_runs(const ModulationBackward& job, int blocks_across, int processors) {
   constexpr int kRowsPerEntry = 8;
   constexpr std::int64_t kFreeFloats = 1 << 23;
   const Extent& extent = job.forward.extent;
-  std::int64_t runs = kBlocksInAll / blocks_across;
+  std::int64_t runs = kColumnBlocksPerSm * processors / blocks_across;
   for (const TableGradient& table : job.tables) {
     if (table.kind != Entries::kByIndex || !table.is_summed()) continue;
     runs = std::min(
@@ -277,8 +277,8 @@ void launch(const ModulationBackward& job, Queue& queue) {
   const Extent& extent = job.forward.extent;
   const int positions = static_cast<int>(extent.positions());
   const int blocks_across = ceil_div(extent.channels, kColumnThreads * Column<kAccess>::kChannels);
-  BackwardParams params{.job = job,
-                        .run_length = round_up(positions / count_runs(job, blocks_across) + 1, kRowsAtOnce)};
+  const int runs = count_runs(job, blocks_across, queue.attribute(cudaDevAttrMultiProcessorCount));
+  BackwardParams params{.job = job, .run_length = round_up(positions / runs + 1, kRowsAtOnce)};
 
   params.tables_vary_by_row =
       job.forward.factor.varies_by_row() || std::ranges::any_of(job.tables, [](const TableGradient& table) {

@@ -178,7 +178,9 @@ class HeadColumn {
 
   __device__ __forceinline__ void run(int begin, int end) {
     const RewriteBackward& job = params_.job;
+    prefetch(begin, end);
     for (int first = begin; first < end; first += kCount) {
+      prefetch(first + kCount, end);
 #pragma unroll
       for (int index = 0; index < kCount; ++index) {
         heads_.sites[index] = job.extent.site_at(min(first + index, end - 1));
@@ -199,6 +201,23 @@ class HeadColumn {
   using Heads = HeadGradients<kSlots>;
   using Row = typename Heads::Row;
   static constexpr int kCount = Heads::kCount;
+
+  /// The loads of some rows come one after another, so L2 fetches them a turn earlier. Each lane asks for one
+  /// line.
+  __device__ void prefetch(int first, int end) const {
+    constexpr int kRowLanes = kWarpSize / kCount;
+    const RewriteBackward& job = params_.job;
+    const int position = first + lane_index() / kRowLanes;
+    const bool of_source = lane_index() % 2 != 0;
+    if (position >= end || (of_source && job.transform.scope == NormScope::kNone)) return;
+    Site site = job.extent.site_at(position);
+    site.head = head_;
+    const Input& tensor = of_source ? job.source : job.target_gradient;
+    const int bytes = size_of(tensor.dtype);
+    const int offset = lane_index() % kRowLanes / 2 * ptx::kLineBytes;
+    if (tensor.channel_stride == 1 && offset < job.extent.channels * bytes)
+      ptx::prefetch(static_cast<const std::byte*>(tensor.data) + tensor.offset_of(site) * bytes + offset);
+  }
 
   __device__ __forceinline__ void find_slopes(NormSlope (&slopes)[kCount], int first, int end) const {
     if (params_.slopes != nullptr) {

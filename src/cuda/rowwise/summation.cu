@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kThreads = 1024;
 constexpr int kJobsPerLaunch = 8;
+constexpr int kCopiesAtOnce = 16;
 
 struct Batch {
   Summation jobs[kJobsPerLaunch];
@@ -23,9 +24,17 @@ __global__ void __launch_bounds__(kThreads) summation_kernel(const __grid_consta
   const std::int64_t columns = std::int64_t{job.entries} * job.channels;
   const std::int64_t column = std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   float sum = 0;
-#pragma unroll 8
-  for (unsigned copy = threadIdx.y; copy < (column < columns ? job.copies : 0); copy += blockDim.y)
-    sum += job.partials[copy * columns + column];
+  const unsigned copies = column < columns ? job.copies : 0;
+  for (unsigned first = threadIdx.y; first < copies; first += kCopiesAtOnce * blockDim.y) {
+    float terms[kCopiesAtOnce];
+#pragma unroll
+    for (int index = 0; index < kCopiesAtOnce; ++index) {
+      const unsigned copy = first + index * blockDim.y;
+      terms[index] = copy < copies ? job.partials[copy * columns + column] : 0;
+    }
+#pragma unroll
+    for (const float term : terms) sum += term;
+  }
 
   float* const own = &sums[threadIdx.y * blockDim.x + threadIdx.x];
   for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
@@ -44,7 +53,7 @@ __global__ void __launch_bounds__(kThreads) summation_kernel(const __grid_consta
 }  // namespace
 
 void add_up(std::span<const Summation> jobs, Queue& queue) {
-  constexpr int kCopiesPerThread = 16;
+  constexpr int kCopiesPerThread = 4 * kCopiesAtOnce;
   constexpr int kSectorFloats = 8;
   for (std::size_t first = 0; first < jobs.size(); first += kJobsPerLaunch) {
     const auto some = jobs.subspan(first, std::min<std::size_t>(jobs.size() - first, kJobsPerLaunch));

@@ -25,12 +25,14 @@ class Mainloop {
     shared_.for_each_assignment([&](const Assignment& assignment) {
       begin_tile(assignment);
       const bool is_wanted = cuda::any_lane(assignment.key_gradient.first != nullptr);
-      for (Operand weights; weigh(assignment, weights); shared_.step_ring.release(step_cursor_)) {
+      for (StepFlags flags = await_step(); !flags.has(StepFlags::kEndsTile); flags = await_step()) {
+        const Operand weights = weigh(assignment, flags);
         if (is_wanted) {
           differentiate<Wanted::kAll>(weights);
         } else {
           differentiate<Wanted::kQueries>(weights);
         }
+        shared_.step_ring.release(step_cursor_);
       }
       shared_.step_ring.release(step_cursor_);
       shared_.key_ring.release(key_cursor_);
@@ -45,21 +47,13 @@ class Mainloop {
   /// Each is compiled whole, since ptxas serialises products that are running where two branches meet.
   enum class Wanted : std::uint8_t { kAll, kQueries };
 
-  /// Makes the next step's weights, or returns false if the tile has no more steps.
-  ///
-  /// Under a product, a read of shared memory takes hundreds of cycles. So the reads go first, and the
-  /// product does not wait for them: at the end of a tile it runs on stale queries, and is dropped.
-  __device__ __forceinline__ bool weigh(const Assignment& assignment, Operand& weights) const {
-    shared_.step_ring.wait(step_cursor_);
-    StepFlags flags = shared_.notes[step_cursor_.stage].flags;
+  /// Under a product, a read of shared memory takes hundreds of cycles, so the offsets are asked for first.
+  __device__ __forceinline__ Operand weigh(const Assignment& assignment, StepFlags flags) const {
     LaneNumbers offsets;
     terms().offsets.read(offsets);
     Scores scores;
     shared_.queries[step_cursor_.stage].multiply_by_transpose(scores, shared_.keys, group_row());
     await<0>(scores);
-    flags.bits = cuda::uniform(flags.bits);
-    if (flags.has(StepFlags::kEndsTile)) return false;
-
     if (flags.has(StepFlags::kDense)) {
       bias_exponents(assignment, scores);
     } else {
@@ -71,8 +65,7 @@ class Mainloop {
     scores.for_each([&](float& exponent, int row, int /*index*/) {
       exponent = ptx::exp2(ptx::min_or_nan(exponent, ceilings_[row]));
     });
-    weights = cuda::rounded<Element>(scores);
-    return true;
+    return cuda::rounded<Element>(scores);
   }
 
   /// A bias may be too large to multiply by log2(e), until the LSE has been taken from it.
@@ -120,6 +113,11 @@ class Mainloop {
     ptx::fence_async_proxy();
     arrive_as_warp(filled);
     exchange_cursor_.advance();
+  }
+
+  [[nodiscard]] __device__ StepFlags await_step() const {
+    shared_.step_ring.wait(step_cursor_);
+    return {cuda::uniform(shared_.notes[step_cursor_.stage].flags.bits)};
   }
 
   __device__ void begin_tile(const Assignment& assignment) {
