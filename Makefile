@@ -10,7 +10,7 @@ export PATH := $(VENV)/bin:$(PATH)
 
 CXX_FILES := $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test bench lint format build clean
+.PHONY: demo test bench lint format build compile clean
 .NOTPARALLEL:
 
 demo: build
@@ -37,8 +37,10 @@ format: $(VENV)/lint.stamp
 	ruff check --select I --fix
 	ruff format
 
+build: $(VENV)/demo.stamp compile
+
 # Puts the native module beside the Python sources, which the environment imports in place.
-build: $(VENV)/demo.stamp
+compile: $(VENV)/build.stamp
 	cmake -S . -B build -G Ninja -DBRAID_PYTHON=ON -DPython_EXECUTABLE=$(PY) \
 	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $(CMAKE_FLAGS)
 	cmake --build build

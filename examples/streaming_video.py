@@ -74,7 +74,7 @@ class Model(nn.Module):
     def forward(
         self, prompt: Tensor, video: Tensor, window: int | None = None, levels: Tensor | None = None
     ) -> Tensor:
-        """All chunks in one pass, clean unless their rows have ``levels``. Each sees at most ``window`` earlier ones."""
+        """All chunks in one pass, clean unless given ``levels``. Each sees ``window`` earlier ones."""
         prompt_rows, chunks = prompt.shape[1], video.shape[1] // CHUNK_ROWS
         mask = braid.RangeMask.block_causal(
             [prompt_rows] + [CHUNK_ROWS] * chunks, window=None if window is None else window + 1, sink=1

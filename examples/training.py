@@ -55,8 +55,7 @@ class PlainBlock(video.Block):
         q, k, v = self.qkv(modulated).unflatten(-1, (3, video.HEADS, -1)).permute(2, 0, 3, 1, 4)
         q, k = map(prepare, (q, k), self.norm_weights)
         attended = functional.scaled_dot_product_attention(q, k, v, mask.to_dense().to(x.device))
-        update: Tensor = self.out(attended.transpose(1, 2).flatten(2))
-        return x + update * gate
+        return torch.addcmul(x, self.out(attended.transpose(1, 2).flatten(2)), gate)
 
 
 def train_video(device: str, dtype: torch.dtype) -> Curves:

@@ -8,6 +8,7 @@ import os
 import shlex
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,8 +30,9 @@ def command_for(entry: dict[str, str], build: Path) -> list[str]:
 
 
 def check(command: list[str]) -> bool:
+    began = time.monotonic()
     result = subprocess.run(command, capture_output=True, text=True, check=False)
-    print(f"clang-tidy {Path(command[2]).relative_to(ROOT)}", flush=True)
+    print(f"clang-tidy {Path(command[2]).relative_to(ROOT)}: {time.monotonic() - began:.0f} s", flush=True)
     if result.returncode != 0:
         print(result.stdout, result.stderr, flush=True)
     return result.returncode == 0

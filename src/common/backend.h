@@ -101,6 +101,11 @@ struct Forward {
   std::vector<plan::Ranges> ranges{};
   Input dense_mask{};  ///< Has a channel for each key.
   std::optional<Segmentation> segments{};
+
+  /// Only with an additive mask. Each LSE then has a second channel, for what was lost in rounding the first.
+  bool keeps_remainders = false;
+
+  [[nodiscard]] bool is_additive() const { return dense_mask.present() && dense_mask.dtype != DType::kBool; }
 };
 
 struct MergePart {

@@ -32,10 +32,11 @@ class Differentiation {
   }
 
   void run() {
-    reserve_query_sums();
+    job_.query_sums = reserve_floats(job_.forward.signature.head_dim);
     transform_inputs();
     shift_keys();
     const Signature& signature = job_.forward.signature;
+    if (job_.forward.is_additive() && job_.query_sums.present()) refine_lses();
     if (signature.samples > 0 && signature.key_heads > 0) backend_.attend_backward(job_);
 
     int first_row = 0;
@@ -115,13 +116,32 @@ class Differentiation {
     prepass.run();
   }
 
-  void reserve_query_sums() {
-    const auto [dtype, samples, heads, key_heads, head_dim] = job_.forward.signature;
-    const std::int64_t head_stride = std::int64_t{total_rows(job_.forward.queries)} * head_dim;
-    const std::size_t bytes = head_stride * heads * samples * sizeof(float);
-    if (bytes == 0) return;
-    job_.query_sums = {
-        backend_.allocate(bytes), DType::kFloat32, heads * head_stride, head_dim, head_stride, 1};
+  /// A bias can be so large that the LSE of its row loses the sum altogether, as when all the keys are hidden
+  /// with finfo.min. The forward pass runs again to keep that. Its output is not needed, and lands in the
+  /// sums.
+  void refine_lses() {
+    Forward& forward = job_.forward;
+    forward.keeps_remainders = true;
+    Forward again = forward;
+    Output outs = job_.query_sums;
+    outs.dtype = forward.signature.dtype;
+    Output lses = reserve_floats(2);
+    for (std::size_t index = 0; index < forward.queries.size(); ++index) {
+      QueryOperand& piece = again.queries[index];
+      piece.out = std::exchange(outs, outs.from_row(piece.extent.rows));
+      piece.lse = forward.queries[index].lse = std::exchange(lses, lses.from_row(piece.extent.rows));
+    }
+    backend_.attend(again);
+  }
+
+  /// For each head of all the queries, packed as [B,H,S,channels]. Absent if there are none.
+  Output reserve_floats(int channels) {
+    const Signature& signature = job_.forward.signature;
+    const std::int64_t head_stride = std::int64_t{total_rows(job_.forward.queries)} * channels;
+    const std::size_t bytes = head_stride * signature.heads * signature.samples * sizeof(float);
+    if (bytes == 0) return {};
+    return {
+        backend_.allocate(bytes), DType::kFloat32, signature.heads * head_stride, channels, head_stride, 1};
   }
 
   [[nodiscard]] DType working_dtype() const { return backend_.working_dtype(job_.forward.signature.dtype); }

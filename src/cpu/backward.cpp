@@ -45,9 +45,11 @@ struct Job {
   }
 };
 
-QueryTerms measure_query(const QueryOperand& piece, const ResultGradients& gradients, Site site) {
-  const float lse = *piece.lse.at<float>(site);
-  if (lse == -kInfinity) return {};
+QueryTerms measure_query(const Backward& problem, std::size_t index, Site site) {
+  const QueryOperand& piece = problem.forward.queries[index];
+  const ResultGradients& gradients = problem.results[index];
+  const float* lse = piece.lse.at<float>(site);
+  if (*lse == -kInfinity) return {};
   Row out;
   Row gradient;
   load_row(piece.out.as_input(), site, piece.extent.channels, out.data());
@@ -56,7 +58,7 @@ QueryTerms measure_query(const QueryOperand& piece, const ResultGradients& gradi
 #pragma omp simd reduction(+ : delta)
   for (int channel = 0; channel < piece.extent.channels; ++channel)
     delta += double{out[channel]} * gradient[channel];
-  return {lse, static_cast<float>(delta)};
+  return {*lse, problem.forward.keeps_remainders ? lse[1] : 0, static_cast<float>(delta)};
 }
 
 /// Also starts their sums at 0.
@@ -69,7 +71,7 @@ void prepare_queries(Job& job, int threads) {
     for_each_position(extent, threads, [&](Site site) {
       for (; site.head < extent.heads; ++site.head) {
         job.terms[job.first_term(site.sample, site.head) + first_query + site.row] =
-            measure_query(forward.queries[index], job.problem.results[index], site);
+            measure_query(job.problem, index, site);
         std::fill_n(job.problem.query_sums.from_row(first_query).at<float>(site), extent.channels, 0.0F);
       }
     });

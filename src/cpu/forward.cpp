@@ -125,10 +125,11 @@ class Worker {
         row_[channel] = std::isfinite(*total) ? std::clamp(mean, -kLargest, kLargest) : mean;
       }
       store_row(piece().out, site_of(row), head_dim_, row_.data());
-      if (piece().lse.present()) {
-        *piece().lse.at<float>(site_of(row)) =
-            sum == 0 ? -kInfinity : max_.data()[row] + std::log(std::ldexp(sum, -peak_exponent_));
-      }
+      if (!piece().lse.present()) continue;
+      float* const lse = piece().lse.at<float>(site_of(row));
+      const float log_sum = std::log(std::ldexp(sum, -peak_exponent_));
+      *lse = sum == 0 ? -kInfinity : max_.data()[row] + log_sum;
+      if (problem_.keeps_remainders) lse[1] = (max_.data()[row] - *lse) + log_sum;
     }
   }
 

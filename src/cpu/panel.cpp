@@ -156,7 +156,7 @@ void weigh_scores(const PanelStepBack& step) {
     for (int vector = 0; vector < kVectors; ++vector) {
       float* const score = step.weights + query * kWidth + vector * kLanes;
       const Vector ceiling = load(step.ceilings + vector * kLanes);
-      Vector exponent = load(score) - step.terms[query].lse;
+      Vector exponent = (load(score) - step.terms[query].lse) - step.terms[query].remainder;
       where(exponent > ceiling, exponent) = ceiling;
       store(score, scaled_exp(exponent, 0));
     }

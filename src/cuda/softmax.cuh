@@ -93,6 +93,7 @@ class Softmax {
   struct Totals {
     RowFactors normalizers;  ///< 0 for a row that saw no key.
     float lse[kLaneRows];
+    float remainders[kLaneRows];  ///< What was lost in rounding the LSE.
   };
 
   [[nodiscard]] __device__ Totals finish(const SoftmaxScale& scale) const {
@@ -102,7 +103,9 @@ class Softmax {
       const float sum = lane_sum<kQuadLanes>(rows_[row].sum);
       totals.normalizers.values[row] = sum == 0 ? 0 : ptx::reciprocal(sum);
       const float log2_sum = __log2f(sum * ptx::exp2(-scale.reference_exponent));
-      totals.lse[row] = fmaf(rows_[row].reference, scale.natural, log2_sum * std::numbers::ln2_v<float>);
+      const float log_sum = log2_sum * std::numbers::ln2_v<float>;
+      totals.lse[row] = fmaf(rows_[row].reference, scale.natural, log_sum);
+      totals.remainders[row] = fmaf(rows_[row].reference, scale.natural, -totals.lse[row]) + log_sum;
     }
     return totals;
   }

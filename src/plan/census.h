@@ -36,7 +36,7 @@ struct Census {
     const int slice = static_cast<int>(item / keys / runs);
     const Site site{slice / heads, static_cast<int>(item % keys), slice % heads};
     const int first_query = static_cast<int>(item / keys % runs) * kItemQueries;
-    if (!has_ranges(plan, site) || !shows(site, first_query)) return nullptr;
+    if (!seen.present() || !has_ranges(plan, site) || !shows(site, first_query)) return nullptr;
     return seen.at<std::uint8_t>({site.sample, site.row, site.head / heads_per_key_head});
   }
 

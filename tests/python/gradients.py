@@ -29,7 +29,7 @@ def flatten(results):
 
 
 def gradients_of(function, inputs, *, dtype=None, seeds=None):
-    """The gradient of each tensor in `inputs`, and the random gradients of the results that they come from."""
+    """The gradient of each tensor in `inputs`, and the seeds: those of the results, random by default."""
     leaves = []
 
     def leaf(x):
@@ -44,7 +44,7 @@ def gradients_of(function, inputs, *, dtype=None, seeds=None):
 
 
 def assert_gradients(function, exact, inputs, *, unfused=None, bound=None):
-    """Within three times the plain bound, or 1.25 times the error of the `unfused` steps. Returns the gradients."""
+    """Within three times the plain bound, or 1.25 times the error of the `unfused` steps."""
     got, seeds = gradients_of(function, inputs)
     want, _ = gradients_of(exact, inputs, dtype=torch.float64, seeds=seeds)
     others = gradients_of(unfused, inputs, seeds=seeds)[0] if unfused else want

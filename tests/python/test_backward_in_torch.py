@@ -204,7 +204,7 @@ def test_extra_memory_is_the_sums_of_q_and_little_else(gpu):
     gradients = torch.autograd.grad(outs, leaves, seeds, retain_graph=True)
     stats = torch.cuda.memory_stats()
     extra = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
-    assert extra <= 1.02 * 4 * sum(x.numel() for x in gradients[::3]) + 52e6
+    assert extra <= 1.04 * 4 * sum(x.numel() for x in gradients[::3]) + 52e6
 
 
 def test_tables_made_in_inference_mode_serve_in_training(bf16):

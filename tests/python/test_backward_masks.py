@@ -124,6 +124,15 @@ def test_padding_as_a_large_bias(backend, hidden):
     assert not of_v[~live].any()
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_row_hidden_by_finfo_min_weighs_its_keys_alike(backend, causal):
+    """The bias absorbs its logits, in float64 too, and the LSE absorbs their sum."""
+    live = torch.arange(300, device=backend.device) < 170
+    mask = torch.where(live[:, None] & live, 0, torch.finfo(torch.bfloat16).min)[None, None]
+    streams = [braid.Stream(*backend.qkv(2, rows, rows, 2, 64)) for rows in (100, 0, 200)]
+    assert_joint_gradients(streams, mask=mask, causal=causal)
+
+
 @settings(max_examples=25)
 @given(st.integers(0, 10**6))
 def test_all_masks_together(backend, seed):

@@ -25,6 +25,9 @@ def _heads_first(attend: Attend) -> Attend:
     return lambda q, k, v: attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
+any_sdpa = _heads_first(torch.nn.functional.scaled_dot_product_attention)
+
+
 def _sdpa(name: str, backend: SDPBackend, mask: Tensor | None = None) -> Peer:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):

@@ -13,7 +13,7 @@ from .._attention import attention
 from .contest import BRAID, Contenders, Contest, Yardstick
 from .layer_workloads import Layer
 from .masked_workloads import Grouped
-from .peers import Attend, Peer, peers
+from .peers import Attend, Peer, any_sdpa, peers
 from .timing import relative_error
 from .video_workloads import Modulation
 
@@ -36,7 +36,7 @@ def _backward_of(
 
 
 def _plain_and_graphed(step: Callable[[], Any], device: torch.device) -> list[Callable[[], Any]]:
-    """A lone layer can wait for the host, which in a model runs ahead. A CUDA graph takes the host out of it."""
+    """A lone layer can wait for the host, which in a model runs ahead. A CUDA graph leaves the host out."""
 
     @cache
     def capture() -> tuple[torch.cuda.CUDAGraph, Any]:
@@ -200,12 +200,7 @@ class LayerTraining:
                         step(unfused(steps, peer.attend), streams, joined), device
                     )
 
-        def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return torch.nn.functional.scaled_dot_product_attention(
-                *(x.transpose(1, 2) for x in (q, k, v))
-            ).transpose(1, 2)
-
         wide = [tuple(x.detach().float() for x in stream) for stream in streams]
-        want = step(unfused(layer.unfused_steps, exact), wide, joined.float())()
+        want = step(unfused(layer.unfused_steps, any_sdpa), wide, joined.float())()
         yardstick = Yardstick(partial(_worst_error, want=want), 3.5 * layer.flops)
         return Contest(contenders, yardstick, _TOLERANCE, measures_memory=device.type == "cuda")

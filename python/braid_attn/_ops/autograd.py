@@ -23,7 +23,7 @@ def tensors_in(arguments: Arguments) -> list[Tensor]:
 
 
 class _Skeleton:
-    """An op's arguments without their tensors, which autograd has to hold, to check, offload or recompute them."""
+    """An op's arguments without their tensors. Autograd holds those, to check, offload or recompute them."""
 
     def __init__(self, arguments: Arguments) -> None:
         self.places: list[
@@ -50,7 +50,7 @@ class _Skeleton:
 
 
 class Derivative:
-    """An op's backward pass. This one refuses, so that asking for a gradient raises instead of giving none."""
+    """An op's backward pass. This one refuses, so that asking for a gradient raises and never gives none."""
 
     unread: tuple[str, ...] = ()  # The arguments that the backward pass does not need.
 
@@ -65,8 +65,8 @@ class Derivative:
     ) -> Mapping[str, Tensor | Gradients | None]:
         """The gradients of the arguments, by name.
 
-        ``wanted`` holds the arguments with a bool for each tensor. ``gradients`` has None for a result that was
-        not used, but not for all.
+        ``wanted`` holds the arguments with a bool for each tensor. ``gradients`` has None for a result
+        that was not used, but not for all.
         """
         raise NotImplementedError(
             "create_graph: Braid has no second derivatives; only first ones are provided"

@@ -103,6 +103,6 @@ class JointDerivative(Derivative):
             k or v or any(tables[index * TABLES_EACH : (index + 1) * TABLES_EACH])
             for index, (k, v) in enumerate(zip(wanted["k"], wanted["v"], strict=True), count)
         ]
-        lse_gradients = list(gradients[count : 2 * count]) if given.return_lse else [None] * count
+        lse_gradients = [gradients[count + index] if given.return_lse else None for index in range(count)]
         leading = _Leading(outs, lses, list(map(or_zeros, gradients, outs)), lse_gradients, keys, tables)
         return leading.unpack(self._op(*leading, *arguments))

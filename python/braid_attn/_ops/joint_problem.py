@@ -50,7 +50,7 @@ class JointArguments(NamedTuple):
     def problem(
         self, call: Call, outs: Sequence[Tensor], lses: Sequence[Tensor], kept: Iterator[Tensor] | None
     ) -> Problem:
-        """``lses`` may be empty. ``kept`` gives k and v of each piece to keep, unless that is already done."""
+        """``lses`` may be empty. ``kept`` gives k and v of each piece to keep, if they are to be written."""
         count = len(self.q)
         transforms = self.tables, self.kinds, self.eps
         row_masks = self.row_masks

@@ -31,7 +31,7 @@ def define_op(
     *,
     ends_on_host: bool = False,
 ) -> Any:
-    """``allocate`` makes the op's outputs, which is all that tracing needs. A backward pass has no ``derivative``.
+    """``allocate`` makes the op's outputs, which is all that tracing needs.
 
     With ``ends_on_host``, the last argument is on the CPU wherever the others are, and is read at each call.
     The compiler must then keep the op out of its own CUDA graphs, which would replay the first value.

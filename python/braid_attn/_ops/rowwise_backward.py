@@ -159,7 +159,8 @@ def _run_gated_residual(
 
 
 _gated_residual = define_op(
-    "gated_residual_backward(Tensor gradient, bool[] wanted, Tensor update, Tensor gate, Tensor? index) -> Tensor[]",
+    "gated_residual_backward(Tensor gradient, bool[] wanted, Tensor update, Tensor gate, Tensor? index) "
+    "-> Tensor[]",
     _run_gated_residual,
     _allocate_gated_residual,
 )

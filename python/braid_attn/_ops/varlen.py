@@ -39,7 +39,7 @@ class _Packed(NamedTuple):
     return_lse: bool
 
     def problem(self, call: Call, out: Tensor, lse: Tensor | None = None) -> Problem:
-        q, k, v = (_one_sample(call, name, x) for name, x in zip("qkv", self, strict=False))
+        q, k, v = (_one_sample(call, name, x) for name, x in zip("qkv", self[:3], strict=True))
         lse_view = None if lse is None else _one_sample(call, "lse", lse)
         queries = q, (None, None), _one_sample(call, "out", out), lse_view, None
         segments = call.view("cu_seqlens_q", self.cu_seqlens_q), call.view("cu_seqlens_k", self.cu_seqlens_k)

@@ -43,10 +43,16 @@ class Barrier {
   std::uint64_t state_;
 };
 
-/// Hardware barrier kNumber, among kThreads threads of the block. Number 0 belongs to __syncthreads.
-template <int kNumber, int kThreads>
-__device__ __forceinline__ void sync_threads() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
+/// A hardware barrier, among kThreads threads of the block. Number 0 belongs to __syncthreads.
+template <int kThreads>
+__device__ __forceinline__ void sync_threads(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kThreads) : "memory");
+}
+
+/// Counts towards one, and does not wait.
+template <int kThreads>
+__device__ __forceinline__ void arrive_with_threads(int number) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(kThreads) : "memory");
 }
 
 /// Waits until the kernel before this one in its stream has ended, and its writes can be seen.

@@ -17,6 +17,7 @@ struct TermsParams {
   Output sums;  ///< From the piece's first row on, as is the next.
   QueryTerms* terms;
   int all_rows;
+  bool has_remainders;
 };
 
 template <typename Element>
@@ -27,6 +28,7 @@ __global__ void __launch_bounds__(kThreads) terms_kernel(const __grid_constant__
   const bool exists = index / extent.heads < extent.positions();
   const Site site = extent.head_at(exists ? index : 0);
   const float lse = *params.lse.at<float>(site);
+  const float remainder = params.has_remainders ? params.lse.at<float>(site)[1] : 0;
   const float lse_gradient = params.gradients.lse.present() ? *params.gradients.lse.at<float>(site) : 0;
 
   float delta = 0;
@@ -47,7 +49,7 @@ __global__ void __launch_bounds__(kThreads) terms_kernel(const __grid_constant__
   for (unsigned four = threadIdx.x; four * 4 < extent.channels; four += kSiteLanes) sums[four] = {};
   if (threadIdx.x != 0) return;
   params.terms[(site.sample * extent.heads + site.head) * params.all_rows + site.row] =
-      lse == -kInfinity ? QueryTerms{} : QueryTerms{lse, delta};
+      lse == -kInfinity ? QueryTerms{} : QueryTerms{lse, remainder, delta};
 }
 
 }  // namespace
@@ -68,7 +70,8 @@ const QueryTerms* prepare_queries(const Backward& problem, Queue& queue) {
                  {dim3(ceil_div(sites, kThreads / kSiteLanes)), dim3(kSiteLanes, kThreads / kSiteLanes)},
                  queue,
                  {piece.extent, piece.out.as_input(), piece.lse.as_input(), problem.results[index],
-                  problem.query_sums.from_row(first_row), terms + first_row, all_rows});
+                  problem.query_sums.from_row(first_row), terms + first_row, all_rows,
+                  problem.forward.keeps_remainders});
     first_row += piece.extent.rows;
   }
   return terms;

@@ -177,18 +177,13 @@ class HeadColumn {
       : params_(params), heads_(params), head_(head), weight_(heads_.lane.load_weight(head)) {}
 
   __device__ __forceinline__ void run(int begin, int end) {
-    const RewriteBackward& job = params_.job;
-    prefetch(begin, end);
-    for (int first = begin; first < end; first += kCount) {
-      prefetch(first + kCount, end);
-#pragma unroll
-      for (int index = 0; index < kCount; ++index) {
-        heads_.sites[index] = job.extent.site_at(min(first + index, end - 1));
-        heads_.sites[index].head = head_;
-      }
-      heads_.load();
-      if (job.transform.scope != NormScope::kNone) unnormalize(first, end);
-      heads_.store(heads_.gradients, end - first);
+    const Extent& extent = params_.job.extent;
+    while (begin < end) {
+      const Site site = extent.site_at(begin);
+      const int rows = min(end - begin, extent.rows - site.row);
+      for (int row = 0; row < rows; row += kCount)
+        take_rows(site.sample, site.row + row, begin + row, rows - row);
+      begin += rows;
     }
   }
 
@@ -202,28 +197,21 @@ class HeadColumn {
   using Row = typename Heads::Row;
   static constexpr int kCount = Heads::kCount;
 
-  /// The loads of some rows come one after another, so L2 fetches them a turn earlier. Each lane asks for one
-  /// line.
-  __device__ void prefetch(int first, int end) const {
-    constexpr int kRowLanes = kWarpSize / kCount;
-    const RewriteBackward& job = params_.job;
-    const int position = first + lane_index() / kRowLanes;
-    const bool of_source = lane_index() % 2 != 0;
-    if (position >= end || (of_source && job.transform.scope == NormScope::kNone)) return;
-    Site site = job.extent.site_at(position);
-    site.head = head_;
-    const Input& tensor = of_source ? job.source : job.target_gradient;
-    const int bytes = size_of(tensor.dtype);
-    const int offset = lane_index() % kRowLanes / 2 * ptx::kLineBytes;
-    if (tensor.channel_stride == 1 && offset < job.extent.channels * bytes)
-      ptx::prefetch(static_cast<const std::byte*>(tensor.data) + tensor.offset_of(site) * bytes + offset);
+  /// Up to kCount of `count` rows of one sample. `position` is that of the first.
+  __device__ __forceinline__ void take_rows(int sample, int first_row, int position, int count) {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index)
+      heads_.sites[index] = {sample, first_row + min(index, count - 1), head_};
+    heads_.load();
+    if (params_.job.transform.scope != NormScope::kNone) unnormalize(position, count);
+    heads_.store(heads_.gradients, count);
   }
 
-  __device__ __forceinline__ void find_slopes(NormSlope (&slopes)[kCount], int first, int end) const {
+  __device__ __forceinline__ void find_slopes(NormSlope (&slopes)[kCount], int position, int count) const {
     if (params_.slopes != nullptr) {
 #pragma unroll
       for (int index = 0; index < kCount; ++index)
-        slopes[index] = params_.slopes[min(first + index, end - 1)];
+        slopes[index] = params_.slopes[position + min(index, count - 1)];
       return;
     }
     Moments moments[kCount];
@@ -238,13 +226,13 @@ class HeadColumn {
     }
   }
 
-  __device__ __forceinline__ void unnormalize(int first, int end) {
+  __device__ __forceinline__ void unnormalize(int position, int count) {
     NormSlope slopes[kCount];
-    find_slopes(slopes, first, end);
+    find_slopes(slopes, position, count);
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
       const NormSlope& slope = slopes[index];
-      if (first + index >= end || (heads_.is_zero[index] && slope.is_flat())) continue;
+      if (index >= count || (heads_.is_zero[index] && slope.is_flat())) continue;
       const auto undo = [&](float& gradient, float source, float weight, float& weight_sum, float& bias_sum) {
         const float normalized = slope.moments.normalize(source);
         weight_sum = fmaf(gradient, normalized, weight_sum);
@@ -265,7 +253,7 @@ class HeadColumn {
 };
 
 template <int kSlots>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kWarps* kWarpSize, kSlots > 2 ? 1 : 4)
     column_kernel(const __grid_constant__ BackwardParams params) {
   follow_previous_kernel();
   const Extent& extent = params.job.extent;

@@ -25,7 +25,7 @@ struct TileGradients {
       return sharing.sums + (rows * 2 * kFours * cuda::kWarpSize + ptx::fresh_lane_index());
     };
     float4* const own = sums_of(assignment.part);
-    for_each_four([&](const float4& four, int index) { __stcg(own + index * cuda::kWarpSize, four); });
+    for_each_four([&](const float4& four, int index) { own[index * cuda::kWarpSize] = four; });
     __threadfence();
     __syncwarp();
     int* const arrivals = sharing.arrivals + assignment.shared_tile * kMathWarps + warp;

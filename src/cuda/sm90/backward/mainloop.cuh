@@ -14,12 +14,34 @@
 
 namespace braid::sm90::backward {
 
+/// The warpgroups make their scores by turns. Left alone they can fall into step, and then exponentiate at
+/// the same time while the tensor cores wait.
+class Turns {
+ public:
+  __device__ explicit Turns(int group) : group_(group) {
+    if (group == 1) pass();
+  }
+
+  __device__ void take() const { ptx::sync_threads<kThreads>(1 + group_); }
+  __device__ void pass() const { ptx::arrive_with_threads<kThreads>(2 - group_); }
+
+  /// Leaves no arrival behind.
+  __device__ void end() const {
+    if (group_ == 0) take();
+  }
+
+ private:
+  static constexpr int kThreads = kMathWarps * cuda::kWarpSize;
+
+  int group_;
+};
+
 template <typename Config>
 class Mainloop {
  public:
   /// `warp` counts among the math warps.
   __device__ Mainloop(const Params& params, Shared<Config>& shared, int warp)
-      : params_(params), shared_(shared), warp_(warp) {}
+      : params_(params), shared_(shared), warp_(warp), turns_(group()) {}
 
   __device__ __forceinline__ void run() {
     shared_.for_each_assignment([&](const Assignment& assignment) {
@@ -38,6 +60,7 @@ class Mainloop {
       shared_.key_ring.release(key_cursor_);
       if (is_wanted) store_tile(assignment);
     });
+    turns_.end();
   }
 
  private:
@@ -52,8 +75,10 @@ class Mainloop {
     LaneNumbers offsets;
     terms().offsets.read(offsets);
     Scores scores;
+    turns_.take();
     shared_.queries[step_cursor_.stage].multiply_by_transpose(scores, shared_.keys, group_row());
     await<0>(scores);
+    turns_.pass();
     if (flags.has(StepFlags::kDense)) {
       bias_exponents(assignment, scores);
     } else {
@@ -73,10 +98,12 @@ class Mainloop {
     scores.scale_rows({params_.scale, params_.scale});
     add_biases(scores, params_.plan.dense_mask, assignment.tile, first_row(),
                shared_.notes[step_cursor_.stage]);
-    LaneNumbers lses;
-    terms().lses.read(lses);
-    scores.for_each([&](float& logit, int /*row*/, int index) {
-      logit = (logit - lses[index]) * std::numbers::log2e_v<float>;
+    LaneNumbers amounts;
+    terms().lses.read(amounts);
+    scores.for_each([&](float& logit, int /*row*/, int index) { logit -= amounts[index]; });
+    terms().remainders.read(amounts);
+    scores.for_each([&](float& rest, int /*row*/, int index) {
+      rest = (rest - amounts[index]) * std::numbers::log2e_v<float>;
     });
   }
 
@@ -137,13 +164,13 @@ class Mainloop {
 
   [[nodiscard]] __device__ const StepTerms& terms() const { return shared_.terms[step_cursor_.stage]; }
   [[nodiscard]] __device__ int first_row() const { return warp_ * kWarpRows; }
-  [[nodiscard]] __device__ int group_row() const {
-    return static_cast<unsigned>(warp_) / kGroupWarps * kGroupRows;
-  }
+  [[nodiscard]] __device__ int group() const { return warp_ < kGroupWarps ? 0 : 1; }
+  [[nodiscard]] __device__ int group_row() const { return group() * kGroupRows; }
 
   const Params& params_;
   Shared<Config>& shared_;
   int warp_;
+  Turns turns_;
   Cursor<1> key_cursor_;
   Cursor<kStepStages> step_cursor_;
   Cursor<kExchanges> exchange_cursor_;

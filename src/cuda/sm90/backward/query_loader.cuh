@@ -93,6 +93,7 @@ class QueryLoader {
     for (int word = 0; word < kWords; ++word) {
       const int query = word * plan::kWordBits + lane;
       shared_.terms[stage].lses.set(query, terms[word].lse);
+      shared_.terms[stage].remainders.set(query, terms[word].remainder);
       shared_.terms[stage].offsets.set(query, -terms[word].lse * std::numbers::log2e_v<float>);
       shared_.terms[stage].deltas.set(query, terms[word].delta);
     }

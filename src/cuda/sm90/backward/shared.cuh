@@ -67,6 +67,7 @@ class QueryNumbers {
 
 struct StepTerms {
   QueryNumbers lses;
+  QueryNumbers remainders;
   QueryNumbers offsets;  ///< -lse * log2(e)
   QueryNumbers deltas;
 };

@@ -5,13 +5,13 @@
 
 namespace braid::sm90::forward {
 
-__device__ __forceinline__ void store_lse(const Assignment& assignment, int first_row,
+__device__ __forceinline__ void store_lse(const Assignment& assignment, int first_row, int channel,
                                           const float (&lse)[cuda::kLaneRows]) {
   if (assignment.lse == nullptr || ptx::fresh_lane_index() % cuda::kQuadLanes != 0) return;
 #pragma unroll
   for (int index = 0; index < cuda::kLaneRows; ++index) {
     const int row = first_row + cuda::warp_row(index);
-    if (assignment.live.has(row)) assignment.lse[row * assignment.lse_row_stride] = lse[index];
+    if (assignment.live.has(row)) assignment.lse[row * assignment.lse_row_stride + channel] = lse[index];
   }
 }
 

@@ -75,7 +75,7 @@ void run(const Forward& problem, cuda::Queue& queue) {
   const Signature& signature = problem.signature;
   const int blocks = count_blocks(problem, queue.attribute(cudaDevAttrMultiProcessorCount));
   const plan::Survey survey = plan::make_plan(problem, kTileRows, blocks, queue);
-  const bool is_additive = problem.dense_mask.present() && problem.dense_mask.dtype != DType::kBool;
+  const bool is_additive = problem.is_additive();
   const float late_scale = is_additive ? 1 : problem.scale;
   const Params params{.queries = query_table(problem, queue),
                       .keys = key_table(problem, queue),
@@ -89,6 +89,7 @@ void run(const Forward& problem, cuda::Queue& queue) {
                       .query_sign = vanishes(late_scale) ? 0 : std::copysign(1.0F, late_scale),
                       .scale = softmax_scale(problem, late_scale),
                       .is_additive = is_additive,
+                      .keeps_remainders = problem.keeps_remainders,
                       .logit_scale = problem.scale};
   launch_kernel(params, signature.dtype, tile_channels(signature), blocks, queue);
 }

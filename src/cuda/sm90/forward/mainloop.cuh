@@ -116,7 +116,7 @@ class Mainloop {
     const QueryPreparation preparation(params_, assignment);
     if (assignment.ends_work() || !preparation.is_needed()) return;
     preparation.run<4>(shared_, {warp_, kMathWarps});
-    ptx::sync_threads<1, kMathWarps * cuda::kWarpSize>();
+    ptx::sync_threads<kMathWarps * cuda::kWarpSize>(1);
   }
 
   /// Moves the next assignment's queries to registers. Returns false if the block has no more.
@@ -187,7 +187,9 @@ class Mainloop {
   __device__ cuda::RowFactors finish_softmax() {
     const cuda::Softmax::Totals totals = softmax_.finish(params_.scale);
     softmax_.reset();
-    store_lse(finished_tile(), first_row(), totals.lse);
+    store_lse(finished_tile(), first_row(), 0, totals.lse);
+    if (Config::kDenseMask == DenseMask::kRead && params_.keeps_remainders)
+      store_lse(finished_tile(), first_row(), 1, totals.remainders);
     return totals.normalizers;
   }
 

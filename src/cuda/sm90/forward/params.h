@@ -50,6 +50,7 @@ struct Params {
 
   /// With an additive mask the scale comes before the softmax instead, and as it is.
   bool is_additive = false;
+  bool keeps_remainders = false;
   float logit_scale = 1;
 };
 
