@@ -44,6 +44,8 @@ class KVCache:
     values, and one that raises leaves the cache as it was.
     """
 
+    _changed_at = 0  # On autograd's clock, which counts the nodes that it has made.
+
     def __init__(self, window: int | None = None) -> None:
         if window is not None and require_integer("window", window) < 0:
             raise ValueError(f"window: got {window}; expected 0 or more pieces, or None for all")
@@ -56,6 +58,13 @@ class KVCache:
         return self._window
 
     def __iter__(self) -> Iterator[KV]:
+        if not torch.compiler.is_compiling():
+            node = torch._C._current_autograd_node()
+            if node is not None and node._sequence_nr() < self._changed_at:
+                raise NotImplementedError(
+                    "past: checkpoint recomputation would read a KVCache that has changed since the forward "
+                    "pass; take list(cache) outside the checkpointed function, and pass that in"
+                )
         return iter(self._pinned + self._rolling)
 
     def __len__(self) -> int:
@@ -68,7 +77,7 @@ class KVCache:
     def pin(self, kv: KV) -> None:
         """Adds a piece that is never evicted or shifted, such as the prompt's."""
         self._admit([kv])
-        self._pinned = [*self._pinned, kv]
+        self._replace([*self._pinned, kv], self._rolling)
 
     def append(self, kv: KV) -> None:
         """Adds a piece, and evicts the oldest if there are then more than ``window``."""
@@ -79,7 +88,8 @@ class KVCache:
         pieces = list(pieces)
         self._admit(pieces)
         rolling = self._rolling + pieces
-        self._rolling = rolling if self._window is None else rolling[max(len(rolling) - self._window, 0) :]
+        evicted = 0 if self._window is None else max(len(rolling) - self._window, 0)
+        self._replace(self._pinned, rolling[evicted:])
 
     def shift(self, rope: Rope) -> None:
         """Turns the keys of every piece that is not pinned by ``rope``, a rotation of one position.
@@ -90,13 +100,18 @@ class KVCache:
         require("rope", rope, Rope, "a Rope of one position")
         for piece in self._rolling:
             _require_shift_fits("rope", rope, piece.k)
-        self._rolling = [KV(kv.k, kv.v, _compose(kv.shift, rope), kv.key_mask) for kv in self._rolling]
+        shifted = [KV(kv.k, kv.v, _compose(kv.shift, rope), kv.key_mask) for kv in self._rolling]
+        self._replace(self._pinned, shifted)
 
     def clear(self) -> None:
         """Removes all pieces, the pinned ones too."""
         _require_first_pass()
-        self._pinned = []
-        self._rolling = []
+        self._replace([], [])
+
+    def _replace(self, pinned: list[KV], rolling: list[KV]) -> None:
+        self._pinned, self._rolling = pinned, rolling
+        if not torch.compiler.is_compiling():
+            self._changed_at = torch._C._autograd._get_sequence_nr()
 
     def _admit(self, pieces: list[KV]) -> None:
         """Refuses now what attention would refuse later, when the piece could no longer be taken out."""

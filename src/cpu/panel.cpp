@@ -157,7 +157,7 @@ void weigh_scores(const PanelStepBack& step) {
       float* const score = step.weights + query * kWidth + vector * kLanes;
       const Vector ceiling = load(step.ceilings + vector * kLanes);
       Vector exponent = (load(score) - step.terms[query].lse) - step.terms[query].remainder;
-      where(exponent > ceiling, exponent) = ceiling;
+      where(exponent > ceiling || ceiling < 0, exponent) = ceiling;
       store(score, scaled_exp(exponent, 0));
     }
   }

@@ -79,6 +79,30 @@ def test_checkpointing_frees_what_attention_would_hold(bf16):
     assert [reference() for reference in held] == [None, None]
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("change", ["append", "shift", "clear"])
+def test_recomputation_may_read_a_cache_only_as_it_was(bf16, reentrant, change):
+    cache, x = braid.KVCache(window=1), bf16.randn(1, 9, 2, 64)
+    pieces = [braid.KV(*bf16.qkv(1, 0, 9, 2, 64)[1:]) for _ in range(2)]
+    cache.append(pieces[0])
+
+    def attend(q, past):
+        return braid.joint_attention([braid.Stream(q, q, q)], past=past)[0]
+
+    leaves = [x.clone().requires_grad_() for _ in range(3)]
+    unchanged, listed, changed = (
+        checkpoint(attend, leaf, past, use_reentrant=reentrant).sum()
+        for leaf, past in zip(leaves, (cache, list(cache), cache), strict=True)
+    )
+    with deterministic():
+        unchanged.backward()
+        getattr(cache, change)(*{"append": pieces[1:], "shift": [bf16.rope(1, 32)], "clear": []}[change])
+        listed.backward()
+    assert torch.equal(leaves[0].grad, leaves[1].grad)
+    with pytest.raises(NotImplementedError, match="has changed since"):
+        changed.backward()
+
+
 def test_autocast_gives_each_input_a_gradient_in_its_own_dtype(bf16):
     q, k, v = bf16.qkv(1, 100, 130, 2, 64)
     attend = torch.autocast(bf16.device, torch.bfloat16)(braid.attention)
@@ -216,6 +240,15 @@ def test_tables_made_in_inference_mode_serve_in_training(bf16):
     assert all(x.isfinite().all() for x in got)
 
 
+def test_a_broadcast_mask_made_in_inference_mode_stays_small(bf16):
+    with torch.inference_mode():
+        mask = torch.ones(1, 1, 1, 512, dtype=torch.bool, device=bf16.device).expand(2, 4, 512, 512)
+    x, saved = bf16.randn(2, 512, 4, 64).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda held: saved.append(held) or held, lambda held: held):
+        braid.attention(x, x, x, mask=mask)
+    assert [held.untyped_storage().nbytes() for held in saved if held.dtype == torch.bool] == [512]
+
+
 @pytest.mark.parametrize("changed", ["k", "key_mask", "out"])
 def test_changing_what_the_backward_pass_needs_raises(bf16, changed):
     q, k, v = bf16.qkv(1, 9, 9, 2, 64)
@@ -247,9 +280,11 @@ def test_second_derivatives_are_refused_not_dropped(bf16):
             gradient.sum().backward()
 
 
-def test_forward_mode_gradients_are_refused_not_dropped():
+def test_forward_mode_and_functional_gradients_are_refused_not_dropped():
     x = torch.randn(1, 4, 2, 64)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         braid.attention(forward_ad.make_dual(x, x), x, x)
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(braid.norm_rope, (x,), (x,))
+    with pytest.raises(NotImplementedError, match=r"under torch\.func"):
+        torch.func.vjp(braid.norm_rope, x)

@@ -124,6 +124,16 @@ def test_padding_as_a_large_bias(backend, hidden):
     assert not of_v[~live].any()
 
 
+def test_the_biases_of_hidden_rows_may_hold_nan(backend):
+    live, bias = backend.holes(), backend.randn(2, 1, 24, 24)
+
+    def poison(*_):
+        bias.masked_fill_(~(live[:, None, :, None] & live[:, None, None]), torch.nan)
+
+    masks = {"mask": bias, "key_mask": live, "query_mask": live}
+    assert_unmoved(lambda *x: braid.attention(*x, **masks), backend.qkv(2, 24, 24, 2, 64), poison)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_row_hidden_by_finfo_min_weighs_its_keys_alike(backend, causal):
     """The bias absorbs its logits, in float64 too, and the LSE absorbs their sum."""

@@ -73,6 +73,13 @@ class Derivative:
         )
 
 
+def _saveable(x: Tensor | None) -> Tensor | None:
+    """Autograd refuses a tensor that was made in inference mode, as cached tables often are."""
+    if x is None or not x.is_inference():
+        return x
+    return x[tuple(slice(1 if stride == 0 else None) for stride in x.stride())].clone().expand(x.shape)
+
+
 class _Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
@@ -84,10 +91,7 @@ class _Differentiated(torch.autograd.Function):
             None if ctx.names[number] in unread else x
             for (number, _), x in zip(ctx.skeleton.places, tensors, strict=True)
         ]
-        # Autograd refuses to hold a tensor that was made in inference mode, as cached tables often are.
-        ctx.save_for_backward(
-            *(x.clone() if x is not None and x.is_inference() else x for x in saved), *extras
-        )
+        ctx.save_for_backward(*map(_saveable, saved), *extras)
         ctx.set_materialize_grads(False)
         return tuple(results) if isinstance(results, list) else results
 
@@ -128,6 +132,10 @@ def autograd_rule(op: Any, derivative: Derivative) -> Callable[..., Any]:
         ):
             raise NotImplementedError(f"braid.{op._opname} has no forward-mode gradient; detach its inputs")
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            if torch._C._are_functorch_transforms_active():
+                raise NotImplementedError(
+                    f"braid.{op._opname} has no gradient under torch.func; use torch.autograd"
+                )
             apply: Callable[..., Any] = _Differentiated.apply
             return apply((names, derivative, run, arguments), *tensors)
         return run(*arguments)

@@ -278,7 +278,7 @@ void launch(const ModulationBackward& job, Queue& queue) {
   const int positions = static_cast<int>(extent.positions());
   const int blocks_across = ceil_div(extent.channels, kColumnThreads * Column<kAccess>::kChannels);
   const int runs = count_runs(job, blocks_across, queue.attribute(cudaDevAttrMultiProcessorCount));
-  BackwardParams params{.job = job, .run_length = round_up(positions / runs + 1, kRowsAtOnce)};
+  BackwardParams params{.job = job, .run_length = std::max(ceil_div(positions, runs), 1)};
 
   params.tables_vary_by_row =
       job.forward.factor.varies_by_row() || std::ranges::any_of(job.tables, [](const TableGradient& table) {

@@ -96,8 +96,7 @@ class Mainloop {
   /// A bias may be too large to multiply by log2(e), until the LSE has been taken from it.
   __device__ __forceinline__ void bias_exponents(const Assignment& assignment, Scores& scores) const {
     scores.scale_rows({params_.scale, params_.scale});
-    add_biases(scores, params_.plan.dense_mask, assignment.tile, first_row(),
-               shared_.notes[step_cursor_.stage]);
+    add_biases(scores, params_.plan.dense_mask, assignment, first_row(), shared_.notes[step_cursor_.stage]);
     LaneNumbers amounts;
     terms().lses.read(amounts);
     scores.for_each([&](float& logit, int /*row*/, int index) { logit -= amounts[index]; });
