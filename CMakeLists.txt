@@ -29,6 +29,7 @@ add_library(braid STATIC
   src/core/attention_backward.cpp
   src/core/braid.cpp
   src/core/check.cpp
+  src/core/device.cpp
   src/core/lower_masks.cpp
   src/core/lower_merge.cpp
   src/core/lower_modulation.cpp
@@ -36,7 +37,9 @@ add_library(braid STATIC
   src/core/lower_transform.cpp
   src/core/prepass.cpp
   src/core/range_mask.cpp
+  src/core/shard.cpp
   src/plan/blocks.cpp
+  src/plan/excerpt.cpp
   src/plan/planner.cpp
   src/plan/ranges.cpp
   src/plan/transpose.cpp)

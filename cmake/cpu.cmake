@@ -6,6 +6,7 @@ target_sources(braid PRIVATE
   src/cpu/backward.cpp
   src/cpu/element.cpp
   src/cpu/forward.cpp
+  src/cpu/parcel.cpp
   src/cpu/rowwise.cpp
   src/cpu/rowwise_backward.cpp
   src/cpu/survey.cpp)

@@ -15,6 +15,7 @@ add_library(braid_cuda OBJECT
   src/cuda/rowwise/modulate.cu
   src/cuda/rowwise/modulate_backward.cu
   src/cuda/rowwise/moments.cu
+  src/cuda/rowwise/parcel.cu
   src/cuda/rowwise/query_terms.cu
   src/cuda/rowwise/rewrite.cu
   src/cuda/rowwise/rewrite_backward.cu

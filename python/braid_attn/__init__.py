@@ -32,9 +32,10 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from . import diffusers as diffusers
+    from . import distributed as distributed
 else:
 
     def __getattr__(name: str) -> _typing.Any:
-        if name == "diffusers":
+        if name in ("diffusers", "distributed"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -20,7 +20,7 @@ from ._stream import Stream, ropes_of
 Mask = Tensor | RangeMask | Sequence[RangeMask]
 
 
-def _split_mask(mask: Mask | None, samples: int) -> tuple[Tensor | None, list[Tensor]]:
+def split_mask(mask: Mask | None, samples: int) -> tuple[Tensor | None, list[Tensor]]:
     """The dense mask, or the tables of the RangeMasks."""
     if mask is None:
         return None, []
@@ -80,7 +80,7 @@ def _attend(
     if mask is None and not (causal or past or any(keep) or any(rows is not None for rows in row_masks)):
         return _ops.attention(*plain)
 
-    dense_mask, tables = _split_mask(mask, streams[0].q.shape[0])
+    dense_mask, tables = split_mask(mask, streams[0].q.shape[0])
     shifts = encode_shifts([piece.shift for piece in past] + [None] * len(streams))
     masked = (*plain, row_masks, *shifts, [DROP] * len(past) + keep, causal, dense_mask)
     return _ops.ranged_attention(*masked, tables) if tables else _ops.masked_attention(*masked)

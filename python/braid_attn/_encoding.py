@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ._transforms import LayerNorm, Norm, Rope
+from ._transforms import LayerNorm, Norm, RMSNorm, Rope
 
 TABLES_EACH = 4
 KINDS_EACH = 2
@@ -42,6 +42,24 @@ def encode(transforms: Iterable[tuple[Norm | None, Rope | None]]) -> tuple[Table
         eps.append(0.0 if norm is None else float(norm.eps))
         _append_rope(rope, tables, kinds)
     return tables, kinds, eps
+
+
+def decode(tables: Tables, kinds: list[int], eps: list[float]) -> list[tuple[Norm | None, Rope | None]]:
+    transforms: list[tuple[Norm | None, Rope | None]] = []
+    for index, own_eps in enumerate(eps):
+        weight, bias, cos, sin = tables[index * TABLES_EACH : (index + 1) * TABLES_EACH]
+        kind, layout = kinds[index * KINDS_EACH : (index + 1) * KINDS_EACH]
+        norms: dict[int, Norm] = {
+            RMS_NORM: RMSNorm(weight, own_eps),
+            LAYER_NORM: LayerNorm(weight, bias, own_eps),
+        }
+        rope = (
+            None
+            if cos is None or sin is None
+            else Rope(cos, sin, "half" if layout == HALF else "interleaved")
+        )
+        transforms.append((norms.get(kind), rope))
+    return transforms
 
 
 def encode_shifts(shifts: Iterable[Rope | None]) -> tuple[Tables, list[int]]:

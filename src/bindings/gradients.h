@@ -19,9 +19,9 @@ inline NormGradients to_norm_gradients(const PyNormGradients& norm) {
   return {to_view(std::get<0>(norm)), to_view(std::get<1>(norm))};
 }
 
-inline void py_attention(const PyProblem& py_problem, const std::vector<PyQueryGradients>& queries,
-                         const std::vector<std::optional<PyKeyGradients>>& keys, bool deterministic,
-                         const PyContext& py_context) {
+inline AttentionGradients to_gradients(const std::vector<PyQueryGradients>& queries,
+                                       const std::vector<std::optional<PyKeyGradients>>& keys,
+                                       bool deterministic) {
   AttentionGradients gradients{.deterministic = deterministic};
   for (const auto& [out, lse, q, norm] : queries)
     gradients.queries.push_back({to_view(out), to_view(lse), to_view(q), to_norm_gradients(norm)});
@@ -31,7 +31,14 @@ inline void py_attention(const PyProblem& py_problem, const std::vector<PyQueryG
     const auto& [k, v, norm] = *piece;
     gradients.keys.back() = {to_view(k), to_view(v), to_norm_gradients(norm)};
   }
-  run(py_context, std::bind_front(attention_backward, to_problem(py_problem), gradients));
+  return gradients;
+}
+
+inline void py_attention(const PyProblem& py_problem, const std::vector<PyQueryGradients>& queries,
+                         const std::vector<std::optional<PyKeyGradients>>& keys, bool deterministic,
+                         const PyContext& py_context) {
+  run(py_context, std::bind_front(attention_backward, to_problem(py_problem),
+                                  to_gradients(queries, keys, deterministic)));
 }
 
 inline void py_norm_rope(const PyView& x, const PyTransform& transform, const PyView& out_gradient,

@@ -5,6 +5,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/gradients.h"
+#include "bindings/shard.h"
 
 namespace braid {
 namespace {
@@ -81,6 +82,7 @@ NB_MODULE(_native, module) {
              nb::arg(), nb::arg());
   braid::bind_gradients(module);
   braid::bind_range_mask(module);
+  braid::bind_shard(module);
   module.def("describe_kernel", braid::py_describe_kernel);
   module.def("build_info", braid::py_build_info);
 }

@@ -92,6 +92,19 @@ struct Signature {
   int head_dim = 0;
 };
 
+/// One piece of queries may meet its keys in several rounds, each a problem of its own. Only the last writes
+/// results. Until then they wait in the carry, in fp32 and in a form that only the back end knows.
+struct Round {
+  void* carry = nullptr;
+  bool is_first = true;
+  bool is_last = true;
+
+  /// How many of a GPU's processors to leave to the transfers that run beside this round.
+  int spare_processors = 0;
+
+  [[nodiscard]] bool is_only() const { return is_first && is_last; }
+};
+
 struct Forward {
   Signature signature{};
   float scale = 1;
@@ -101,6 +114,7 @@ struct Forward {
   std::vector<plan::Ranges> ranges{};
   Input dense_mask{};  ///< Has a channel for each key.
   std::optional<Segmentation> segments{};
+  Round round{};  ///< One of several has no dense mask and no segments.
 
   /// Only with an additive mask. Each LSE then has a second channel, for what was lost in rounding the first.
   bool keeps_remainders = false;
@@ -155,6 +169,8 @@ struct RewriteBackward;
 struct MergeBackward;
 struct ModulationBackward;
 
+struct Parcel;  // parcel.h
+
 /// A device, for the length of one call.
 class Backend {
  public:
@@ -173,6 +189,9 @@ class Backend {
   /// What queries in `dtype` are rounded to after their transform, and before they meet the keys.
   [[nodiscard]] virtual DType working_dtype(DType dtype) const = 0;
 
+  /// The size of the carry between the forward rounds of these queries.
+  [[nodiscard]] virtual std::size_t carry_bytes(const Extent& queries) const = 0;
+
   /// Scratch memory that lasts until the call's work is done.
   virtual void* allocate(std::size_t bytes) = 0;
 
@@ -180,6 +199,10 @@ class Backend {
   virtual void attend(const Forward& problem) = 0;
   virtual void merge(const Merge& job) = 0;
   virtual void modulate(const Modulation& job) = 0;
+
+  // The parcels share a dtype, and none is empty.
+  virtual void pack(std::span<const Parcel> parcels) = 0;
+  virtual void unpack(std::span<const Parcel> parcels) = 0;
 
   /// The problem has samples and key heads, but perhaps no rows.
   virtual void attend_backward(const Backward& problem) = 0;

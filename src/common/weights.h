@@ -22,4 +22,7 @@ inline int safe_weight_exponent(const Forward& problem) {
   return -static_cast<int>(std::bit_width(keys)) - 1;
 }
 
+/// The same for any number of keys.
+inline constexpr int kSafestWeightExponent = -32;
+
 }  // namespace braid

@@ -23,8 +23,9 @@ void check_outputs(const Backend& backend, const Problem& problem) {
 
 }  // namespace
 
-void attention_on(Backend& backend, const Problem& problem) {
+void attention_on(Backend& backend, const Problem& problem, const Round& round) {
   auto [forward, key_transforms] = lower_problem(problem);
+  forward.round = round;
   backend.require_support(forward.signature);
   check_outputs(backend, problem);
   const bool has_queries = std::ranges::any_of(

@@ -7,7 +7,8 @@
 
 namespace braid {
 
-void attention_on(Backend& backend, const Problem& problem);
-void attention_backward_on(Backend& backend, const Problem& problem, const AttentionGradients& gradients);
+void attention_on(Backend& backend, const Problem& problem, const Round& round = {});
+void attention_backward_on(Backend& backend, const Problem& problem, const AttentionGradients& gradients,
+                           const Round& round = {});
 
 }  // namespace braid

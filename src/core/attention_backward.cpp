@@ -14,11 +14,13 @@ namespace {
 
 class Differentiation {
  public:
-  Differentiation(Backend& backend, const Problem& problem, const AttentionGradients& gradients)
+  Differentiation(Backend& backend, const Problem& problem, const AttentionGradients& gradients,
+                  const Round& round)
       : backend_(backend), job_{.deterministic = gradients.deterministic} {
     const auto [forward, key_transforms] = lower_problem(problem);
     backend.require_support(forward.signature);
     job_.forward = forward;
+    job_.forward.round = round;
     key_transforms_ = key_transforms;
     if (gradients.queries.size() != problem.queries.size() || gradients.keys.size() != problem.keys.size()) {
       throw InvalidArgument(message("gradients: has ", gradients.queries.size(), " query pieces and ",
@@ -32,7 +34,8 @@ class Differentiation {
   }
 
   void run() {
-    job_.query_sums = reserve_floats(job_.forward.signature.head_dim);
+    const Round& round = job_.forward.round;
+    job_.query_sums = reserve_floats(job_.forward.signature.head_dim, round.carry);
     transform_inputs();
     shift_keys();
     const Signature& signature = job_.forward.signature;
@@ -44,7 +47,8 @@ class Differentiation {
       piece.target_gradient = job_.query_sums.as_input().from_row(first_row);
       first_row += piece.extent.rows;
     }
-    std::vector<RewriteBackward> jobs = queries_;
+    std::vector<RewriteBackward> jobs;
+    if (round.is_last) jobs = queries_;
     jobs.insert(jobs.end(), keys_.begin(), keys_.end());
     backend_.rewrite_backward(jobs);
   }
@@ -134,14 +138,15 @@ class Differentiation {
     backend_.attend(again);
   }
 
-  /// For each head of all the queries, packed as [B,H,S,channels]. Absent if there are none.
-  Output reserve_floats(int channels) {
+  /// For each head of all the queries, packed as [B,H,S,channels], in `memory` unless that is null. Absent if
+  /// there are none.
+  Output reserve_floats(int channels, void* memory = nullptr) {
     const Signature& signature = job_.forward.signature;
     const std::int64_t head_stride = std::int64_t{total_rows(job_.forward.queries)} * channels;
     const std::size_t bytes = head_stride * signature.heads * signature.samples * sizeof(float);
     if (bytes == 0) return {};
-    return {
-        backend_.allocate(bytes), DType::kFloat32, signature.heads * head_stride, channels, head_stride, 1};
+    if (memory == nullptr) memory = backend_.allocate(bytes);
+    return {memory, DType::kFloat32, signature.heads * head_stride, channels, head_stride, 1};
   }
 
   [[nodiscard]] DType working_dtype() const { return backend_.working_dtype(job_.forward.signature.dtype); }
@@ -155,8 +160,9 @@ class Differentiation {
 
 }  // namespace
 
-void attention_backward_on(Backend& backend, const Problem& problem, const AttentionGradients& gradients) {
-  Differentiation(backend, problem, gradients).run();
+void attention_backward_on(Backend& backend, const Problem& problem, const AttentionGradients& gradients,
+                           const Round& round) {
+  Differentiation(backend, problem, gradients, round).run();
 }
 
 }  // namespace braid

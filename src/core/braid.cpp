@@ -1,28 +1,15 @@
-// The public entry points, and the choice of back end.
+// The public entry points.
 #include "braid/braid.h"
 
 #include <memory>
 
 #include "common/message.h"
 #include "core/attention.h"
+#include "core/device.h"
 #include "core/lower.h"
 #include "cpu/backend.h"
-#include "cuda/backend.h"
 
 namespace braid {
-namespace {
-
-std::unique_ptr<Backend> open_backend(const Context& context) {
-  if (context.device.kind == DeviceKind::kCpu)
-    return cpu::open_backend(context, cpu::usable_kernels().front());
-#ifdef BRAID_CUDA_VERSION
-  return cuda::open_backend(context);
-#else
-  throw Unsupported("device: got a GPU, but Braid was built without CUDA; reinstall it with nvcc on PATH");
-#endif
-}
-
-}  // namespace
 
 void attention(const Problem& problem, const Context& context) {
   attention_on(*open_backend(context), problem);

@@ -30,6 +30,9 @@ RewriteBackward lower_rewrite_backward(const TensorView& x, const Transform& tra
                                        const RowTransform& lowered, const MutableView& x_gradient,
                                        const NormGradients& norm_gradients, const Argument& argument);
 
+/// For a call with this many queries and keys.
+plan::Ranges decode_mask(const RangeMask& mask, int queries, int keys);
+
 /// A key mask or query mask for a piece of this extent.
 Input lower_row_mask(const std::optional<TensorView>& mask, const Extent& extent, const Argument& argument);
 

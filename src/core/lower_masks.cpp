@@ -12,18 +12,10 @@ std::vector<plan::Ranges> lower_ranges(const std::vector<RangeMask>& masks, cons
     throw InvalidArgument(message("mask: got ", masks.size(), " RangeMasks for a batch of ", samples,
                                   "; expected that many or 1"));
   }
-  const std::int64_t queries = total_rows(forward.queries);
-  const std::int64_t keys = total_rows(forward.keys);
   std::vector<plan::Ranges> lowered;
   lowered.reserve(masks.size());
-  for (const RangeMask& mask : masks) {
-    const plan::Ranges& ranges = lowered.emplace_back(plan::Ranges::decode(mask.table()));
-    if (ranges.query_count() != queries || ranges.key_count() != keys) {
-      throw InvalidArgument(message("mask: has q_len ", ranges.query_count(), " and k_len ",
-                                    ranges.key_count(), ", but the call has ", queries, " queries and ", keys,
-                                    " keys, those of past included"));
-    }
-  }
+  for (const RangeMask& mask : masks)
+    lowered.push_back(decode_mask(mask, total_rows(forward.queries), total_rows(forward.keys)));
   return lowered;
 }
 
@@ -91,6 +83,16 @@ Segmentation lower_segments(const Problem& problem, const Segments& segments) {
 }
 
 }  // namespace
+
+plan::Ranges decode_mask(const RangeMask& mask, int queries, int keys) {
+  plan::Ranges ranges = plan::Ranges::decode(mask.table());
+  if (ranges.query_count() != queries || ranges.key_count() != keys) {
+    throw InvalidArgument(message("mask: has q_len ", ranges.query_count(), " and k_len ", ranges.key_count(),
+                                  ", but the call has ", queries, " queries and ", keys,
+                                  " keys, those of past included"));
+  }
+  return ranges;
+}
 
 Input lower_row_mask(const std::optional<TensorView>& mask, const Extent& extent, const Argument& argument) {
   if (!mask) return {};

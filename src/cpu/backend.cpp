@@ -7,6 +7,7 @@
 #include "common/message.h"
 #include "cpu/backward.h"
 #include "cpu/forward.h"
+#include "cpu/parcel.h"
 #include "cpu/rowwise.h"
 #include "cpu/rowwise_backward.h"
 #include "cpu/survey.h"
@@ -50,6 +51,10 @@ class CpuBackend final : public Backend {
   [[nodiscard]] bool addresses_directly(const Input& /*tensor*/) const override { return true; }
   [[nodiscard]] DType working_dtype(DType /*dtype*/) const override { return DType::kFloat32; }
 
+  [[nodiscard]] std::size_t carry_bytes(const Extent& queries) const override {
+    return cpu::carry_bytes(queries);
+  }
+
   void* allocate(std::size_t bytes) override { return memory_.allocate(bytes); }
 
   void rewrite(std::span<const Rewrite> jobs) override {
@@ -64,6 +69,14 @@ class CpuBackend final : public Backend {
 
   void merge(const Merge& job) override { cpu::merge(job, threads_); }
   void modulate(const Modulation& job) override { cpu::modulate(job, threads_); }
+
+  void pack(std::span<const Parcel> parcels) override {
+    for (const Parcel& parcel : parcels) cpu::pack(parcel, threads_);
+  }
+
+  void unpack(std::span<const Parcel> parcels) override {
+    for (const Parcel& parcel : parcels) cpu::unpack(parcel, threads_);
+  }
 
   void attend_backward(const Backward& problem) override {
     const plan::KeyPlan plan =

@@ -72,7 +72,8 @@ void prepare_queries(Job& job, int threads) {
       for (; site.head < extent.heads; ++site.head) {
         job.terms[job.first_term(site.sample, site.head) + first_query + site.row] =
             measure_query(job.problem, index, site);
-        std::fill_n(job.problem.query_sums.from_row(first_query).at<float>(site), extent.channels, 0.0F);
+        if (forward.round.is_first)
+          std::fill_n(job.problem.query_sums.from_row(first_query).at<float>(site), extent.channels, 0.0F);
       }
     });
     first_query += extent.rows;

@@ -18,6 +18,9 @@
 namespace braid::cpu {
 namespace {
 
+/// A tile's carry is its output, its largest logits and its sums, just as a worker holds them.
+std::size_t carried_floats(int head_dim) { return std::size_t{kTileRows} * (head_dim + 2); }
+
 /// One thread's buffers, and the work that it does with them.
 class Worker {
  public:
@@ -28,7 +31,7 @@ class Worker {
         kernel_(kernel),
         head_dim_(problem.signature.head_dim),
         layout_{kernel.width, head_dim_},
-        peak_exponent_(safe_weight_exponent(problem)),
+        peak_exponent_(problem.round.is_only() ? safe_weight_exponent(problem) : kSafestWeightExponent),
         queries_(kTileRows * head_dim_),
         keys_(kStepKeys * head_dim_),
         values_(kStepKeys * head_dim_),
@@ -41,9 +44,13 @@ class Worker {
   /// `moments` has an entry for each position of the piece if its norm spans heads, and is empty otherwise.
   void run(const plan::Tile& tile, const std::vector<Moments>& moments) {
     tile_ = tile;
-    output_.fill(0);
-    max_.fill(-kInfinity);
-    sum_.fill(0);
+    if (problem_.round.is_first) {
+      output_.fill(0);
+      max_.fill(-kInfinity);
+      sum_.fill(0);
+    } else {
+      for_each_carried([](float* own, float* carried, int count) { std::copy_n(carried, count, own); });
+    }
     const bool any_live =
         std::ranges::any_of(std::views::iota(0, kTileRows), [&](int row) { return row_is_live(row); });
     for (int leg = 0; any_live && leg < plan_.legs.size(); ++leg) {
@@ -52,10 +59,23 @@ class Worker {
       stepper_.for_each_step(
           walk, [&](const plan::Stride& step, const plan::Bits& seen) { take_step(step, seen); });
     }
-    store_results();
+    if (problem_.round.is_last) {
+      store_results();
+    } else {
+      for_each_carried([](float* own, float* carried, int count) { std::copy_n(own, count, carried); });
+    }
   }
 
  private:
+  template <typename Visit>
+  void for_each_carried(Visit visit) {
+    auto* const carry =
+        static_cast<float*>(problem_.round.carry) + plan_.index_of(tile_) * carried_floats(head_dim_);
+    visit(max_.data(), carry, kTileRows);
+    visit(sum_.data(), carry + kTileRows, kTileRows);
+    visit(output_.data(), carry + std::ptrdiff_t{2} * kTileRows, kTileRows * head_dim_);
+  }
+
   [[nodiscard]] const QueryOperand& piece() const { return problem_.queries[tile_.rows.piece]; }
   [[nodiscard]] Site site_of(int row) const { return {tile_.sample, tile_.rows.begin + row, tile_.head}; }
   [[nodiscard]] bool row_is_live(int row) const {
@@ -165,6 +185,11 @@ std::vector<Moments> measure_queries(const QueryOperand& piece, int threads) {
 }
 
 }  // namespace
+
+std::size_t carry_bytes(const Extent& queries) {
+  return sizeof(float) * carried_floats(queries.channels) * ceil_div(queries.rows, kTileRows) *
+         queries.heads * queries.samples;
+}
 
 void run_forward(const Forward& problem, const plan::Plan& plan, const PanelKernel& kernel, int threads) {
   const int work_count = plan.work_count();

@@ -7,6 +7,8 @@
 
 namespace braid::cpu {
 
+std::size_t carry_bytes(const Extent& queries);
+
 void run_forward(const Forward& problem, const plan::Plan& plan, const PanelKernel& kernel, int threads);
 
 }  // namespace braid::cpu

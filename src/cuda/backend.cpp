@@ -28,12 +28,19 @@ class CudaBackend final : public Backend {
   [[nodiscard]] bool addresses_directly(const Input& tensor) const override { return is_aligned(tensor, 16); }
   [[nodiscard]] DType working_dtype(DType dtype) const override { return dtype; }
 
+  [[nodiscard]] std::size_t carry_bytes(const Extent& queries) const override {
+    return sm90::forward::carry_bytes(queries);
+  }
+
   void* allocate(std::size_t bytes) override { return queue_.allocate(bytes); }
 
   void rewrite(std::span<const Rewrite> jobs) override { cuda::rewrite(jobs, queue_); }
   void attend(const Forward& problem) override { sm90::forward::run(problem, queue_); }
   void merge(const Merge& job) override { cuda::merge(job, queue_); }
   void modulate(const Modulation& job) override { cuda::modulate(job, queue_); }
+
+  void pack(std::span<const Parcel> parcels) override { cuda::pack(parcels, queue_); }
+  void unpack(std::span<const Parcel> parcels) override { cuda::unpack(parcels, queue_); }
 
   void attend_backward(const Backward& problem) override { sm90::backward::run(problem, queue_); }
   void rewrite_backward(std::span<const RewriteBackward> jobs) override {

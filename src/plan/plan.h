@@ -101,6 +101,11 @@ struct Plan {
 
   [[nodiscard]] BRAID_HOST_DEVICE int work_count() const { return tile_count() * heads * samples; }
 
+  /// Among all tiles. Unlike the order of work, this does not depend on the masks.
+  [[nodiscard]] BRAID_HOST_DEVICE int index_of(const Tile& tile) const {
+    return (tile.sample * heads + tile.head) * tile_count() + tile.number;
+  }
+
   [[nodiscard]] BRAID_HOST_DEVICE Tile tile(int sample, int head, int number) const {
     const Section* all = sections.data();
     const Section& section =

@@ -23,6 +23,11 @@ __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, int4 at) {
                "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
+/// The same for plain memory, whose address and size are multiples of 16 bytes.
+__device__ __forceinline__ void prefetch_bytes(const void* first, std::uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+}
+
 /// Adds `source` to the box, each element atomically. Elements outside the tensor are dropped.
 __device__ __forceinline__ void tma_add(const void* source, const CUtensorMap& map, int4 at) {
   asm volatile(

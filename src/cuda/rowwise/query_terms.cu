@@ -18,6 +18,7 @@ struct TermsParams {
   QueryTerms* terms;
   int all_rows;
   bool has_remainders;
+  bool clears_sums;
 };
 
 template <typename Element>
@@ -46,7 +47,8 @@ __global__ void __launch_bounds__(kThreads) terms_kernel(const __grid_constant__
   if (!exists) return;
 
   auto* const sums = reinterpret_cast<float4*>(params.sums.at<float>(site));
-  for (unsigned four = threadIdx.x; four * 4 < extent.channels; four += kSiteLanes) sums[four] = {};
+  for (unsigned four = threadIdx.x; params.clears_sums && four * 4 < extent.channels; four += kSiteLanes)
+    sums[four] = {};
   if (threadIdx.x != 0) return;
   params.terms[(site.sample * extent.heads + site.head) * params.all_rows + site.row] =
       lse == -kInfinity ? QueryTerms{} : QueryTerms{lse, remainder, delta};
@@ -71,7 +73,7 @@ const QueryTerms* prepare_queries(const Backward& problem, Queue& queue) {
                  queue,
                  {piece.extent, piece.out.as_input(), piece.lse.as_input(), problem.results[index],
                   problem.query_sums.from_row(first_row), terms + first_row, all_rows,
-                  problem.forward.keeps_remainders});
+                  problem.forward.keeps_remainders, problem.forward.round.is_first});
     first_row += piece.extent.rows;
   }
   return terms;

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "common/backward.h"
+#include "common/parcel.h"
 #include "common/query_terms.h"
 #include "cuda/runtime.h"
 
@@ -16,12 +17,14 @@ const Moments* measure_across_heads(const Input& tensor, const Extent& extent, c
 
 /// The jobs share a dtype, and none is empty.
 void rewrite(std::span<const Rewrite> jobs, Queue& queue);
+void pack(std::span<const Parcel> parcels, Queue& queue);
+void unpack(std::span<const Parcel> parcels, Queue& queue);
 
 void merge(const Merge& job, Queue& queue);
 void modulate(const Modulation& job, Queue& queue);
 
-/// Starts the queries' sums at 0, and returns their terms as [B,H,Sq] in scratch memory. Outputs and their
-/// gradients must have 16 bits, and be aligned to 16 bytes.
+/// Starts the queries' sums at 0 in the first round, and returns their terms as [B,H,Sq] in scratch memory.
+/// Outputs and their gradients must have 16 bits, and be aligned to 16 bytes.
 const QueryTerms* prepare_queries(const Backward& problem, Queue& queue);
 
 void rewrite_backward(std::span<const RewriteBackward> jobs, Queue& queue);

@@ -1,5 +1,6 @@
 #include "cuda/sm90/attention.h"
 
+#include <algorithm>
 #include <array>
 
 #include "common/message.h"
@@ -19,6 +20,10 @@ void require_support(const Signature& signature) {
 }
 
 int tile_channels(const Signature& signature) { return round_up(signature.head_dim, kBoxChannels); }
+
+int usable_processors(const Round& round, const cuda::Queue& queue) {
+  return std::max(queue.attribute(cudaDevAttrMultiProcessorCount) - round.spare_processors, 1);
+}
 
 CUtensorMap make_map(const Input& tensor, const Extent& extent, int box_rows) {
   static const auto kEncode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(

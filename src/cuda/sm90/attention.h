@@ -13,7 +13,10 @@ void require_support(const Signature& signature);
 /// Narrower heads run in the next size up: TMA fills the spare channels with zeros.
 int tile_channels(const Signature& signature);
 
+int usable_processors(const Round& round, const cuda::Queue& queue);
+
 namespace forward {
+std::size_t carry_bytes(const Extent& queries);
 std::string describe(const Signature& signature);
 void run(const Forward& problem, cuda::Queue& queue);
 }  // namespace forward

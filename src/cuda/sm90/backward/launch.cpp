@@ -64,7 +64,7 @@ void run(const Backward& problem, cuda::Queue& queue) {
     cuda::prepare_queries(problem, queue);
     return;
   }
-  const int processors = queue.attribute(cudaDevAttrMultiProcessorCount);
+  const int processors = usable_processors(forward.round, queue);
   const int queries = total_rows(forward.queries);
   const int group = signature.heads / signature.key_heads;
   const int channels = tile_channels(signature);

@@ -25,15 +25,18 @@ inline constexpr int kMathRegisters = (3 * 168 - kFeederRegisters) / 2;
 inline constexpr int kKeyStages = 2;
 inline constexpr int kValueStages = 3;
 
-/// Whether the math warps can read a dense mask. That code is large, and lying in the middle of the loop it
-/// would cost every other call microseconds of instruction fetches.
-enum class DenseMask : std::uint8_t { kAbsent, kRead };
+/// A lane's share of a tile's carry is this many times four floats: its output, and its rows' softmax.
+constexpr int carried_fours(int channels) { return channels / 8 + 1; }
 
-template <typename ElementType, int kChannelCount, DenseMask kDenseMaskKind>
+/// What the math warps can do beyond the usual. That code is large, and lying in the middle of the loop it
+/// would cost every other call microseconds of instruction fetches.
+enum class Extra : std::uint8_t { kNone, kDenseMask, kCarry };
+
+template <typename ElementType, int kChannelCount, Extra kExtraKind>
 struct Config {
   using Element = ElementType;
   static constexpr int kChannels = kChannelCount;
-  static constexpr DenseMask kDenseMask = kDenseMaskKind;
+  static constexpr Extra kExtra = kExtraKind;
 };
 
 }  // namespace braid::sm90::forward

@@ -51,9 +51,11 @@ void launch(const Params& params, int blocks, const cuda::Queue& queue) {
 
 template <typename Element, int kChannels>
 void launch(const Params& params, int blocks, const cuda::Queue& queue) {
+  if (!params.round.is_only())
+    return launch<Config<Element, kChannels, Extra::kCarry>>(params, blocks, queue);
   if (params.plan.maps.plain != nullptr)
-    return launch<Config<Element, kChannels, DenseMask::kRead>>(params, blocks, queue);
-  return launch<Config<Element, kChannels, DenseMask::kAbsent>>(params, blocks, queue);
+    return launch<Config<Element, kChannels, Extra::kDenseMask>>(params, blocks, queue);
+  return launch<Config<Element, kChannels, Extra::kNone>>(params, blocks, queue);
 }
 
 template <typename Element>

@@ -57,11 +57,15 @@ SoftmaxScale softmax_scale(const Forward& problem, float signed_scale) {
 }
 
 /// The host cannot count the tiles of segments. Blocks that find none leave at once.
-int count_blocks(const Forward& problem, int processors) {
+int count_blocks(const Forward& problem, const plan::Plan& plan, int processors) {
   if (problem.segments) return processors;
   int tiles = 0;
   for (const QueryOperand& piece : problem.queries) tiles += ceil_div(piece.extent.rows, kTileRows);
-  return std::min(tiles * problem.signature.heads * problem.signature.samples, processors);
+  tiles *= problem.signature.heads * problem.signature.samples;
+
+  // Transfers also get the processors that would not shorten the work by a wave.
+  if (plan.is_open && problem.round.spare_processors > 0) return ceil_div(tiles, ceil_div(tiles, processors));
+  return std::min(tiles, processors);
 }
 
 }  // namespace
@@ -71,16 +75,26 @@ std::string describe(const Signature& signature) {
                  tile_channels(signature), " channels");
 }
 
+std::size_t carry_bytes(const Extent& queries) {
+  const std::size_t tile_bytes =
+      sizeof(float4) * 32 * kMathWarps * carried_fours(tile_channels({.head_dim = queries.channels}));
+  return tile_bytes * ceil_div(queries.rows, kTileRows) * queries.heads * queries.samples;
+}
+
 void run(const Forward& problem, cuda::Queue& queue) {
   const Signature& signature = problem.signature;
-  const int blocks = count_blocks(problem, queue.attribute(cudaDevAttrMultiProcessorCount));
-  const plan::Survey survey = plan::make_plan(problem, kTileRows, blocks, queue);
+  const int processors = usable_processors(problem.round, queue);
+  const plan::Survey survey = plan::make_plan(problem, kTileRows, processors, queue);
   const bool is_additive = problem.is_additive();
   const float late_scale = is_additive ? 1 : problem.scale;
+
+  // A transfer may hold more processors than were left to it, and the blocks that it delays then take fewer
+  // tiles.
+  const bool is_even = survey.plan.is_open && problem.round.spare_processors == 0;
   const Params params{.queries = query_table(problem, queue),
                       .keys = key_table(problem, queue),
                       .plan = survey.plan,
-                      .claimed = survey.plan.is_open ? nullptr : cuda::run_survey(survey, queue),
+                      .claimed = is_even ? nullptr : cuda::run_survey(survey, queue),
                       .is_self_contained = survey.plan.is_self_contained() &&
                                            problem.queries.size() <= kShortQueries &&
                                            problem.keys.size() <= kShortKeys,
@@ -90,8 +104,10 @@ void run(const Forward& problem, cuda::Queue& queue) {
                       .scale = softmax_scale(problem, late_scale),
                       .is_additive = is_additive,
                       .keeps_remainders = problem.keeps_remainders,
-                      .logit_scale = problem.scale};
-  launch_kernel(params, signature.dtype, tile_channels(signature), blocks, queue);
+                      .logit_scale = problem.scale,
+                      .round = problem.round};
+  launch_kernel(params, signature.dtype, tile_channels(signature),
+                count_blocks(problem, survey.plan, processors), queue);
 }
 
 }  // namespace braid::sm90::forward

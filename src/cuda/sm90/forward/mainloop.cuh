@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/mask.cuh"
+#include "cuda/sm90/forward/carry.cuh"
 #include "cuda/sm90/forward/epilogue.cuh"
 #include "cuda/sm90/forward/query_preparation.cuh"
 #include "cuda/sm90/forward/shared.cuh"
@@ -32,6 +33,7 @@ class Mainloop {
  private:
   using Element = typename Config::Element;
   using Sums = cuda::Softmax::Sums;
+  static constexpr bool kCarries = Config::kExtra == Extra::kCarry;
 
   /// Runs steps up to one that ends its leg or has to touch the output. A taken branch costs some 40 cycles,
   /// so all that is rare either comes while the warps would wait anyway, or lies outside the loop.
@@ -132,6 +134,7 @@ class Mainloop {
           ptx::load_fragment(shared_.queries.fragment_at(lane, first_row(), channel));
     }
     shared_.query_ring.release(cursor);
+    if constexpr (kCarries) carry_of(shared_.assignment(turn)).prefetch();
     return true;
   }
 
@@ -155,7 +158,7 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void apply_masks() {
-    if constexpr (Config::kDenseMask == DenseMask::kRead) {
+    if constexpr (Config::kExtra == Extra::kDenseMask) {
       if (flags_.has(StepFlags::kScaled)) scores_.scale_rows({params_.logit_scale, params_.logit_scale});
       if (flags_.has(StepFlags::kDense)) add_dense_mask();
     }
@@ -187,15 +190,34 @@ class Mainloop {
   __device__ cuda::RowFactors finish_softmax() {
     const cuda::Softmax::Totals totals = softmax_.finish(params_.scale);
     softmax_.reset();
-    store_lse(finished_tile(), first_row(), 0, totals.lse);
-    if (Config::kDenseMask == DenseMask::kRead && params_.keeps_remainders)
+    if constexpr (kCarries) {
+      tally() = totals.tally;
+    } else {
+      store_lse(finished_tile(), first_row(), 0, totals.lse);
+    }
+    if (Config::kExtra == Extra::kDenseMask && params_.keeps_remainders)
       store_lse(finished_tile(), first_row(), 1, totals.remainders);
     return totals.normalizers;
   }
 
-  __device__ void store_tile() {
-    store_output(finished_tile(), first_row(), params_.head_dim, output_, shared_.desks[warp_].outbox);
+  __device__ __forceinline__ void store_tile() {
     output_begun_ = false;
+    if constexpr (kCarries) {
+      const Carry<Config::kChannels> carry = carry_of(finished_tile());
+      cuda::Tally total = tally();
+      __syncwarp();
+      if (!params_.round.is_first) carry.add_to(output_, total, params_.scale);
+      if (!params_.round.is_last) return carry.store(output_, total);
+      store_lse(finished_tile(), first_row(), 0, {total.lse(0, params_.scale), total.lse(1, params_.scale)});
+    }
+    store_output(finished_tile(), first_row(), params_.head_dim, output_, shared_.desks[warp_].outbox);
+  }
+
+  /// No register is free to hold it while the next tile's first weights are made.
+  __device__ cuda::Tally& tally() { return shared_.desks[warp_].tallies[ptx::fresh_lane_index()]; }
+
+  [[nodiscard]] __device__ Carry<Config::kChannels> carry_of(const Assignment& assignment) const {
+    return {params_.round, params_.plan.index_of(assignment.tile), warp_};
   }
 
   /// A tile is finished once the next, or the end, has been taken.

@@ -52,6 +52,8 @@ struct Params {
   bool is_additive = false;
   bool keeps_remainders = false;
   float logit_scale = 1;
+
+  Round round{};
 };
 
 static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");

@@ -8,6 +8,7 @@
 #include "cuda/sm90/forward/params.h"
 #include "cuda/sm90/outbox.cuh"
 #include "cuda/sm90/pipeline.cuh"
+#include "cuda/softmax.cuh"
 #include "cuda/team.cuh"
 #include "plan/walk.h"
 
@@ -79,6 +80,7 @@ struct Shared {
   union Desk {
     Outbox<Element> outbox;
     cuda::BiasSlab slab;
+    cuda::Tally tallies[cuda::kWarpSize];
   } desks[kMathWarps];
 
   plan::Bits masks[kMasks][kTileRows];  ///< The keys that each row sees.

@@ -1,0 +1,132 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from .._attention import split_mask
+from .._autocast import autocast
+from .._checks import require, require_causal, require_scale, require_some
+from .._range_mask import RangeMask
+from .._stream import Stream
+from ._dispatch import attend
+from ._request import Request, read_replicated, with_tensors
+from ._team import Mesh
+
+Length = int | tuple[int, int]
+
+
+def _request(
+    streams: Iterable[Stream],
+    replicated: Iterable[int | Stream],
+    mask: Any,
+    causal: bool,
+    scale: float | None,
+    transport: str,
+) -> Request:
+    streams = require_some("streams", streams, Stream)
+    flags = read_replicated(replicated, streams)
+    require_scale(scale)
+    dense_mask, tables = split_mask(mask, streams[0].q.shape[0])
+    if dense_mask is not None:
+        raise NotImplementedError(
+            "mask: got a dense tensor, which context parallelism does not take; expected a RangeMask or a list "
+            "of them, or a key_mask and query_mask on each stream"
+        )
+    streams = [with_tensors(stream, *autocast([stream.q, stream.k, stream.v])) for stream in streams]
+    return Request(streams, flags, tables, require_causal(causal), scale, transport)
+
+
+def joint_attention(
+    streams: Iterable[Stream],
+    *,
+    replicated: Iterable[int | Stream] = (),
+    ring_group: ProcessGroup | None = None,
+    ulysses_group: ProcessGroup | None = None,
+    mask: RangeMask | Sequence[RangeMask] | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    shard_lengths: Sequence[Sequence[Length] | None] | Sequence[int] | None = None,
+    transport: Literal["exact", "8bit"] = "exact",
+) -> tuple[Tensor, ...]:
+    """`braid.joint_attention` over streams whose rows are divided among ranks. Every rank must call it.
+
+    A rank holds shard ``ring_rank * ulysses_size + ulysses_rank`` of each stream, with its part of the
+    rotation and of the row masks. Shards may have any lengths, 0 among them.
+
+    Args:
+        streams: This rank's rows of each.
+        replicated: The streams, or their indices, that are whole and the same on every rank. So are their
+            outputs. Summed over the ranks, their gradients are those of one device.
+        ring_group: The ranks that pass keys and values in a circle. ``None`` is this rank alone.
+        ulysses_group: The ranks that trade rows for heads. Any number of heads will do.
+        mask: A `RangeMask`, or a list of one for each sample. It numbers rows as one device would.
+        causal: Hides the keys after each query, in the same numbering.
+        scale: Multiplies the logits; ``D ** -0.5`` by default.
+        shard_lengths: For each sharded stream, the rows of each shard, or pairs ``(queries, keys)``. It saves
+            the exchange of headers, so nothing then checks that the ranks agree.
+        transport: ``"8bit"`` has Ulysses send queries, values and outputs in 8 bits, which is not exact.
+
+    Returns:
+        One contiguous output for each stream, in the shape of its ``q``.
+    """
+    mesh = Mesh.of(ring_group, ulysses_group)
+    return tuple(
+        attend(mesh, lambda: _request(streams, replicated, mask, causal, scale, transport), shard_lengths)
+    )
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    ring_group: ProcessGroup | None = None,
+    ulysses_group: ProcessGroup | None = None,
+    joint: tuple[Tensor, Tensor, Tensor] | None = None,
+    joint_side: Literal["front", "rear"] = "front",
+    key_mask: Tensor | None = None,
+    joint_key_mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    shard_lengths: Sequence[Length] | None = None,
+    transport: Literal["exact", "8bit"] = "exact",
+) -> Tensor:
+    """A `joint_attention` of one sharded stream, and perhaps one replicated stream.
+
+    Args:
+        q, k, v: This rank's rows.
+        joint: The ``(q, k, v)`` of rows that every rank has, such as text.
+        joint_side: Whether those come before all the shards, or after them.
+        key_mask: ``[B, Sk]``, for this rank's keys.
+        joint_key_mask: The same for the joint keys.
+        shard_lengths: The rows of each shard, or pairs ``(queries, keys)``.
+
+    Returns:
+        The output of this rank's rows, with that of the joint rows at the ``joint_side``.
+    """
+
+    def request() -> Request:
+        if joint_side not in ("front", "rear"):
+            raise ValueError(f"joint_side: got {joint_side!r}; expected 'front' or 'rear'")
+        streams, replicated = [Stream(q, k, v, key_mask=key_mask)], []
+        if joint is not None:
+            require("joint", joint, (tuple, list), "a tuple (q, k, v) or None")
+            if len(joint) != 3:
+                raise ValueError(f"joint: got {len(joint)} items; expected (q, k, v)")
+            replicated.append(0 if joint_side == "front" else 1)
+            streams.insert(replicated[0], Stream(*joint, key_mask=joint_key_mask))
+        elif joint_key_mask is not None:
+            raise ValueError("joint_key_mask: came without joint; expected both or neither")
+        return _request(streams, replicated, None, causal, scale, transport)
+
+    require("shard_lengths", shard_lengths, (list, tuple, Tensor, type(None)), "a list or None")
+    outs = attend(
+        Mesh.of(ring_group, ulysses_group), request, None if shard_lengths is None else [shard_lengths]
+    )
+    return outs[0] if len(outs) == 1 else torch.cat(outs, 1)

@@ -1,0 +1,197 @@
+"""One call from end to end: Ulysses on the outside, and the ring within it.
+
+A replicated stream's keys stay where they are. Its queries are divided among the ranks like any others, and
+their outputs are gathered, so no rank repeats another's work and all get the very same bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import _native
+from .._ops.call import range_table
+from .._rowwise import norm_rope
+from .._stream import ropes_of
+from ._layout import Geometry, Layout, layout_of
+from ._request import Consensus, Request
+from ._ring import Resident, Results, Ring
+from ._rows import cut_mask, cut_rope, divide, gather, gather_backward, gather_within, rows_of
+from ._team import Mesh
+from ._ulysses import Consignment, Source, collect, scatter
+
+
+def _applied(source: Source) -> Source:
+    return source if source.norm is None and source.rope is None else Source(norm_rope(*source))
+
+
+def _new_like(tensors: Sequence[Tensor]) -> list[Source]:
+    return [Source(x.new_empty(x.shape)) for x in tensors]
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """It holds no tensor that has a gradient."""
+
+    mesh: Mesh
+    ring: Ring
+    replicated: list[bool]
+
+    def forward(
+        self, fields: Sequence[Sequence[Source]], residents: Sequence[Resident], keeps_lse: bool
+    ) -> tuple[list[Tensor], Results]:
+        """``fields`` are q, k and v."""
+        layout, team = self.ring.layout, self.mesh.ulysses
+        inputs = [
+            Consignment(layout.queries, fields[:1]),
+            Consignment(layout.keys, fields[1:], self.ring.capacity),
+        ]
+        queries, keys = scatter(team, inputs, fields[0][0].x.device)
+        results = self.ring.attend(queries, keys, residents, keeps_lse)
+        outs = _new_like([source.x for source in fields[0]])
+        collect(team, [Consignment(layout.queries, [outs])], [results.out])
+        return self._if_replicated(gather, [out.x for out in outs]), results
+
+    def backward(
+        self, results: Results, residents: Sequence[Resident], gradients: Sequence[Tensor]
+    ) -> list[Tensor]:
+        layout, team, device = self.ring.layout, self.mesh.ulysses, results.out.device
+        gradients = self._if_replicated(gather_backward, gradients)
+        [out_gradient] = scatter(team, [Consignment(layout.queries, [list(map(Source, gradients))])], device)
+        *buffers, of_residents = self.ring.differentiate(results, out_gradient, residents)
+
+        geometry = layout.geometry
+        shapes = [
+            (geometry.samples, rows[geometry.shard], geometry.key_heads, geometry.head_dim)
+            for rows in geometry.key_lengths
+        ]
+        q = _new_like(gradients)
+        k, v = ([Source(gradients[0].new_empty(shape)) for shape in shapes] for _ in range(2))
+        collect(team, [Consignment(layout.queries, [q]), Consignment(layout.keys, [k, v])], buffers)
+        return [source.x for source in q + k + v] + [x for k, v, _ in of_residents for x in (k, v)]
+
+    def _if_replicated(self, move: Callable[..., Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+        streams = zip(tensors, self.replicated, self.ring.layout.geometry.query_lengths, strict=True)
+        return [move(self.mesh, x, 1, lengths) if replicated else x for x, replicated, lengths in streams]
+
+
+def _residents(tensors: Sequence[Tensor], masks: Sequence[Tensor | None]) -> list[Resident]:
+    return [Resident(*piece) for piece in zip(tensors[::2], tensors[1::2], masks, strict=True)]
+
+
+class _Differentiated(torch.autograd.Function):
+    """Takes every q, then every k, then every v, and then k and v of each resident."""
+
+    @staticmethod
+    def forward(ctx: Any, run: _Pass, masks: list[Tensor | None], *tensors: Tensor) -> tuple[Tensor, ...]:
+        count = len(run.ring.layout.geometry.query_lengths)
+        fields = [list(map(Source, tensors[field * count : (field + 1) * count])) for field in range(3)]
+        outs, results = run.forward(fields, _residents(tensors[3 * count :], masks), keeps_lse=True)
+        ctx.run, ctx.masks = run, masks
+        ctx.save_for_backward(*results[:3], *results.lses, *tensors[3 * count :])
+        return tuple(outs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        queries, out, keys, *rest = ctx.saved_tensors
+        blocks = len(ctx.run.ring.layout.blocks)
+        results = Results(queries, out, keys, rest[:blocks])
+        return None, None, *ctx.run.backward(results, _residents(rest[blocks:], ctx.masks), gradients)
+
+
+def _joined_masks(sources: Sequence[Source], masks: Sequence[Tensor | None]) -> Tensor:
+    """Bytes of ``[S, B]`` for all this rank's rows."""
+    parts = [
+        x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask.bool().expand(x.shape[:2])
+        for (x, _, _), mask in zip(sources, masks, strict=True)
+    ]
+    return torch.cat(parts, 1).T.to(torch.uint8)
+
+
+def _query_masks(mesh: Mesh, layout: Layout, own: Tensor | None) -> list[Tensor | None]:
+    """For each block."""
+    if own is None:
+        return [None] * len(layout.blocks)
+    lengths = [layout.query_rows[shard] for shard in layout.shards_of(mesh.ring.rank)]
+    mask = gather_within(mesh.ulysses, own, lengths).T
+    return [mask[:, sum(lengths[: ranks.start]) : sum(lengths[: ranks.stop])] for _, ranks in layout.blocks]
+
+
+def _layout_for(request: Request, mesh: Mesh, consensus: Consensus) -> Layout:
+    queries, keys, residents = [], [], []
+    for stream, shards in zip(request.streams, consensus.lengths, strict=True):
+        pairs = shards or [(rows, 0) for rows in divide(stream.q.shape[1], mesh.size)]
+        queries.append(tuple(rows for rows, _ in pairs))
+        keys.append(tuple(rows for _, rows in pairs))
+        residents.append(0 if shards else stream.k.shape[1])
+    first = request.streams[0]
+    samples, _, heads, head_dim = first.q.shape
+    layout = layout_of(
+        Geometry(
+            first.q.dtype,
+            samples,
+            heads,
+            first.k.shape[2],
+            head_dim,
+            tuple(queries),
+            tuple(keys),
+            tuple(residents),
+            mesh.ulysses.size,
+            mesh.shard,
+            is_compressed=request.transport == "8bit",
+        )
+    )
+    for table in request.ranges:
+        q_len, k_len, _ = _native.measure_mask(range_table(table))
+        if (q_len, k_len) != (layout.query_count, layout.key_count):
+            raise ValueError(
+                f"mask: has q_len {q_len} and k_len {k_len}, but all ranks together have {layout.query_count} "
+                f"queries and {layout.key_count} keys"
+            )
+    return layout
+
+
+def run(request: Request, mesh: Mesh, consensus: Consensus, differentiates: bool) -> list[Tensor]:
+    layout = _layout_for(request, mesh, consensus)
+    lengths = layout.geometry.query_lengths
+    q, k, v, query_masks, key_masks, residents = [], [], [], [], [], []
+    for stream, is_replicated, shards in zip(request.streams, request.replicated, lengths, strict=True):
+        q_rope, k_rope = ropes_of(stream)
+        if is_replicated:
+            rows = rows_of(mesh.shard, shards)
+            q.append(Source(stream.q[:, rows], stream.q_norm, cut_rope(q_rope, rows)))
+            k.append(Source(stream.k[:, :0]))
+            v.append(Source(stream.v[:, :0]))
+            query_masks.append(cut_mask(stream.query_mask, rows))
+            key_masks.append(None)
+            mask = (
+                stream.key_mask.clone() if differentiates and stream.key_mask is not None else stream.key_mask
+            )
+            residents.append(Resident(_applied(Source(stream.k, stream.k_norm, k_rope)).x, stream.v, mask))
+        else:
+            q.append(Source(stream.q, stream.q_norm, q_rope))
+            k.append(Source(stream.k, stream.k_norm, k_rope))
+            v.append(Source(stream.v))
+            query_masks.append(stream.query_mask)
+            key_masks.append(stream.key_mask)
+
+    # Masks are a byte for each row, so they go ahead of their keys, all at once.
+    key_mask = (
+        gather(mesh, _joined_masks(k, key_masks), 0, layout.key_rows).T if consensus.masks_keys else None
+    )
+    query_mask = _joined_masks(q, query_masks) if consensus.masks_queries else None
+    masks = request.causal, request.ranges, _query_masks(mesh, layout, query_mask), key_mask
+    whole = _Pass(mesh, Ring(mesh.ring, layout, request.scale, *masks), request.replicated)
+    if not differentiates:
+        return whole.forward([q, k, v], residents, keeps_lse=False)[0]
+
+    # Autograd sees the norms and rotations as ops of their own. All transfers are in one node, so a rank takes
+    # part in them whichever of its outputs it used.
+    tensors = [_applied(source).x for source in q + k + v] + [x for k, v, _ in residents for x in (k, v)]
+    return list(_Differentiated.apply(whole, [piece.mask for piece in residents], *tensors))

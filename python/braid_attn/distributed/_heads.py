@@ -1,0 +1,53 @@
+"""Which Ulysses rank attends for which heads.
+
+The unit is one key head, with its query heads, for the queries of one rank. Whole heads can leave the ranks
+far from even: of 12 heads on 8 ranks, some get twice as many as others. Units always divide evenly, at the
+price of sending a shared head's keys to each rank that has a part of it, and of a kernel launch for each part.
+"""
+
+from typing import NamedTuple
+
+# The queries that an H100 takes on at once, counting each head's. All ranks must choose alike, so this is not
+# read from the device.
+WAVE_ROWS = 132 * 128
+
+
+class Block(NamedTuple):
+    """The work of one kernel launch."""
+
+    heads: range  # Of the keys.
+    sources: range  # The ranks whose queries attend.
+
+
+def _blocks_between(first: int, end: int, ranks: int) -> list[Block]:
+    """Units are numbered head by head. The block of whole heads, if there is one, comes first."""
+    whole = range(-(-first // ranks), end // ranks)
+    blocks = [Block(whole, range(ranks))] if whole else []
+    for head in sorted({first // ranks, end // ranks}):
+        sources = range(max(first - head * ranks, 0), min(end - head * ranks, ranks))
+        if 0 < len(sources) < ranks:
+            blocks.append(Block(range(head, head + 1), sources))
+    return blocks
+
+
+def share_heads(key_heads: int, ranks: int, rows_per_head: int) -> list[list[Block]]:
+    """Each rank's blocks. Heads are shared only if the slowest rank then needs fewer waves."""
+
+    def cut_at(cuts: list[int]) -> list[list[Block]]:
+        return [_blocks_between(cuts[rank], cuts[rank + 1], ranks) for rank in range(ranks)]
+
+    def waves(blocks: list[Block]) -> int:
+        return sum(
+            -(-len(heads) * len(sources) * rows_per_head // (ranks * WAVE_ROWS)) for heads, sources in blocks
+        )
+
+    whole = cut_at([key_heads * rank // ranks * ranks for rank in range(ranks + 1)])
+    shared = cut_at([key_heads * rank for rank in range(ranks + 1)])
+    return min(whole, shared, key=lambda shares: max(map(waves, shares)))
+
+
+def heads_of(blocks: list[Block]) -> range:
+    """The key heads that a rank needs."""
+    if not blocks:
+        return range(0)
+    return range(min(block.heads.start for block in blocks), max(block.heads.stop for block in blocks))

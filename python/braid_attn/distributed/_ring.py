@@ -1,0 +1,206 @@
+"""A rank's queries stay, and meet the keys of each ring shard as it passes.
+
+Each round posts the next transfer before it computes. The sums of all rounds stay in fp32, in a carry that the
+kernels themselves read and write.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._ops.call import Call, range_table
+from ._layout import Layout, RingShard
+from ._rows import cut_mask
+from ._shipment import view_in
+from ._team import Move, Team
+from ._ulysses import NO_TRANSFORM, new_buffer
+
+if TYPE_CHECKING:
+    from .._native import KeyGradients, Keys, Problem, Round
+
+_NO_GRADIENTS = None, None
+
+# A transfer is never empty, since a backend may need all ranks to take part in the first.
+LEAST_BYTES = 16
+
+
+@functools.cache
+def spare_processors() -> int:
+    """NCCL's transfers are kernels, and cannot begin while persistent blocks hold every SM."""
+    text = os.environ.get("BRAID_RING_SPARE_SMS", "4")
+    if not text.isdecimal() or int(text) > 1024:
+        raise ValueError(f"BRAID_RING_SPARE_SMS: is {text!r}; expected a number of SMs, or 0")
+    return int(text)
+
+
+class Resident(NamedTuple):
+    """Keys that every rank has, after their norm and RoPE, with all their heads."""
+
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+
+
+class Results(NamedTuple):
+    """What a forward pass leaves. All but the LSEs are working buffers."""
+
+    queries: Tensor
+    out: Tensor
+    last_keys: Tensor
+    lses: Sequence[Tensor | None]  # For each block.
+
+
+@dataclass(frozen=True)
+class Ring:
+    team: Team
+    layout: Layout
+    scale: float | None
+    causal: bool
+    ranges: Sequence[Tensor]
+    query_masks: Sequence[Tensor | None]  # For each block.
+    key_mask: Tensor | None  # Of all the keys that travel.
+
+    @property
+    def capacity(self) -> int:
+        """Of a buffer that can hold any shard."""
+        return max(self.layout.ring_bytes, LEAST_BYTES)
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, residents: Sequence[Resident], keeps_lse: bool
+    ) -> Results:
+        """``keys`` is this rank's shard, and is one of the two buffers that the ring overwrites."""
+        device, views, rounds = queries.device, self.layout.query_views, self.team.size
+        call = Call(device)
+        context = call.context()
+        shapes = [(samples, heads, rows) for _, _, (samples, rows, heads, _), _ in views]
+        lses = [queries.new_empty(shape, dtype=torch.float32) if keeps_lse else None for shape in shapes]
+        results = Results(queries, torch.empty_like(queries), keys, lses)
+        carries = [
+            new_buffer(_native.carry_bytes(view, context) if rounds > 1 else 0, device) for view in views
+        ]
+        spare = new_buffer(self.capacity if rounds > 1 else 0, device)
+
+        for step in range(rounds):
+            arrival = (
+                self.team.shift([self._pass_keys(keys, spare, step, step + 1)]) if step + 1 < rounds else None
+            )
+            for block, carry in enumerate(carries):
+                problem = self._problem(call, block, step, results, keys, residents)
+                placement = self._shard(step).meetings[block].placement
+                _native.attend_round(
+                    problem, placement, self._round(carry, step, arrival is not None), context
+                )
+            if arrival is not None:
+                spare, [keys] = keys, arrival()
+        return results._replace(last_keys=keys)
+
+    def differentiate(
+        self, results: Results, out_gradient: Tensor, residents: Sequence[Resident]
+    ) -> tuple[Tensor, Tensor, list[Resident]]:
+        """The gradients of the queries, of this rank's shard, and of the residents.
+
+        The ring runs backwards from the shard that it ended on, so nothing else is saved. A round's gradient
+        of the keys goes straight to their owner during the next round, and the last round's is this rank's own.
+        """
+        device, dtype, rounds = out_gradient.device, self.layout.geometry.dtype, self.team.size
+        size = self._shard(0).size
+        carries = [new_buffer(4 * math.prod(view[2]), device) for view in self.layout.query_views]
+        query_gradient = torch.empty_like(out_gradient)
+        resident_gradients = [
+            Resident(k.new_zeros(k.shape), v.new_zeros(v.shape), None) for k, v, _ in residents
+        ]
+        spares = [new_buffer(self.capacity, device) for _ in range(min(rounds - 1, 2))]
+        parts = [new_buffer(self.capacity, device) for _ in range(min(rounds, 2))]
+        inbox = new_buffer(self.capacity if rounds > 1 else 0, device)
+        total = torch.zeros(size // dtype.itemsize if rounds > 1 else 0, dtype=torch.float32, device=device)
+
+        keys = results.last_keys
+        for turn, step in enumerate(reversed(range(rounds))):
+            moves = [self._pass_keys(keys, spares[turn % 2], step, step - 1)] if step > 0 else []
+            if turn > 0:
+                earlier_part = parts[(turn - 1) % 2][: self._bytes_at(step + 1)]
+                moves.append(Move(-(step + 1), earlier_part, inbox, self._bytes_at(0)))
+            arrival = self.team.shift(moves) if moves else list
+
+            call = Call(device)
+            for block, carry in enumerate(carries):
+                view = self.layout.query_views[block]
+                _native.attend_round_backward(
+                    self._problem(call, block, step, results, keys, residents),
+                    self._shard(step).meetings[block].placement,
+                    self._round(carry, turn, bool(moves)),
+                    [(view_in(out_gradient, view), None, view_in(query_gradient, view), _NO_GRADIENTS)],
+                    self._key_gradients(call, block, step, parts[turn % 2], resident_gradients),
+                    torch.are_deterministic_algorithms_enabled(),
+                    call.context(),
+                )
+            arrived = arrival()
+            if step > 0:
+                keys = arrived[0]
+            if turn > 0:
+                total += arrived[-1][:size].view(dtype)
+
+        own = parts[(rounds - 1) % 2]
+        if rounds > 1:
+            own[:size].view(dtype).add_(total)
+        return query_gradient, own, resident_gradients
+
+    def _shard(self, step: int) -> RingShard:
+        return self.layout.ring_shards[(self.team.rank - step) % self.team.size]
+
+    def _bytes_at(self, step: int) -> int:
+        return max(self._shard(step).size, LEAST_BYTES)
+
+    def _pass_keys(self, keys: Tensor, spare: Tensor, step: int, next_step: int) -> Move:
+        return Move(next_step - step, keys[: self._bytes_at(step)], spare, self._bytes_at(next_step))
+
+    def _round(self, carry: Tensor, turn: int, is_beside_transfer: bool) -> Round:
+        return (
+            carry.data_ptr(),
+            turn == 0,
+            turn + 1 == self.team.size,
+            spare_processors() * is_beside_transfer,
+        )
+
+    def _pieces(
+        self, call: Call, block: int, step: int, buffer: Tensor, residents: Sequence[Resident]
+    ) -> list[_native.Pair]:
+        """The k and v that a block meets in a round. Residents join this rank's own shard, so they count once."""
+        meeting, heads = self._shard(step).meetings[block], self.layout.blocks[block].heads
+        pieces = [(view_in(buffer, meeting.k), view_in(buffer, meeting.v))]
+        own = slice(None), slice(None), slice(heads.start, heads.stop)
+        return pieces + [
+            (call.view("k", k[own]), call.view("v", v[own])) for k, v, _ in residents if step == 0
+        ]
+
+    def _problem(
+        self, call: Call, block: int, step: int, results: Results, keys: Tensor, residents: Sequence[Resident]
+    ) -> Problem:
+        view = self.layout.query_views[block]
+        queries = (
+            view_in(results.queries, view),
+            NO_TRANSFORM,
+            view_in(results.out, view),
+            call.optional_view("lse", results.lses[block]),
+            call.optional_view("query_mask", self.query_masks[block]),
+        )
+        masks = [cut_mask(self.key_mask, self._shard(step).rows), *(resident.mask for resident in residents)]
+        pieces: list[Keys] = [
+            (k, v, NO_TRANSFORM, call.optional_view("key_mask", mask), None, None)
+            for (k, v), mask in zip(self._pieces(call, block, step, keys, residents), masks, strict=False)
+        ]
+        return [queries], pieces, self.scale, (self.causal, list(map(range_table, self.ranges)), None, None)
+
+    def _key_gradients(
+        self, call: Call, block: int, step: int, buffer: Tensor, residents: Sequence[Resident]
+    ) -> list[KeyGradients | None]:
+        return [(k, v, _NO_GRADIENTS) for k, v in self._pieces(call, block, step, buffer, residents)]

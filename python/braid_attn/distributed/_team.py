@@ -1,0 +1,212 @@
+"""All that ranks say to each other."""
+
+from __future__ import annotations
+
+import json
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._checks import require
+
+# Waits for a transfer, and returns the buffer that it filled. On a GPU only the stream waits.
+Arrival = Callable[[], Tensor]
+
+_NOTE_BYTES = 4096
+_LENGTH_BYTES = 4
+
+
+class Spread(NamedTuple):
+    """A stretch of a flat buffer, with a part for each rank."""
+
+    start: int
+    sizes: list[int]
+
+    @property
+    def stop(self) -> int:
+        return self.start + sum(self.sizes)
+
+
+class Lane(NamedTuple):
+    """One all-to-all."""
+
+    sent: Spread
+    received: Spread
+
+
+class Move(NamedTuple):
+    """Every rank sends to the one ``distance`` after it, in a circle."""
+
+    distance: int
+    sent: Tensor
+    buffer: Tensor  # Receives at its front.
+    size: int
+
+
+class Team:
+    """The ranks along one axis of the mesh. This one is alone, and is never asked to transfer anything."""
+
+    rank = 0
+    size = 1
+
+    def require_transport(self, name: str, device: torch.device) -> None:
+        """Raises unless the team can carry tensors of ``device``."""
+
+    def confer(self, note: Any) -> list[Any]:
+        """Every rank's ``note``, which must be JSON. This waits on the host, and never for a GPU."""
+        return [note]
+
+    def exchange(self, sent: Tensor, buffer: Tensor, lanes: Sequence[Lane]) -> Arrival:
+        raise NotImplementedError
+
+    def shift(self, moves: Sequence[Move]) -> Callable[[], list[Tensor]]:
+        """The result waits for all the moves, and returns their buffers."""
+        raise NotImplementedError
+
+
+def _timeout_of(group: Any) -> timedelta:
+    timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+    return timeout
+
+
+def _backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+    """By the type of device."""
+    pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return {device: backend for device, backend in pairs}
+
+
+_HOST_CHANNELS: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
+
+
+def _host_channel(group: dist.ProcessGroup) -> Any:
+    """NCCL could only tell the host by way of the GPU, so its groups get a Gloo twin, known to them alone."""
+    if group not in _HOST_CHANNELS:
+        if _backends_of(group).get("cpu") == "gloo":
+            channel = group._get_backend(torch.device("cpu"))
+        else:
+            store = dist.PrefixStore("braid", dist.distributed_c10d._get_process_group_store(group))
+            channel = dist.ProcessGroupGloo(store, group.rank(), group.size(), _timeout_of(group))
+        _HOST_CHANNELS[group] = channel
+    return _HOST_CHANNELS[group]
+
+
+class Group(Team):
+    """The ranks of a process group."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+        self.rank = group.rank()
+        self.size = group.size()
+
+    def __deepcopy__(self, memo: object) -> Group:
+        """A copy of a parallelized model talks to the same ranks."""
+        return self
+
+    def require_transport(self, name: str, device: torch.device) -> None:
+        backend = _backends_of(self.group).get(device.type)
+        if backend is None or (backend == "gloo" and device.type != "cpu"):
+            raise ValueError(
+                f"{name}: uses {dist.get_backend(self.group)}, but q is on {device}; "
+                "expected NCCL for a GPU and Gloo for the CPU"
+            )
+
+    def confer(self, note: Any) -> list[Any]:
+        text = json.dumps(note).encode()
+        text = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+        slot = _NOTE_BYTES
+        while True:  # A second time, if some note was too long.
+            sent, received = bytearray(text[:slot].ljust(slot) * self.size), bytearray(slot * self.size)
+            buffers = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (received, sent))
+            _host_channel(self.group).alltoall_base(*buffers, [], [], dist.AllToAllOptions()).wait()
+            slots = [received[start : start + slot] for start in range(0, len(received), slot)]
+            ends = [_LENGTH_BYTES + int.from_bytes(each[:_LENGTH_BYTES], "little") for each in slots]
+            if max(ends) <= slot:
+                return [json.loads(each[_LENGTH_BYTES:end]) for each, end in zip(slots, ends, strict=True)]
+            slot = max(ends)
+
+    def exchange(self, sent: Tensor, buffer: Tensor, lanes: Sequence[Lane]) -> Arrival:
+        works = [
+            dist.all_to_all_single(
+                buffer[into.start : into.stop],
+                sent[out_of.start : out_of.stop],
+                into.sizes,
+                out_of.sizes,
+                self.group,
+                async_op=True,
+            )
+            for out_of, into in lanes
+        ]
+        return lambda: _await(works, [buffer, sent])[0]
+
+    def shift(self, moves: Sequence[Move]) -> Callable[[], list[Tensor]]:
+        operations = []
+        for tag, move in enumerate(moves):
+            for operation, tensor, distance in (
+                (dist.isend, move.sent, move.distance),
+                (dist.irecv, move.buffer[: move.size], -move.distance),
+            ):
+                peer = dist.get_global_rank(self.group, (self.rank + distance) % self.size)
+                operations.append(dist.P2POp(operation, tensor, peer, self.group, tag))
+        works = dist.batch_isend_irecv(operations)
+        return lambda: _await(works, [move.buffer for move in moves])
+
+
+def _await(works: Sequence[Any], tensors: list[Tensor]) -> list[Tensor]:
+    """Holding the ``tensors`` until now keeps their memory from being reused during the transfer."""
+    for work in works:
+        work.wait()
+    return tensors
+
+
+def _team_of(name: str, group: dist.ProcessGroup | Team | None) -> Team:
+    if group is None or isinstance(group, Team):
+        return group or Team()
+    require(name, group, dist.ProcessGroup, "a process group with this rank in it, or None")
+    return Group(group) if group.size() > 1 else Team()
+
+
+@dataclass(frozen=True)
+class Mesh:
+    ring: Team
+    ulysses: Team
+
+    @classmethod
+    def of(
+        cls, ring_group: dist.ProcessGroup | Team | None, ulysses_group: dist.ProcessGroup | Team | None
+    ) -> Mesh:
+        mesh = cls(_team_of("ring_group", ring_group), _team_of("ulysses_group", ulysses_group))
+        if mesh.ring.size > 1 and mesh.ulysses.size > 1 and ring_group is ulysses_group:
+            raise ValueError("ring_group: is also the ulysses_group; the two may share only this rank")
+        return mesh
+
+    @property
+    def size(self) -> int:
+        return self.ring.size * self.ulysses.size
+
+    @property
+    def shard(self) -> int:
+        return self.ring.rank * self.ulysses.size + self.ulysses.rank
+
+    def confer(self, note: Any) -> list[Any]:
+        """Every shard's ``note``, in order."""
+        return [each for row in self.ring.confer(self.ulysses.confer(note)) for each in row]
+
+
+def new_mesh(ring: int, ulysses: int) -> Mesh:
+    """Ranks lie as in diffusers' mesh. Unlike its groups, these keep the timeout of the default group."""
+    world = dist.group.WORLD
+    grid = torch.arange(dist.get_world_size(), device="cpu").view(-1, ring, ulysses)
+    groups = []
+    for axis, size in ((1, ring), (2, ulysses)):
+        if size in (1, grid.numel()):
+            groups.append(None if size == 1 else world)
+        else:
+            members = grid.movedim(axis, -1).reshape(-1, size).tolist()
+            groups.append(dist.new_subgroups_by_enumeration(members, timeout=_timeout_of(world))[0])
+    return Mesh.of(*groups)

@@ -1,0 +1,126 @@
+"""Trades this rank's rows of all heads for its group's rows of some heads, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._encoding import encode
+from .._ops.call import Call
+from .._transforms import Norm, Rope
+from ._layout import Freight
+from ._shipment import view_in
+from ._team import Team
+
+if TYPE_CHECKING:
+    from .._native import Cargo
+
+NO_TRANSFORM = None, None
+
+
+class Source(NamedTuple):
+    """A tensor, and what it still needs."""
+
+    x: Tensor
+    norm: Norm | None = None
+    rope: Rope | None = None
+
+
+class Consignment(NamedTuple):
+    freight: Freight
+    fields: Sequence[Sequence[Source]]  # Each has a tensor for every stream.
+    capacity: int = 0  # The least size of the buffer that it arrives in.
+
+
+def new_buffer(size: int, device: torch.device) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def scatter(team: Team, consignments: Sequence[Consignment], device: torch.device) -> list[Tensor]:
+    """Packs everything in one kernel, and returns each consignment's working buffer."""
+    call = Call(device)
+    cargo: list[Cargo] = []
+    homes = []
+    for freight, fields, capacity in consignments:
+        homes.append(new_buffer(max(freight.wire.home_bytes, capacity if team.size == 1 else 0), device))
+        cargo += _cargo_at_home(call, freight, fields, homes[-1])
+    _native.pack(cargo, call.context())
+    if team.size == 1:
+        return homes
+
+    arrivals = []
+    for ((wire, working, _), _, capacity), home in zip(consignments, homes, strict=True):
+        away = new_buffer(max(wire.away_bytes, capacity if wire is working else 0), device)
+        arrivals.append(team.exchange(home, away, wire.outward))
+    buffers = [arrival() for arrival in arrivals]
+
+    cargo = []
+    compressed = buffers.copy()
+    for index, (freight, _, capacity) in enumerate(consignments):
+        if freight.wire is not freight.working:
+            buffers[index] = new_buffer(max(freight.working.away_bytes, capacity), device)
+            cargo += _cargo_away(freight, buffers[index], compressed[index])
+    if cargo:
+        _native.unpack(cargo, call.context())
+    return buffers
+
+
+def collect(team: Team, consignments: Sequence[Consignment], buffers: Sequence[Tensor]) -> None:
+    """Sends working buffers home, into the consignments' tensors. The parts of a shared key head are summed."""
+    device = buffers[0].device
+    call = Call(device)
+    if team.size > 1:
+        arrivals = []
+        for (freight, _, _), buffer in zip(consignments, buffers, strict=True):
+            away = buffer
+            if freight.wire is not freight.working:
+                away = new_buffer(freight.wire.away_bytes, device)
+                _native.pack(_cargo_away(freight, buffer, away), call.context())
+            arrivals.append(
+                team.exchange(away, new_buffer(freight.wire.home_bytes, device), freight.wire.homeward)
+            )
+        buffers = [arrival() for arrival in arrivals]
+
+    cargo: list[Cargo] = []
+    for (freight, fields, _), home in zip(consignments, buffers, strict=True):
+        cargo += _cargo_at_home(call, freight, fields, home)
+    _native.unpack(cargo, call.context())
+
+
+def _cargo_at_home(
+    call: Call, freight: Freight, fields: Sequence[Sequence[Source]], home: Tensor
+) -> list[Cargo]:
+    return [
+        (
+            call.view("cargo", x),
+            NO_TRANSFORM
+            if norm is None and rope is None
+            else call.transform("norm", 0, *encode([(norm, rope)])),
+            coding,
+            home.data_ptr(),
+            routes,
+        )
+        for sources, coding, field_routes in zip(
+            fields, freight.wire.format.codings, freight.routes, strict=True
+        )
+        for (x, norm, rope), routes in zip(sources, field_routes, strict=True)
+    ]
+
+
+def _cargo_away(freight: Freight, working: Tensor, wire: Tensor) -> list[Cargo]:
+    """Between the two forms of what has arrived, or is about to leave."""
+    return [
+        (
+            view_in(working, freight.working.away_view(lane, field)),
+            NO_TRANSFORM,
+            coding,
+            wire.data_ptr(),
+            freight.wire.away_routes(lane, field),
+        )
+        for lane in range(len(freight.wire.blocks))
+        for field, coding in enumerate(freight.wire.format.codings)
+    ]

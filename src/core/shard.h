@@ -1,0 +1,49 @@
+// One rank's work under context parallelism. The transfers between these calls are the caller's.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "braid/context.h"
+#include "braid/gradients.h"
+#include "braid/problem.h"
+#include "common/parcel.h"
+#include "plan/excerpt.h"
+
+namespace braid::shard {
+
+/// Throws what `attention` would, and runs nothing.
+void check(const Problem& problem, const Context& context);
+
+/// Where a problem's rows lie among those of all ranks.
+struct Placement {
+  int query_count = 0;
+  int key_count = 0;
+  std::vector<plan::Run> queries{};
+  std::vector<plan::Run> keys{};
+};
+
+/// Turns `ranges` and `causal`, which number the rows of all ranks, into masks of the problem's own rows.
+void localize_masks(Problem& problem, const Placement& placement);
+
+std::size_t carry_bytes(const Extent& queries, const Context& context);
+void attend(const Problem& problem, const Round& round, const Context& context);
+
+/// `out` and `lse` are those of all rounds together. The carry has the size of q in fp32, and only the last
+/// round writes the gradient of q.
+void attend_backward(const Problem& problem, const AttentionGradients& gradients, const Round& round,
+                     const Context& context);
+
+struct Cargo {
+  MutableView tensor{};
+  Transform transform{};  ///< Only for packing.
+  Coding coding = Coding::kExact;
+  std::vector<Route> routes{};
+};
+
+void pack(std::span<const Cargo> cargo, const Context& context);
+void unpack(std::span<const Cargo> cargo, const Context& context);
+
+}  // namespace braid::shard
