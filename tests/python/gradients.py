@@ -49,13 +49,19 @@ def assert_gradients(function, exact, inputs, *, unfused=None, bound=None):
     want, _ = gradients_of(exact, inputs, dtype=torch.float64, seeds=seeds)
     others = gradients_of(unfused, inputs, seeds=seeds)[0] if unfused else want
     for mine, true, other in zip(got, want, others, strict=True):
-        limit = bound or 3 * max(BOUND.get(x.dtype, 0) for x in (mine, seeds[0]))
+        assert_near(
+            [mine], [true], [other], bound or 3 * max(BOUND.get(x.dtype, 0) for x in (mine, seeds[0]))
+        )
+    return got
+
+
+def assert_near(got, want, unfused, limit):
+    for mine, true, other in zip(got, want, unfused, strict=True):
         if true.abs().sum() > 1e-9 * true.numel():
             reference.assert_close(mine, true, max(limit, 1.25 * reference.error(other, true)))
         else:  # Its terms cancel, and only their rounding is left.
             assert mine.shape == true.shape
             assert (mine.abs() <= 10 * limit).all()
-    return got
 
 
 def assert_joint_gradients(streams, *, past=(), scale=None, return_lse=False, bound=None, **masks):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from . import bench, demo, info
+from . import bench, demo, info, projection, scaling
+from .sharded import self_attention_workloads
 from .workloads import WORKLOADS
 
 
@@ -28,6 +29,22 @@ def _workload(name: str) -> str:
     return name
 
 
+def _ranks(text: str) -> int:
+    if not 2 <= int(text) <= 256:
+        raise argparse.ArgumentTypeError(f"got {text}; expected 2 to 256")
+    return int(text)
+
+
+def _add_timing(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--rounds", type=_count, default=15, help="rounds, whose median counts (default 15)")
+    command.add_argument(
+        "--block-ms",
+        type=_positive,
+        default=12.0,
+        help="each contender's time in a round (default 12); 1000 measures sustained speed",
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m braid_attn", description="Braid's command line.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -42,14 +59,23 @@ def _parser() -> argparse.ArgumentParser:
         metavar="WORKLOAD",
         help=f"some of {', '.join(WORKLOADS)}; by default, all for the device that Braid can use",
     )
-    command.add_argument("--rounds", type=_count, default=15, help="shuffled rounds (default 15)")
-    command.add_argument(
-        "--block-ms",
-        type=_positive,
-        default=12.0,
-        help="each contender's time in a round (default 12); 1000 measures sustained speed",
-    )
+    _add_timing(command)
     command.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
+
+    for name, purpose in (
+        ("scaling", "under torchrun, time ring, Ulysses and hybrid attention on all its ranks"),
+        ("projection", "on one device, time one rank's share of those, and project the time of many"),
+    ):
+        command = commands.add_parser(name, help=purpose)
+        command.add_argument("workload", nargs="?", choices=self_attention_workloads(), default="wan")
+        _add_timing(command)
+    command.add_argument(
+        "--ranks",
+        nargs="+",
+        type=_ranks,
+        default=[2, 4, 8, 16, 32, 64],
+        help="numbers of GPUs (default 2 to 64)",
+    )
     return parser
 
 
@@ -61,7 +87,12 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return info.run()
             if options.command == "demo":
                 return demo.run()
-            return bench.run(options.workloads, options.rounds, options.block_ms, options.json)
+            if options.command == "bench":
+                return bench.run(options.workloads, options.rounds, options.block_ms, options.json)
+            workload = options.workload, self_attention_workloads()[options.workload]
+            if options.command == "scaling":
+                return scaling.run(*workload, options.rounds, options.block_ms)
+            return projection.run(*workload, options.ranks, options.rounds, options.block_ms)
     except (NotImplementedError, ModuleNotFoundError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -8,14 +8,16 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import TypeVar
 
 import torch
 
 Name = TypeVar("Name")
+Result = TypeVar("Result")
 
 
-def _block_ms(run: Callable[[], object], calls: int, device: torch.device) -> float:
+def mean_ms(run: Callable[[], object], calls: int, device: torch.device) -> float:
     """The mean time of a call, over ``calls`` in a row."""
     if device.type == "cpu":
         began = time.perf_counter()
@@ -37,13 +39,32 @@ def median_ms(
     contenders: Mapping[Name, Callable[[], object]], device: torch.device, rounds: int, block_ms: float
 ) -> dict[Name, float]:
     """Each contender's median time for one call. They must have run once already."""
-    calls = {name: max(1, round(block_ms / _block_ms(run, 2, device))) for name, run in contenders.items()}
+    calls = {name: max(1, round(block_ms / mean_ms(run, 2, device))) for name, run in contenders.items()}
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
     shuffler = random.Random(0)
     for _ in range(rounds):
         for name in shuffler.sample(list(contenders), len(contenders)):
-            samples[name].append(_block_ms(contenders[name], calls[name], device))
+            samples[name].append(mean_ms(contenders[name], calls[name], device))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def captured(step: Callable[[], Result]) -> Callable[[], Result]:
+    """``step`` as a CUDA graph, which is captured at its first call."""
+
+    @cache
+    def capture() -> tuple[torch.cuda.CUDAGraph, Result]:
+        step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = step()
+        return graph, results
+
+    def replay() -> Result:
+        graph, results = capture()
+        graph.replay()
+        return results
+
+    return replay
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:

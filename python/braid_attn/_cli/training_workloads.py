@@ -14,7 +14,7 @@ from .contest import BRAID, Contenders, Contest, Yardstick
 from .layer_workloads import Layer
 from .masked_workloads import Grouped
 from .peers import Attend, Peer, any_sdpa, peers
-from .timing import relative_error
+from .timing import captured, relative_error
 from .video_workloads import Modulation
 
 _TOLERANCE = 1.2e-2
@@ -38,20 +38,7 @@ def _backward_of(
 def _plain_and_graphed(step: Callable[[], Any], device: torch.device) -> list[Callable[[], Any]]:
     """A lone layer can wait for the host, which in a model runs ahead. A CUDA graph leaves the host out."""
 
-    @cache
-    def capture() -> tuple[torch.cuda.CUDAGraph, Any]:
-        step()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            results = step()
-        return graph, results
-
-    def replay() -> Any:
-        graph, results = capture()
-        graph.replay()
-        return results
-
-    return [step, replay] if device.type == "cuda" else [step]
+    return [step, captured(step)] if device.type == "cuda" else [step]
 
 
 def _worst_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:

@@ -35,7 +35,7 @@ class Dense:
         note = ", ever higher logits" if self.rising else ""
         return f"{self.queries} x {self.keys} rows, {self.heads} x {self.head_dim}, {dtype}{note}"
 
-    def _inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (
             torch.randn(1, rows, self.heads, self.head_dim, device=device, dtype=self.dtype)
             for rows in (self.queries, self.keys, self.keys)
@@ -43,12 +43,12 @@ class Dense:
         return q, k, v
 
     def prepare(self, device: torch.device) -> Contest:
-        q, k, v = self._inputs(device)
+        q, k, v = self.inputs(device)
         contenders: Contenders = {BRAID: [partial(attention, q, k, v)]}
         flops = 4.0 * self.queries * self.keys * self.heads * self.head_dim
         own = {}
         if self.rising:
-            ordinary = self._inputs(device)
+            ordinary = self.inputs(device)
             contenders["Braid, ordinary logits"] = [partial(attention, *ordinary)]
             own["Braid, ordinary logits"] = Yardstick(error_against_float64(*ordinary), flops)
             # Each run of 128 keys lies about 90 above the run before it, for every query.

@@ -1,5 +1,8 @@
-"""Runs the attention of diffusers models through Braid: ``braid.diffusers.enable(pipeline)``."""
+"""Runs the attention of diffusers models through Braid, on one device or divided among several."""
 
+from ._parallelize import parallelize
+from ._plan import Gather, Plan, Split
+from ._plans import register_plan
 from ._switch import disable, enable
 
-__all__ = ["disable", "enable"]
+__all__ = ["Gather", "Plan", "Split", "disable", "enable", "parallelize", "register_plan"]

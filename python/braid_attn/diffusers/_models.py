@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
-from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
-from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStreamAttnProcessor2_0
 from torch import Tensor
 
 from .._transforms import Rope
-from ._processor import IMAGE, TEXT, FusedProcessor
+from ._processor import IMAGE, TEXT, FusedProcessor, project_out
 
 
 class FluxProcessor(FusedProcessor):
@@ -34,7 +33,7 @@ class FluxProcessor(FusedProcessor):
             attn, IMAGE, hidden_states, rope(slice(text_rows, None)), fused=attn.fused_projections
         )
         if encoder_hidden_states is None:
-            return self.attend([image], attention_mask)[0]
+            return self.attend(attn, [image], attention_mask)[0]
         text = self.stream(
             attn, TEXT, encoder_hidden_states, rope(slice(text_rows)), fused=attn.fused_projections
         )
@@ -43,6 +42,9 @@ class FluxProcessor(FusedProcessor):
 
 class QwenImageProcessor(FusedProcessor):
     """Text comes first. Each stream has its own complex table."""
+
+    text_branch = TEXT
+    is_fused = False
 
     def __call__(
         self,
@@ -58,13 +60,176 @@ class QwenImageProcessor(FusedProcessor):
         image_rope = text_rope = None
         if image_rotary_emb is not None:
             image_rope, text_rope = (Rope.from_complex(freqs) for freqs in image_rotary_emb)
-        image = self.stream(attn, IMAGE, hidden_states, image_rope)
-        text = self.stream(attn, TEXT, encoder_hidden_states, text_rope, key_mask=encoder_hidden_states_mask)
+        image = self.stream(attn, IMAGE, hidden_states, image_rope, fused=self.is_fused)
+        text = self.stream(
+            attn,
+            self.text_branch,
+            encoder_hidden_states,
+            text_rope,
+            fused=self.is_fused,
+            key_mask=encoder_hidden_states_mask,
+        )
         return self.attend_and_project(attn, text, image, attention_mask)
 
 
-# By the stock processor that each replaces.
-PROCESSORS: dict[type, type[FusedProcessor]] = {
-    FluxAttnProcessor: FluxProcessor,
-    QwenDoubleStreamAttnProcessor2_0: QwenImageProcessor,
+class ZImageProcessor(FusedProcessor):
+    """One stream, with a complex table for each sample."""
+
+    is_fused = False
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        freqs_cis: Tensor | None = None,
+    ) -> Tensor:
+        rope = None if freqs_cis is None else Rope.from_complex(freqs_cis)
+        stream = self.stream(attn, IMAGE, hidden_states, rope, fused=self.is_fused)
+        return project_out(attn, self.attend(attn, [stream], attention_mask)[0])
+
+
+class HunyuanProcessor(FusedProcessor):
+    """Text comes last, and is not rotated. In a single block it shares the image's weights."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        rope = None
+        if image_rotary_emb is not None:
+            cos, sin = (table.to(hidden_states.device)[:, ::2] for table in image_rotary_emb)
+            rope = Rope(cos, sin)
+        image = self.stream(attn, IMAGE, hidden_states, rope)
+        if encoder_hidden_states is None:
+            return self.attend(attn, [image], attention_mask)[0], None
+        text = self.stream(attn, IMAGE if attn.add_q_proj is None else TEXT, encoder_hidden_states, None)
+        image_out, text_out = self.attend(attn, [image, text], attention_mask)
+        return (
+            image_out if attn.to_out is None else project_out(attn, image_out),
+            text_out if attn.to_add_out is None else attn.to_add_out(text_out),
+        )
+
+
+class WanProcessor(FusedProcessor):
+    """Self-attention, or cross-attention to text. An image before the text is attended to apart."""
+
+    norms_across_heads = True
+    text_rows = 512
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        rotary_emb: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        rope = None if rotary_emb is None else Rope(rotary_emb[0][..., ::2], rotary_emb[1][..., 1::2])
+        context = hidden_states if encoder_hidden_states is None else encoder_hidden_states
+        image = None
+        if attn.add_k_proj is not None:
+            image_rows = context.shape[1] - self.text_rows
+            image, context = context[:, :image_rows], context[:, image_rows:]
+
+        if attn.fused_projections and not attn.is_cross_attention:
+            q, k, v = attn.to_qkv(hidden_states).chunk(3, dim=-1)
+        else:
+            q = attn.to_q(hidden_states)
+            k, v = self._keys_and_values(attn, context, "to_k", "to_v", "to_kv")
+        stream = self.stream_of(attn, (q, k, v), (attn.norm_q, attn.norm_k), rope)
+        [out] = self.attend(attn, [stream], attention_mask)
+        if image is not None:
+            k, v = self._keys_and_values(attn, image, "add_k_proj", "add_v_proj", "to_added_kv")
+            stream = self.stream_of(attn, (q, k, v), (attn.norm_q, attn.norm_added_k))
+            out = out + self.attend(attn, [dataclasses.replace(stream, rope=(rope, None))], None)[0]
+        return project_out(attn, out)
+
+    @staticmethod
+    def _keys_and_values(attn: Any, states: Tensor, k: str, v: str, fused: str) -> tuple[Tensor, ...]:
+        if attn.fused_projections:
+            return tuple(getattr(attn, fused)(states).chunk(2, dim=-1))
+        return getattr(attn, k)(states), getattr(attn, v)(states)
+
+
+class MiniMaxH3Processor(FusedProcessor):
+    """One stream. Its tables hold all the angles, and then all of them again."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        rotary_emb: tuple[Tensor, Tensor] | None = None,
+        attention_mask: Tensor | None = None,
+    ) -> Tensor:
+        rope = None
+        if rotary_emb is not None:
+            cos, sin = (table[:, : table.shape[1] // 2] for table in rotary_emb)
+            rope = Rope(cos, sin, "half")
+        stream = self.stream(attn, IMAGE, hidden_states, rope, fused=attn.fused_projections)
+        return project_out(attn, self.attend(attn, [stream], attention_mask)[0])
+
+
+class NunchakuFluxProcessor(FusedProcessor):
+    """Nunchaku's projection applies norm and RoPE itself, from packed tables: the image's, then the text's."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: Any = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        from nunchaku.ops.fused import fused_qkv_norm_rottary as project
+
+        tables = image_rotary_emb if isinstance(image_rotary_emb, tuple) else (image_rotary_emb,)
+        image = project(hidden_states, attn.to_qkv, attn.norm_q, attn.norm_k, tables[0]).chunk(3, dim=-1)
+        if encoder_hidden_states is None:  # A single block keeps its share of the output projection here.
+            out: Tensor = attn.to_out(self.attend(attn, [self.stream_of(attn, image)], attention_mask)[0])
+            return out
+        norms = attn.norm_added_q, attn.norm_added_k
+        text = project(encoder_hidden_states, attn.add_qkv_proj, *norms, tables[1]).chunk(3, dim=-1)
+        return self.attend_and_project(
+            attn, self.stream_of(attn, text), self.stream_of(attn, image), attention_mask
+        )
+
+
+class NunchakuQwenImageProcessor(QwenImageProcessor):
+    text_branch = dataclasses.replace(TEXT, fused_projection="add_qkv_proj")
+    is_fused = True
+
+
+class NunchakuZImageProcessor(ZImageProcessor):
+    is_fused = True
+
+
+# By the processor that each replaces. Those are named and not imported, since not all are in every release.
+# diffusers reuses names for other code, so its own come with their module.
+_STOCK = "diffusers.models.transformers.transformer_"
+_PROCESSORS: dict[str, type[FusedProcessor]] = {
+    f"{_STOCK}flux.FluxAttnProcessor": FluxProcessor,
+    f"{_STOCK}qwenimage.QwenDoubleStreamAttnProcessor2_0": QwenImageProcessor,
+    f"{_STOCK}z_image.ZSingleStreamAttnProcessor": ZImageProcessor,
+    "diffusers.models.controlnets.controlnet_z_image.ZSingleStreamAttnProcessor": ZImageProcessor,
+    f"{_STOCK}hunyuan_video.HunyuanVideoAttnProcessor2_0": HunyuanProcessor,
+    f"{_STOCK}hunyuanimage.HunyuanImageAttnProcessor": HunyuanProcessor,
+    f"{_STOCK}wan.WanAttnProcessor": WanProcessor,
+    f"{_STOCK}minimax_h3.MiniMaxH3AttnProcessor": MiniMaxH3Processor,
+    "NunchakuFluxFA2Processor": NunchakuFluxProcessor,
+    "NunchakuFluxFP16AttnProcessor": NunchakuFluxProcessor,
+    "NunchakuQwenImageNaiveFA2Processor": NunchakuQwenImageProcessor,
+    "NunchakuZSingleStreamAttnProcessor": NunchakuZImageProcessor,
 }
+
+
+def fused_processor_for(processor: object) -> FusedProcessor | None:
+    """A subclass may do anything, and gets none."""
+    kind = type(processor)
+    fused = _PROCESSORS.get(f"{kind.__module__}.{kind.__name__}") or _PROCESSORS.get(kind.__name__)
+    return None if fused is None else fused(processor)

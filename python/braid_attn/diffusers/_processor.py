@@ -1,5 +1,6 @@
 """What all of Braid's processors share: from a layer's projections to streams, and from outputs back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,10 @@ from torch import Tensor
 from .._attention import joint_attention
 from .._stream import Stream
 from .._transforms import RMSNorm, Rope
+from ._dispatcher import uses_diffusers_parallelism
+
+# A layer whose rows are divided among ranks has their JointRows under this name.
+ROWS_ATTRIBUTE = "_braid_rows"
 
 
 @dataclass(frozen=True)
@@ -28,9 +33,10 @@ TEXT = Branch(("add_q_proj", "add_k_proj", "add_v_proj"), "to_added_qkv", "norm_
 
 def require_one_device(processor: Any) -> None:
     """Under context parallelism a rank holds only some keys, and attending to those alone is wrong."""
-    if getattr(processor, "_parallel_config", None) is not None:
+    if uses_diffusers_parallelism(processor):
         raise NotImplementedError(
-            "model: uses context parallelism, which Braid's processors do not implement"
+            "model: uses diffusers' own context parallelism, which Braid's processors do not take part in; "
+            "use braid.diffusers.parallelize instead"
         )
 
 
@@ -44,13 +50,23 @@ def _is_plain_rms_norm(module: torch.nn.Module) -> bool:
     )
 
 
-def _fuse_norm(module: Any, x: Tensor) -> tuple[Tensor, RMSNorm | None]:
-    """``x`` and the norm that it still needs."""
+def _heads_and_norm(
+    attn: Any, x: Tensor, module: Any, *, across_heads: bool = False
+) -> tuple[Tensor, RMSNorm | None]:
+    """A projection as ``[B, S, H, D]``, and the norm that it still needs."""
+    # Under tensor parallelism a rank has only some of the heads, so their number is left open.
+    heads = x.unflatten(-1, (-1, attn.inner_dim // attn.heads))
     if module is None:
-        return x, None
-    if _is_plain_rms_norm(module):
-        return x, RMSNorm(module.weight, module.eps)
-    return module(x).to(x.dtype), None
+        return heads, None
+    if _is_plain_rms_norm(module) and not (across_heads and module.weight is None):
+        return heads, RMSNorm(module.weight, module.eps)
+    return module(x if across_heads else heads).to(x.dtype).reshape(heads.shape), None
+
+
+def project_out(attn: Any, out: Tensor) -> Tensor:
+    for module in attn.to_out:
+        out = module(out)
+    return out
 
 
 class FusedProcessor:
@@ -59,11 +75,13 @@ class FusedProcessor:
     # diffusers sets this on the processors that have it.
     _parallel_config = None
 
+    norms_across_heads = False
+
     def __init__(self, replaced: object) -> None:
         self.replaced = replaced
 
-    @staticmethod
     def stream(
+        self,
         attn: Any,
         branch: Branch,
         states: Tensor,
@@ -73,27 +91,38 @@ class FusedProcessor:
         key_mask: Tensor | None = None,
     ) -> Stream:
         if fused:
-            projected = getattr(attn, branch.fused_projection)(states).chunk(3, dim=-1)
+            q, k, v = getattr(attn, branch.fused_projection)(states).chunk(3, dim=-1)
         else:
-            projected = [getattr(attn, name)(states) for name in branch.projections]
-        # Under tensor parallelism a rank has only some of the heads, so their number is left open.
-        q, k, v = (x.unflatten(-1, (-1, attn.inner_dim // attn.heads)) for x in projected)
-        q, q_norm = _fuse_norm(getattr(attn, branch.q_norm), q)
-        k, k_norm = _fuse_norm(getattr(attn, branch.k_norm), k)
+            q, k, v = (getattr(attn, name)(states) for name in branch.projections)
+        norms = getattr(attn, branch.q_norm), getattr(attn, branch.k_norm)
+        return self.stream_of(attn, (q, k, v), norms, rope, key_mask)
+
+    def stream_of(
+        self,
+        attn: Any,
+        projections: Sequence[Tensor],
+        norms: tuple[Any, Any] = (None, None),
+        rope: Rope | None = None,
+        key_mask: Tensor | None = None,
+    ) -> Stream:
+        (q, q_norm), (k, k_norm), (v, _) = (
+            _heads_and_norm(attn, x, norm, across_heads=self.norms_across_heads)
+            for x, norm in zip(projections, (*norms, None), strict=True)
+        )
         return Stream(q, k, v, q_norm=q_norm, k_norm=k_norm, rope=rope, key_mask=key_mask)
 
-    def attend(self, streams: list[Stream], mask: Tensor | None) -> list[Tensor]:
+    def attend(self, attn: Any, streams: list[Stream], mask: Tensor | None) -> list[Tensor]:
         """One ``[B, S, H * D]`` output for each stream."""
         require_one_device(self)
         if mask is not None and mask.dim() == 2:  # To diffusers, that is [B, Sk].
             mask = mask[:, None, None]
-        return [out.flatten(2) for out in joint_attention(streams, mask=mask)]
+        rows = getattr(attn, ROWS_ATTRIBUTE, None)
+        outs = joint_attention(streams, mask=mask) if rows is None else rows.attend(streams, mask)
+        return [out.flatten(2) for out in outs]
 
     def attend_and_project(
         self, attn: Any, text: Stream, image: Stream, mask: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """A double block's image and text results, in that order."""
-        text_out, image_out = self.attend([text, image], mask)
-        for module in attn.to_out:
-            image_out = module(image_out)
-        return image_out, attn.to_add_out(text_out)
+        text_out, image_out = self.attend(attn, [text, image], mask)
+        return project_out(attn, image_out), attn.to_add_out(text_out)

@@ -1,0 +1,89 @@
+"""Serves processors that Braid does not know, as a backend of diffusers' ``dispatch_attention_fn``.
+
+diffusers has no public way to add a backend. Every private name of diffusers that Braid uses is in this file.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from diffusers.models import attention_dispatch
+from torch import Tensor
+
+from .._attention import attention
+from .._stream import Stream
+from ._division import JointRows
+
+_SETTINGS = ("_attention_backend", "_parallel_config")
+
+
+def uses_diffusers_parallelism(processor: Any) -> bool:
+    return getattr(processor, "_parallel_config", None) is not None
+
+
+def has_cache_that_reads_rows(model: Any) -> bool:
+    """Such a cache skips blocks if their input has changed little, and each rank would decide for itself."""
+    return type(getattr(model, "_cache_config", None)).__name__ == "FirstBlockCacheConfig"
+
+
+def can_dispatch(processor: Any) -> bool:
+    return hasattr(processor, _SETTINGS[0])
+
+
+@dataclass
+class Diversion:
+    """For one call of a layer, what its processor dispatches goes to Braid. Other layers may share it."""
+
+    rows: JointRows
+    processor: Any
+    saved: dict[str, Any]
+    was_taken: bool = False
+
+    @classmethod
+    def begin(cls, rows: JointRows, processor: Any) -> Diversion:
+        settings = vars(processor)
+        diversion = cls(rows, processor, {name: settings[name] for name in _SETTINGS if name in settings})
+        settings.update(zip(_SETTINGS, (_backend(), diversion), strict=True))
+        return diversion
+
+    def end(self) -> None:
+        settings = vars(self.processor)
+        for name in _SETTINGS:
+            del settings[name]
+        settings.update(self.saved)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    _parallel_config: Diversion | None = None,
+) -> Tensor:
+    """The dispatcher drops the arguments that are not named here."""
+    for name, given in (("dropout_p", dropout_p), ("is_causal", is_causal), ("return_lse", return_lse)):
+        if given:
+            raise NotImplementedError(f"{name}: got {given}, which a parallelized layer does not take")
+    if attn_mask is not None and attn_mask.dim() == 2:
+        attn_mask = attn_mask[:, None, None]
+    if _parallel_config is None:  # A processor withholds it for keys that every rank has.
+        return attention(query, key, value, mask=attn_mask, scale=scale)
+    _parallel_config.was_taken = True
+    return _parallel_config.rows.attend([Stream(query, key, value)], attn_mask, scale)[0]
+
+
+@functools.cache
+def _backend() -> Any:
+    names = attention_dispatch.AttentionBackendName
+    name: Any = str.__new__(names, "braid")
+    name._name_, name._value_ = "BRAID", "braid"
+    names._value2member_map_["braid"] = name
+    attention_dispatch._AttentionBackendRegistry.register(name, supports_context_parallel=True)(_attend)
+    return name

@@ -1,0 +1,177 @@
+"""How a model's rows are divided among ranks at the moment."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .._stream import Stream, ropes_of
+from ..distributed import joint_attention
+from ..distributed._rows import cut_mask, cut_rope, divide, gather, gather_backward, rows_of
+from ..distributed._team import Mesh
+from ._plan import Gather, Split
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, division: Division, rule: Gather) -> Tensor:
+        ctx.division, ctx.lengths = division, division.lengths.copy()
+        ctx.axis = rule.dim, division.shards_of(rule.sequence)
+        return x.clone() if ctx.axis[1] is None else gather(division.mesh, x, *ctx.axis)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        # Checkpointed blocks are about to run again, and another call may have come since.
+        ctx.division.lengths.update(ctx.lengths)
+        if ctx.axis[1] is not None:
+            gradient = gather_backward(ctx.division.mesh, gradient, *ctx.axis)
+        return gradient, None, None
+
+
+@dataclass
+class Division:
+    """A sequence with fewer rows than there are ranks stays whole, since few models can run on no rows."""
+
+    mesh: Mesh
+    transport: Literal["exact", "8bit"]
+    lengths: dict[str, int] = field(default_factory=dict)  # Of each sequence, when it was last split.
+
+    def length_of(self, sequence: str) -> int:
+        if sequence not in self.lengths:
+            raise ValueError(
+                f"plan: uses {sequence!r} before splitting it; call the whole model, as model(...)"
+            )
+        return self.lengths[sequence]
+
+    def shards_of(self, sequence: str) -> list[int] | None:
+        length = self.length_of(sequence)
+        return divide(length, self.mesh.size) if length >= self.mesh.size else None
+
+    def own_rows(self, sequence: str) -> slice:
+        shards = self.shards_of(sequence)
+        return slice(0, self.length_of(sequence)) if shards is None else rows_of(self.mesh.shard, shards)
+
+    def apply(self, rule: Split | Gather | None, value: Any, name: str) -> Any:
+        if rule is None or value is None:
+            return value
+        if isinstance(value, dict):
+            return {key: self.apply(rule, item, name) for key, item in value.items()}
+        if isinstance(value, (list, tuple)):
+            items = [self.apply(rule, item, name) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        if isinstance(rule, Split) and isinstance(value, (int, torch.SymInt)):
+            rows = self.own_rows(rule.sequence)
+            return max(min(value, rows.stop) - rows.start, 0)
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name}: got {type(value).__name__}, but the plan expects a tensor")
+        if not -value.dim() <= rule.dim < value.dim():
+            if isinstance(rule, Split) and rule.optional:
+                return value
+            raise ValueError(
+                f"{name}: has shape {list(value.shape)}, but the plan expects an axis {rule.dim}"
+            )
+        return self._split(rule, value) if isinstance(rule, Split) else self._gather(rule, value, name)
+
+    def _split(self, rule: Split, x: Tensor) -> Tensor:
+        self.lengths[rule.sequence] = x.shape[rule.dim]
+        rows = self.own_rows(rule.sequence)
+        return x.narrow(rule.dim, rows.start, rows.stop - rows.start).contiguous()
+
+    @torch.compiler.disable
+    def _gather(self, rule: Gather, x: Tensor, name: str) -> Tensor:
+        rows = self.own_rows(rule.sequence)
+        if x.shape[rule.dim] != rows.stop - rows.start:
+            raise ValueError(
+                f"{name}: has {x.shape[rule.dim]} rows, but this rank holds {rows.stop - rows.start} of "
+                f"{rule.sequence!r}"
+            )
+        whole: Tensor = _Gathered.apply(x, self, rule)
+        return whole
+
+
+@dataclass(frozen=True)
+class JointRows:
+    """The sequences that one attention layer joins."""
+
+    division: Division
+    sequences: tuple[str, ...]
+
+    def attend(self, streams: list[Stream], mask: Tensor | None, scale: float | None = None) -> list[Tensor]:
+        """There is a stream for each sequence, or one for all. ``mask`` covers this rank's keys, or all keys."""
+        division = self.division
+        rows = [division.own_rows(sequence) for sequence in self.sequences]
+        counts = [own.stop - own.start for own in rows]
+        found = [stream.q.shape[1] for stream in streams]
+        if found not in (counts, [sum(counts)]) or found != [stream.k.shape[1] for stream in streams]:
+            raise ValueError(
+                f"plan: a layer has {found} queries and {[stream.k.shape[1] for stream in streams]} keys, but "
+                f"this rank holds {counts} rows of {list(self.sequences)}"
+            )
+
+        key_mask = None if mask is None else self._own_key_mask(mask, rows, sum(counts))
+        lengths = [division.shards_of(sequence) for sequence in self.sequences]
+        sharded = [shards for shards in lengths if shards is not None]
+        if len(streams) == len(counts):
+            return self._attend(streams, key_mask, lengths, scale)
+        if len(sharded) == len(lengths):  # With no mask on pairs of rows, their order is of no account.
+            return self._attend(
+                streams, key_mask, [[sum(shard) for shard in zip(*sharded, strict=True)]], scale
+            )
+        parts = [_part_of(streams[0], rows_of(index, counts)) for index in range(len(counts))]
+        return [torch.cat(self._attend(parts, key_mask, lengths, scale), 1)]
+
+    def _own_key_mask(self, mask: Tensor, rows: list[slice], own_count: int) -> Tensor:
+        if mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[1] != 1 or mask.shape[2] != 1:
+            raise NotImplementedError(
+                f"attention_mask: is {mask.dtype} of shape {list(mask.shape)}; context parallelism takes bool "
+                "[B, 1, 1, Sk]"
+            )
+        keys = mask[:, 0, 0]
+        if keys.shape[1] == own_count:
+            return keys
+        totals = [self.division.length_of(sequence) for sequence in self.sequences]
+        if keys.shape[1] != sum(totals):
+            raise ValueError(f"attention_mask: has {keys.shape[1]} keys; expected {sum(totals)}")
+        return torch.cat([part[:, own] for part, own in zip(keys.split(totals, 1), rows, strict=True)], 1)
+
+    def _attend(
+        self,
+        streams: list[Stream],
+        key_mask: Tensor | None,
+        lengths: list[list[int] | None],
+        scale: float | None,
+    ) -> list[Tensor]:
+        if key_mask is not None:
+            masks = key_mask.split([stream.k.shape[1] for stream in streams], 1)
+            streams = [_part_of(stream, slice(None), own) for stream, own in zip(streams, masks, strict=True)]
+        mesh: Any = self.division.mesh  # The public functions also take its teams for groups.
+        outs = joint_attention(
+            streams,
+            replicated=[index for index, shards in enumerate(lengths) if shards is None],
+            ring_group=mesh.ring,
+            ulysses_group=mesh.ulysses,
+            scale=scale,
+            shard_lengths=lengths,
+            transport=self.division.transport,
+        )
+        return list(outs)
+
+
+def _part_of(stream: Stream, rows: slice, key_mask: Tensor | None = None) -> Stream:
+    """``key_mask`` hides some more of these rows."""
+    own_mask = cut_mask(stream.key_mask, rows)
+    if key_mask is not None:
+        own_mask = key_mask if own_mask is None else key_mask & own_mask.bool()
+    q_rope, k_rope = ropes_of(stream)
+    return Stream(
+        *(x[:, rows] for x in (stream.q, stream.k, stream.v)),
+        q_norm=stream.q_norm,
+        k_norm=stream.k_norm,
+        rope=(cut_rope(q_rope, rows), cut_rope(k_rope, rows)),
+        key_mask=own_mask,
+    )

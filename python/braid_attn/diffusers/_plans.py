@@ -1,0 +1,136 @@
+"""The registry of plans, and those that come with Braid."""
+
+from __future__ import annotations
+
+from .._checks import require
+from ._plan import Gather, Plan, Split
+
+_IMAGE, _TEXT = Split("image"), Split("text")
+_IMAGE_TABLE = Split("image", 0)
+
+_FLUX = Plan(
+    inputs={
+        "": {
+            "hidden_states": _IMAGE,
+            "encoder_hidden_states": _TEXT,
+            "img_ids": Split("image", -2),
+            "txt_ids": Split("text", -2),
+            "controlnet_block_samples": _IMAGE,
+            "controlnet_single_block_samples": _IMAGE,
+        }
+    },
+    attention={
+        "transformer_blocks.*.attn": ("text", "image"),
+        "single_transformer_blocks.*.attn": ("text", "image"),
+    },
+    outputs={"proj_out": Gather("image")},
+)
+
+# The model makes its tables for as many rows as it sees, so the split waits for the first block.
+_QWEN_IMAGE = Plan(
+    inputs={
+        "": {"controlnet_block_samples": _IMAGE},
+        "transformer_blocks.0": {"hidden_states": _IMAGE, "encoder_hidden_states": _TEXT},
+        "transformer_blocks.*": {
+            "encoder_hidden_states_mask": _TEXT,
+            "modulate_index": Split("image", optional=True),
+        },
+    },
+    attention={"transformer_blocks.*.attn": ("text", "image")},
+    outputs={"pos_embed": (_IMAGE_TABLE, Split("text", 0)), "proj_out": Gather("image")},
+)
+
+# A ControlNet borrows the refiners, and adds its hints between them. So each refiner takes and gives whole
+# rows, which serves the model with and without one.
+_JOINED = Split("joined")
+_Z_IMAGE = Plan(
+    inputs={
+        "": {"controlnet_block_samples": _JOINED},
+        "noise_refiner.*": {"x": _IMAGE, "freqs_cis": _IMAGE, "noise_mask": _IMAGE},
+        "context_refiner.*": {"x": _TEXT, "freqs_cis": _TEXT},
+        "layers.0": {"x": _JOINED},
+        "layers.*": {"freqs_cis": _JOINED, "noise_mask": _JOINED},
+        "all_final_layer.*": {"noise_mask": _JOINED},
+    },
+    attention={
+        "noise_refiner.*.attention": ("image",),
+        "context_refiner.*.attention": ("text",),
+        "layers.*.attention": ("joined",),
+    },
+    outputs={
+        "noise_refiner.*": Gather("image"),
+        "context_refiner.*": Gather("text"),
+        "all_final_layer.*": Gather("joined"),
+    },
+)
+
+# Each layer stacks its hint on those before it.
+_Z_IMAGE_CONTROLNET = Plan(
+    inputs={"control_layers.0": {"c": _JOINED, "x": _JOINED}, "control_layers.*": {"freqs_cis": _JOINED}},
+    attention={"control_layers.*.attention": ("joined",)},
+    outputs={"control_layers.-1": Gather("joined", -2)},
+)
+
+# Cross-attention needs nothing from other ranks. Some models have a timestep for each row.
+_WAN = Plan(
+    inputs={"": {"timestep": Split("image", optional=True)}, "blocks.0": {"hidden_states": _IMAGE}},
+    attention={"blocks.*.attn1": ("image",)},
+    outputs={"rope": _IMAGE, "proj_out": Gather("image")},
+)
+
+# In HunyuanVideo's image-to-video blocks, the first frame has a timestep of its own.
+_FIRST_FRAME = {"num_tokens": Split("image", optional=True)}
+_HUNYUAN = Plan(
+    inputs={
+        "transformer_blocks.0": {"hidden_states": _IMAGE, "encoder_hidden_states": _TEXT},
+        "transformer_blocks.*": _FIRST_FRAME,
+        "single_transformer_blocks.*": _FIRST_FRAME,
+    },
+    attention={
+        "transformer_blocks.*.attn": ("image", "text"),
+        "single_transformer_blocks.*.attn": ("image", "text"),
+    },
+    outputs={"rope": _IMAGE_TABLE, "proj_out": Gather("image")},
+)
+
+_JOINED_TABLE = Split("joined", 0)
+_MINIMAX_H3 = Plan(
+    inputs={
+        "transformer_blocks.0": {"hidden_states": _JOINED},
+        "transformer_blocks.*": {"adaln_indices": _JOINED_TABLE},
+        "norm_out": {"timestep_indices": _JOINED_TABLE},
+    },
+    attention={"transformer_blocks.*.attn": ("joined",)},
+    outputs={"rope": _JOINED_TABLE, "proj_out": Gather("joined"), "audio_proj_out": Gather("joined")},
+)
+
+# Nunchaku's models are subclasses of these, with the same paths.
+_PLANS: dict[type | str, Plan] = {
+    "FluxTransformer2DModel": _FLUX,
+    "QwenImageTransformer2DModel": _QWEN_IMAGE,
+    "ZImageTransformer2DModel": _Z_IMAGE,
+    "ZImageControlNetModel": _Z_IMAGE_CONTROLNET,
+    "WanTransformer3DModel": _WAN,
+    "HunyuanVideoTransformer3DModel": _HUNYUAN,
+    "HunyuanImageTransformer2DModel": _HUNYUAN,
+    "MiniMaxH3Transformer3DModel": _MINIMAX_H3,
+}
+
+
+def register_plan(model_class: type | str, plan: Plan) -> None:
+    """Has `parallelize` use ``plan`` for a class, or the name of one, and for its subclasses.
+
+    A later plan for a class replaces an earlier one.
+    """
+    require("model_class", model_class, (type, str), "a class or its name")
+    require("plan", plan, Plan, "a braid.diffusers.Plan")
+    _PLANS[model_class] = plan
+
+
+def plan_for(model: object) -> Plan | None:
+    keys = (key for base in type(model).__mro__ for key in (base, base.__name__))
+    return next((_PLANS[key] for key in keys if key in _PLANS), None)
+
+
+def planned_classes() -> list[str]:
+    return sorted(key if isinstance(key, str) else key.__name__ for key in _PLANS)

@@ -1,0 +1,132 @@
+"""Rebuilds stock models in the layout of Nunchaku 1.2, with float weights, so that they compute the same.
+
+The names of classes, modules and arguments are Nunchaku's. Its processors here are only names: they raise, so
+a model runs only once Braid has taken their place.
+"""
+
+import sys
+import types
+
+import diffusers
+import torch
+from torch import nn
+
+PADDED_ROWS = 256
+
+
+def _fused(*linears):
+    fused = nn.Linear(linears[0].in_features, 3 * linears[0].out_features, bias=linears[0].bias is not None)
+    fused.load_state_dict(
+        {name: torch.cat([getattr(x, name) for x in linears]) for name in fused.state_dict()}
+    )
+    return fused
+
+
+class Attention(nn.Module):
+    def __init__(self, stock, processor_name):
+        super().__init__()
+        self.processor = type(processor_name, (), {})()
+        for name in (
+            "heads",
+            "inner_dim",
+            "norm_q",
+            "norm_k",
+            "norm_added_q",
+            "norm_added_k",
+            "to_out",
+            "to_add_out",
+        ):
+            if getattr(stock, name, None) is not None:
+                setattr(self, name, getattr(stock, name))
+        self.to_qkv = _fused(stock.to_q, stock.to_k, stock.to_v)
+        if stock.added_kv_proj_dim is not None:
+            self.add_qkv_proj = _fused(stock.add_q_proj, stock.add_k_proj, stock.add_v_proj)
+
+    def set_processor(self, processor):
+        raise ValueError(f"takes the name of one of Nunchaku's processors, not {processor}")
+
+    def forward(self, hidden_states, **rest):
+        return self.processor(attn=self, hidden_states=hidden_states, **rest)
+
+
+def _as_subclass(model, name, **methods):
+    model.__class__ = type(name, (type(model),), methods)
+    return model
+
+
+def z_image(model):
+    for block in (*model.noise_refiner, *model.context_refiner, *model.layers):
+        block.attention = Attention(block.attention, "NunchakuZSingleStreamAttnProcessor")
+    return _as_subclass(model, "NunchakuZImageTransformer2DModel")
+
+
+def qwen_image(model):
+    for block in model.transformer_blocks:
+        block.attn = Attention(block.attn, "NunchakuQwenImageNaiveFA2Processor")
+    return _as_subclass(model, "NunchakuQwenImageTransformer2DModel")
+
+
+def _pack(cos, sin):
+    """Padded, and shuffled within each 16 rows, so that a table cut by rows is wrong."""
+    table = nn.functional.pad(torch.cat([cos, sin], 1), (0, 0, 0, -len(cos) % PADDED_ROWS))
+    return table.unflatten(0, (-1, 16)).transpose(1, 2).reshape(1, *table.shape)
+
+
+def fused_qkv_norm_rottary(x, proj, norm_q, norm_k, rotary_emb):
+    batch, rows, channels = x.shape
+    assert rotary_emb.shape[1] == rows + -rows % PADDED_ROWS
+    table = rotary_emb.view(-1, rotary_emb.shape[2], 16).transpose(1, 2).flatten(0, 1)[:rows].chunk(2, 1)
+    q, k, v = proj(x.view(batch * rows, channels)).view(batch, rows, 3, -1, len(norm_q.weight)).unbind(2)
+    rotate = diffusers.models.embeddings.apply_rotary_emb
+    q, k = rotate(norm_q(q), table, sequence_dim=1), rotate(norm_k(k), table, sequence_dim=1)
+    return torch.stack([q, k, v], 2).flatten(2)
+
+
+class SingleBlock(nn.Module):
+    """It takes text and image as one, and its attention holds a share of the output projection."""
+
+    def __init__(self, stock):
+        super().__init__()
+        width = stock.attn.inner_dim
+        self.norm, self.attn = stock.norm, Attention(stock.attn, "NunchakuFluxFA2Processor")
+        self.attn.to_out = nn.Linear(width, width, bias=False)
+        self.mlp = nn.Sequential(stock.proj_mlp, stock.act_mlp, nn.Linear(stock.mlp_hidden_dim, width))
+        self.attn.to_out.load_state_dict({"weight": stock.proj_out.weight[:, :width]})
+        self.mlp[2].load_state_dict({"weight": stock.proj_out.weight[:, width:], "bias": stock.proj_out.bias})
+
+    def forward(self, hidden_states, temb, image_rotary_emb):
+        x, gate = self.norm(hidden_states, emb=temb)
+        return hidden_states + gate[:, None] * (self.attn(x, image_rotary_emb=image_rotary_emb) + self.mlp(x))
+
+
+def _flux_forward(
+    self,
+    hidden_states,
+    encoder_hidden_states,
+    pooled_projections,
+    timestep,
+    img_ids,
+    txt_ids,
+    controlnet_block_samples=None,
+    controlnet_single_block_samples=None,
+    return_dict=False,
+):
+    image, text = self.x_embedder(hidden_states), self.context_embedder(encoder_hidden_states)
+    temb = self.time_text_embed(timestep * 1000, pooled_projections)
+    tables = [_pack(*self.pos_embed(ids)) for ids in (img_ids, txt_ids, torch.cat([txt_ids, img_ids]))]
+    for block in self.transformer_blocks:
+        text, image = block(image, text, temb, tuple(tables[:2]))
+    joined = torch.cat([text, image], 1)
+    for block in self.single_transformer_blocks:
+        joined = block(joined, temb, tables[2])
+    return (self.proj_out(self.norm_out(joined[:, text.shape[1] :], temb)),)
+
+
+def flux(model):
+    for name in ("nunchaku", "nunchaku.ops", "nunchaku.ops.fused"):
+        sys.modules[name] = types.ModuleType(name)
+    sys.modules["nunchaku.ops.fused"].fused_qkv_norm_rottary = fused_qkv_norm_rottary
+    for block in model.transformer_blocks:
+        block.attn = Attention(block.attn, "NunchakuFluxFA2Processor")
+    model.single_transformer_blocks = nn.ModuleList(map(SingleBlock, model.single_transformer_blocks))
+    return _as_subclass(model, "NunchakuFluxTransformer2DModelV2", forward=_flux_forward)

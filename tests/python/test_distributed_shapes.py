@@ -1,0 +1,285 @@
+"""Context parallelism equals one device, whatever the shapes. The ranks here are threads."""
+
+import dataclasses
+import itertools
+import threading
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import braid_attn as braid
+import gradients
+import reference
+from braid_attn.distributed import _heads, _layout, _ring, _ulysses
+from sharding import Case, as_threads, even, rows_of
+
+MESHES = [(3, 1), (1, 3), (2, 2)]
+on_each_mesh = pytest.mark.parametrize(("ring", "ulysses"), MESHES)
+
+
+@pytest.fixture(params=["whole heads", "shared heads"])
+def heads(request, monkeypatch):
+    """Heads are shared only in problems of several waves, unless a wave is tiny."""
+    if request.param == "shared heads":
+        monkeypatch.setattr(_heads, "WAVE_ROWS", 1)
+    _layout.layout_of.cache_clear()
+    yield
+    _layout.layout_of.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def _poisoned_buffers(monkeypatch):
+    """All ones is NaN in every dtype, so reading what nothing wrote shows."""
+    for module in (_ring, _ulysses):
+        monkeypatch.setattr(
+            module,
+            "new_buffer",
+            lambda size, device: torch.full((size,), 255, dtype=torch.uint8, device=device),
+        )
+
+
+@st.composite
+def masks(draw, q_len, k_len, batch):
+    def one():
+        if q_len == k_len and draw(st.booleans()):
+            return braid.RangeMask.sliding_window(q_len, draw(st.integers(0, 60)), draw(st.integers(0, 60)))
+        edges = st.tuples(*(st.integers(0, length) for length in (q_len, q_len, k_len, k_len)))
+        blocks = [(*sorted(block[:2]), *sorted(block[2:])) for block in draw(st.lists(edges, max_size=6))]
+        return braid.RangeMask(blocks, q_len, k_len)
+
+    return draw(st.sampled_from([lambda: None, one, lambda: [one() for _ in range(batch)]]))()
+
+
+@st.composite
+def cases(draw, backend):
+    torch.manual_seed(draw(st.integers(0, 1000)))
+    ring, ulysses = draw(st.sampled_from([(2, 1), (4, 1), (1, 2), (1, 5), (3, 2), (2, 3)]))
+    batch, key_heads, group = (draw(st.integers(1, most)) for most in (2, 7, 2))
+    dim = draw(st.sampled_from([8, 72, 128] if backend.device == "cuda" else [6, 9, 32]))
+    size = st.sampled_from([0, 1, 5, 17, 40, 131])
+    streams, lengths = [], []
+    for _ in range(draw(st.integers(1, 3))):
+        is_replicated, is_square = draw(st.booleans()), draw(st.booleans())
+        count = 1 if is_replicated else ring * ulysses
+        pairs = [
+            (n, n if is_square else draw(size)) for n in draw(st.lists(size, min_size=count, max_size=count))
+        ]
+        queries, keys = map(sum, zip(*pairs, strict=True))
+        options = {}
+        for side, rows, name in (("q", queries, "query_mask"), ("k", keys, "key_mask")):
+            if draw(st.booleans()):
+                options[name] = (
+                    torch.rand(draw(st.sampled_from([1, batch])), rows, device=backend.device) < 0.7
+                )
+            width = draw(st.sampled_from([0, dim, dim * key_heads * (group if side == "q" else 1)]))
+            options[f"{side}_norm"] = braid.RMSNorm(backend.weight(width), 1e-6) if width else None
+        if layout := draw(st.sampled_from([None, "interleaved", "half"])):
+            options["rope"] = tuple(
+                backend.rope(batch, rows, dim // 3, layout=layout) for rows in (queries, keys)
+            )
+        tensors = backend.qkv(batch, queries, keys, key_heads * group, dim, key_heads=key_heads)
+        streams.append(braid.Stream(*tensors, **options))
+        lengths.append(None if is_replicated else pairs)
+    totals = (sum(getattr(stream, name).shape[1] for stream in streams) for name in "qk")
+    options = {"mask": draw(masks(*totals, batch)), "causal": draw(st.booleans())}
+    options["scale"] = draw(st.sampled_from([None, -0.1]))
+    return ring, Case(streams, lengths, ring * ulysses, options, tells_lengths=draw(st.booleans()))
+
+
+@pytest.mark.usefixtures("heads")
+@given(data=st.data())
+def test_any_call(backend, data):
+    ring, case = data.draw(cases(backend))
+    case.check_as_threads(ring)
+
+
+@on_each_mesh
+@pytest.mark.usefixtures("heads")
+def test_text_and_an_image_of_many_tiles(bf16, ring, ulysses):
+    shards, rows = ring * ulysses, 2500 if bf16.device == "cuda" else 700
+    streams = [bf16.stream(count, heads=5, dim=128) for count in (77, rows)]
+    Case(streams, [None, even(rows, shards)], shards).check_as_threads(ring)
+
+
+@pytest.mark.parametrize("ring", [1, 2, 8])
+def test_more_tiles_than_a_gpu_takes_at_once(gpu, ring):
+    q, k, v = gpu.qkv(1, 32_760, 32_760, 12, 128)
+    case = Case([braid.Stream(q, k, v)], [even(32_760, 8)], 8)
+    results = as_threads(ring, 8 // ring, case.run)
+    out = case.joined([outs for outs, _ in results])
+    reference.assert_close(out[:, ::111], reference.attention(q[:, ::111], k, v)[0])
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    wanted = torch.autograd.grad(braid.attention(*leaves), leaves, case.seeds[0][0])
+    for want, *parts in zip(wanted, *(found for _, found in results), strict=True):
+        assert reference.error(sum(parts), want) < 2 * reference.BOUND[gpu.dtype]
+
+
+@pytest.mark.parametrize(("key_heads", "ranks"), [(12, 8), (30, 4), (1, 8), (7, 5), (24, 8)])
+def test_long_sequences_divide_evenly_whatever_the_heads(key_heads, ranks):
+    shares = _heads.share_heads(key_heads, ranks, 10**7)
+    units = [[unit for block in blocks for unit in itertools.product(*block)] for blocks in shares]
+    assert [len(own) for own in units] == [key_heads] * ranks
+    assert sorted(itertools.chain(*units)) == list(itertools.product(range(key_heads), range(ranks)))
+
+
+def test_short_sequences_keep_their_heads_whole():
+    assert all(sources == range(8) for blocks in _heads.share_heads(30, 8, 4608) for _, sources in blocks)
+
+
+def test_many_ranks_and_streams(bf16):
+    streams = [bf16.stream(40 + index, batch=1, heads=16, dim=16) for index in range(3)]
+    Case(streams, [even(40 + index, 16) for index in range(3)], 16).check_as_threads(1)
+
+
+@on_each_mesh
+@pytest.mark.parametrize("shape", [(0, 9, 2, 8), (2, 0, 2, 8), (2, 9, 0, 8)])
+def test_an_empty_axis(bf16, ring, ulysses, shape):
+    stream = braid.Stream(*(bf16.randn(*shape) for _ in range(3)))
+    case = Case([stream, stream], [None, even(shape[1], ring * ulysses)], ring * ulysses)
+    results = as_threads(ring, ulysses, case.run)
+    assert case.joined([outs for outs, _ in results]).shape == (shape[0], 2 * shape[1], *shape[2:])
+    assert all(gradient.shape == shape for _, found in results for gradient in found)
+
+
+@on_each_mesh
+def test_views_of_a_fused_or_unaligned_buffer(backend, ring, ulysses):
+    fused = backend.randn(2, 50, 3, 4, 64).unbind(2)
+    odd = backend.randn(3, 2, 4, 50, 65)[..., 1:].transpose(2, 3).unbind()
+    streams = [braid.Stream(*tensors) for tensors in (odd, fused, odd)]
+    lengths = even(50, ring * ulysses)
+    Case(streams, [None, lengths, lengths], ring * ulysses).check_as_threads(ring)
+
+
+@on_each_mesh
+def test_hidden_rows_are_never_seen(backend, ring, ulysses):
+    live = backend.ragged(800)
+    streams = [
+        dataclasses.replace(
+            backend.stream(rows, batch=4), key_mask=live[:, -rows:], query_mask=live[:, -rows:]
+        )
+        for rows in (9, 800)
+    ]
+    case = Case(streams, [None, even(800, ring * ulysses)], ring * ulysses)
+    clean = as_threads(ring, ulysses, case.run)
+    case.check(clean)
+    for stream in streams:
+        for x in (stream.q, stream.k, stream.v):
+            x[~stream.key_mask] = torch.nan
+    for (outs, found), (clean_outs, clean_found) in zip(
+        as_threads(ring, ulysses, case.run), clean, strict=True
+    ):
+        assert all(map(torch.equal, outs, clean_outs))
+        assert all(
+            reference.error(*pair) < reference.BOUND[backend.dtype]
+            for pair in zip(found, clean_found, strict=True)
+        )
+
+
+def attend_on_a_ring(q, k, v, ranks):
+    case = Case(
+        [braid.Stream(q, k, v)],
+        [list(zip(even(q.shape[1], ranks), even(k.shape[1], ranks), strict=True))],
+        ranks,
+    )
+    return case.joined(as_threads(ranks, 1, lambda shard, groups: case.attend(case.streams, shard, groups)))
+
+
+def test_a_long_ring_is_as_exact_as_one_device(backend):
+    q, k, v = backend.qkv(1, 64, 2048, 2, 64)
+    v = v + 4  # Rounding the output in each round would now show.
+    want = reference.attention(q, k, v)[0]
+    one_device = reference.error(braid.attention(q, k, v), want)
+    assert reference.error(attend_on_a_ring(q, k, v, 32), want) <= max(1.05 * one_device, 1e-6)
+
+
+@pytest.mark.parametrize("logit_std", [64, 1e4])
+def test_logits_that_differ_widely_between_shards(backend, logit_std):
+    q, k, v = backend.qkv(1, 30, 900, 2, 64, logit_std=logit_std)
+    want = reference.attention(q, k, v)[0]
+    bound = max(reference.BOUND[backend.dtype], 2 * reference.error(braid.attention(q, k, v), want))
+    reference.assert_close(attend_on_a_ring(q, k, v, 3), want, bound)
+
+
+def test_equal_logits_too_large_for_an_lse_to_count_them(bf16):
+    q, k, v = bf16.qkv(1, 3, 7, 1, 64)
+    out = attend_on_a_ring(q.fill_(2.0**20), k.fill_(2.0**20), v, 3)
+    reference.assert_close(out, v.double().mean(1, keepdim=True).expand(q.shape))
+
+
+def test_the_largest_values_stay_finite(backend):
+    q, k, v = backend.qkv(1, 9, 400, 1, 64)
+    v.fill_(torch.finfo(v.dtype).max)
+    reference.assert_close(attend_on_a_ring(q, k, v, 3).double() / 2, v[:, :9].double() / 2, 4e-3)
+
+
+def test_the_ring_sends_before_it_computes_and_holds_two_shards(bf16, monkeypatch):
+    q, k, v = bf16.qkv(1, 50, 50, 2, 64)
+    events, buffers = {}, set()
+    attend_round = _ring._native.attend_round
+
+    def work(shard, groups):
+        team, shift, own = groups["ring_group"], groups["ring_group"].shift, events.setdefault(shard, [])
+
+        def logged_shift(moves):
+            own.append("post")
+            buffers.update((shard, x.data_ptr()) for move in moves for x in (move.sent, move.buffer))
+            arrival = shift(moves)
+            return lambda: own.append("wait") or arrival()
+
+        team.shift, local.events = logged_shift, own
+        braid.distributed.attention(*(x[:, rows_of([10] * 5, shard)] for x in (q, k, v)), **groups)
+
+    def logged_round(problem, placement, round_, context):
+        local.events.append("compute beside it" if round_[3] > 0 else "compute")
+        attend_round(problem, placement, round_, context)
+
+    local = threading.local()
+    monkeypatch.setattr(_ring._native, "attend_round", logged_round)
+    as_threads(5, 1, work)
+    assert list(events.values()) == [["post", "compute beside it", "wait"] * 4 + ["compute"]] * 5
+    assert len(buffers) == 2 * 5
+
+
+@pytest.mark.usefixtures("heads")
+@pytest.mark.parametrize(("ring", "ulysses"), [(1, 3), (2, 2)])
+@pytest.mark.parametrize("layout", ["interleaved", "half"])
+def test_8_bit_transport(backend, ring, ulysses, layout):
+    shards = ring * ulysses
+    streams = [
+        dataclasses.replace(backend.stream(rows, heads=5, dim=72), rope=backend.rope(rows, 30, layout=layout))
+        for rows in (7, 300)
+    ]
+    streams[1].v[:, :, 0] *= 1000  # Each head has its own scale.
+    streams[1].v[:, 5] = 0
+    case = Case(streams, [None, even(300, shards)], shards, {"transport": "8bit"})
+    out = case.joined(as_threads(ring, ulysses, lambda shard, groups: case.attend(streams, shard, groups)))
+    want = case.exact(gradients.map_inputs(streams, torch.Tensor.double))
+    assert all(5e-3 < reference.error(out[:, :, head], want[:, :, head]) < 1.5e-2 for head in range(5))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_8_bit_transport_hides_no_overflow(backend, bad):
+    stream = braid.Stream(*backend.qkv(1, 20, 20, 2, 64))
+    stream.v[0, 3, 1, 7] = bad
+    case = Case([stream], [[10, 10]], 2, {"transport": "8bit"})
+    out = case.joined(as_threads(1, 2, lambda shard, groups: case.attend([stream], shard, groups)))
+    assert out[:, :, 0].isfinite().all()
+    assert out[:, :, 1].isnan().all()
+
+
+@on_each_mesh
+def test_a_backward_pass_repeats(bf16, ring, ulysses):
+    streams = [bf16.stream(rows) for rows in (7, 600)]
+    case = Case(streams, [None, even(600, ring * ulysses)], ring * ulysses)
+
+    def work(shard, groups):
+        q = streams[1].q.clone().requires_grad_()
+        text, image = case.attend([streams[0], dataclasses.replace(streams[1], q=q)], shard, groups)
+        loss = image.sum() + (text.sum() if shard == 0 else 0)  # The others need not use their copies.
+        first, second = (torch.autograd.grad(loss, q, retain_graph=True)[0] for _ in range(2))
+        return torch.equal(first, second) and first.any()
+
+    with gradients.deterministic():
+        assert all(as_threads(ring, ulysses, work))
