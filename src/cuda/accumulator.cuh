@@ -56,6 +56,18 @@ struct Accumulator {
     }
   }
 
+  /// Lets `visit` change four neighbouring registers. The first two are of the lane's upper row.
+  template <typename Visit>
+  __device__ __forceinline__ void with_four(int index, Visit visit) {
+    float* const first = values + index * 4;
+    float4 four{first[0], first[1], first[2], first[3]};
+    visit(four);
+    first[0] = four.x;
+    first[1] = four.y;
+    first[2] = four.z;
+    first[3] = four.w;
+  }
+
   __device__ void scale_rows(const float (&factors)[kLaneRows]) {
 #pragma unroll
     for (int index = 0; index < kPerRow; ++index) {

@@ -19,41 +19,31 @@ struct RowFactors {
   float values[kLaneRows];
 };
 
-/// The denominators of a lane's rows, over some keys. An LSE would say the same, but beside a large reference
-/// it loses the sum.
-struct alignas(16) Tally {
-  float references[kLaneRows];  ///< -inf for a row that saw no key.
-  float sums[kLaneRows];        ///< Of the weights, if the reference weighs 1.
+/// A row's denominator over some keys. An LSE would say the same, but beside a large reference it loses the
+/// sum.
+struct alignas(8) Tally {
+  float reference;  ///< -inf if the row saw no key.
+  float sum;        ///< Of the weights, if the reference weighs 1.
 
   struct Shares {
-    RowFactors own;
-    RowFactors other;
+    float own;
+    float other;
   };
 
   /// Takes in other keys. Returns how much of the whole the two parts are.
   __device__ Shares absorb(const Tally& other, const SoftmaxScale& scale) {
-    Shares shares;
-#pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
-      const float highest = fmaxf(references[row], other.references[row]);
-      const float origin = highest > -kInfinity ? highest : 0;
-      const float own = sums[row] * ptx::exp2((references[row] - origin) * scale.log2);
-      const float more = other.sums[row] * ptx::exp2((other.references[row] - origin) * scale.log2);
-      references[row] = highest;
-      sums[row] = own + more;
-      const float normalizer = sums[row] == 0 ? 0 : ptx::reciprocal(sums[row]);
-      shares.own.values[row] = own * normalizer;
-      shares.other.values[row] = more * normalizer;
-    }
-    return shares;
+    const float highest = fmaxf(reference, other.reference);
+    const float origin = highest > -kInfinity ? highest : 0;
+    const float own = sum * ptx::exp2((reference - origin) * scale.log2);
+    const float more = other.sum * ptx::exp2((other.reference - origin) * scale.log2);
+    *this = {highest, own + more};
+    const float normalizer = sum == 0 ? 0 : ptx::reciprocal(sum);
+    return {own * normalizer, more * normalizer};
   }
 
-  [[nodiscard]] __device__ float log_sum(int row) const {
-    return __log2f(sums[row]) * std::numbers::ln2_v<float>;
-  }
-
-  [[nodiscard]] __device__ float lse(int row, const SoftmaxScale& scale) const {
-    return fmaf(references[row], scale.natural, log_sum(row));
+  [[nodiscard]] __device__ float log_sum() const { return __log2f(sum) * std::numbers::ln2_v<float>; }
+  [[nodiscard]] __device__ float lse(const SoftmaxScale& scale) const {
+    return fmaf(reference, scale.natural, log_sum());
   }
 };
 
@@ -130,7 +120,7 @@ class Softmax {
 
   struct Totals {
     RowFactors normalizers;  ///< 0 for a row that saw no key.
-    Tally tally;
+    Tally tallies[kLaneRows];
     float lse[kLaneRows];
     float remainders[kLaneRows];  ///< What was lost in rounding the LSE.
   };
@@ -141,11 +131,10 @@ class Softmax {
     for (int row = 0; row < kLaneRows; ++row) {
       const float sum = lane_sum<kQuadLanes>(rows_[row].sum);
       totals.normalizers.values[row] = sum == 0 ? 0 : ptx::reciprocal(sum);
-      totals.tally.references[row] = rows_[row].reference;
-      totals.tally.sums[row] = sum * ptx::exp2(-scale.reference_exponent);
-      totals.lse[row] = totals.tally.lse(row, scale);
-      totals.remainders[row] =
-          fmaf(rows_[row].reference, scale.natural, -totals.lse[row]) + totals.tally.log_sum(row);
+      const Tally tally{rows_[row].reference, sum * ptx::exp2(-scale.reference_exponent)};
+      totals.tallies[row] = tally;
+      totals.lse[row] = tally.lse(scale);
+      totals.remainders[row] = fmaf(tally.reference, scale.natural, -totals.lse[row]) + tally.log_sum();
     }
     return totals;
   }

@@ -12,7 +12,9 @@ import torch.distributed as dist
 
 # The server imports these once, and each rank is a fork of it. It must not touch CUDA.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "hypothesis", "pytest", "braid_attn.diffusers", "diffusers.models.transformers"])
+_CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "hypothesis", "pytest", "braid_attn.diffusers", "diffusers.models.transformers"]
+)
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 DIED = "died"

@@ -225,6 +225,14 @@ def test_compiles_as_one_graph_and_trains_with_a_break(wired):
     assert ranks.run(4, check_compiled, wired, device=wired.device) == [True] * 4
 
 
+def test_the_schema_is_that_which_exported_programs_hold():
+    assert str(torch.ops.braid.distributed_attention.default._schema) == (
+        "braid::distributed_attention(Tensor[] q, Tensor[] k, Tensor[] v, Tensor?[] tables, int[] kinds, "
+        "float[] eps, Tensor?[] row_masks, bool[] replicated, float? scale, bool causal, str? ring_group, "
+        "str? ulysses_group, SymInt[]? shard_lengths, str transport, Tensor[] ranges) -> Tensor[]"
+    )
+
+
 def check_graph(backend):
     groups, stream = ranks.groups(2, 2), backend.stream(200)
     torch.manual_seed(dist.get_rank())

@@ -202,6 +202,17 @@ def test_logits_that_differ_widely_between_shards(backend, logit_std):
     reference.assert_close(attend_on_a_ring(q, k, v, 3), want, bound)
 
 
+@pytest.mark.parametrize("rise", [-40, 3, 12, 40])
+def test_logits_that_rise_or_fall_with_each_shard(backend, rise):
+    q, k, v = backend.qkv(1, 400, 800, 2, 64)
+    q[..., 0] = 8
+    k[..., 0] = (torch.arange(800, device=backend.device) // 100 * rise)[:, None]
+    v *= 1e30 if backend.dtype == torch.bfloat16 else 1
+    want = reference.attention(q, k, v)[0]
+    bound = max(reference.BOUND[backend.dtype], 2 * reference.error(braid.attention(q, k, v), want))
+    reference.assert_close(attend_on_a_ring(q, k, v, 8), want, bound)
+
+
 def test_equal_logits_too_large_for_an_lse_to_count_them(bf16):
     q, k, v = bf16.qkv(1, 3, 7, 1, 64)
     out = attend_on_a_ring(q.fill_(2.0**20), k.fill_(2.0**20), v, 3)

@@ -1,4 +1,4 @@
-"""Measures one rank's share of a call on one device, and projects the time of many from that and the bytes."""
+"""Measures one rank's share of a call on one device, and projects the time of many devices."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -80,9 +80,7 @@ def run(name: str, workload: Dense, ranks: Sequence[int], rounds: int, block_ms:
     whole = partial(attention, *problem.inputs)
     links = ", ".join(f"{link.name} at {link.gigabytes_per_s:g} GB/s" for link in LINKS)
     print(f"{name}: {workload.describe()}, on one {info.device_name(device)}")
-    print(
-        "Measured: the slowest rank's share without its transfers, in ms and against an even part of one device."
-    )
+    print("Measured: the slowest rank's share without transfers, and that over an even part of one device.")
     print(f"Projected, not measured: the speed-up over one device, assuming {links}.\n")
     columns = "eager ms", "x even", "graph ms", "x even", "error", "MB sent", *(link.name for link in LINKS)
     print(" " * 24 + "".join(f"{column:>10}" for column in columns))
@@ -102,8 +100,8 @@ def run(name: str, workload: Dense, ranks: Sequence[int], rounds: int, block_ms:
         error = max(replay.error for replay in replays)
         failed |= not all(replay.error <= TOLERANCES[scheme.transport] for replay in replays)
         cells = []
-        for way in ("eager", "graph"):
-            ms = max(times[way, number] for number, _ in numbered)
+        for mode in ("eager", "graph"):
+            ms = max(times[mode, number] for number, _ in numbered)
             cells += [f"{ms:.3f}", f"{ms * scheme.ranks / one_device:.3f}"]
         sent = max(sum(each.sent_bytes for each in replay.ring + replay.ulysses) for replay in replays)
         cells += [f"{error:.1e}", f"{sent / 1e6:.1f}"]

@@ -65,15 +65,10 @@ class ThreadTeam(Team):
                     target.copy_(offer[number][self.rank].view(target.shape))
 
         self._meet([sent[out_of.start : out_of.stop].split(out_of.sizes) for out_of, _ in lanes], take)
-        sent_count, received_count = (
-            (
-                sum(sum(spread.sizes) - spread.sizes[self.rank] for spread in side)
-                for side in zip(*lanes, strict=True)
-            )
-            if lanes
-            else (0, 0)
-        )
-        self._record([buffer], sent_count, received_count)
+        counts = [
+            sum(sum(lane[side].sizes) - lane[side].sizes[self.rank] for lane in lanes) for side in (0, 1)
+        ]
+        self._record([buffer], *counts)
         return lambda: buffer
 
     def shift(self, moves: Sequence[Move]) -> Callable[[], list[Tensor]]:
@@ -119,7 +114,7 @@ class ReplayTeam(Team):
         self.rank, self.size, self.log = recorded.rank, recorded.size, recorded.log or []
         self._transfers = itertools.cycle(self.log)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._events = (torch.cuda.Event(), torch.cuda.Event()) if self._stream else ()
+        self._events = [torch.cuda.Event() for _ in range(2 if self._stream else 0)]
 
     def shift(self, moves: Sequence[Move]) -> Callable[[], list[Tensor]]:
         arrived = next(self._transfers).arrived
@@ -129,7 +124,12 @@ class ReplayTeam(Team):
         posted.record(stream)
         posted.wait(self._stream)
         done.record(self._stream)
-        return lambda: done.wait(stream) or arrived
+
+        def arrive() -> list[Tensor]:
+            done.wait(stream)
+            return arrived
+
+        return arrive
 
     def exchange(self, sent: Tensor, buffer: Tensor, lanes: Sequence[Lane]) -> Arrival:
         arrival = self.shift(())

@@ -4,12 +4,14 @@ Their names and schemas are stored in exported programs. An op may gain trailing
 may change in no other way.
 """
 
+from .distributed import distributed_attention
 from .joint import attention, masked_attention, ranged_attention
 from .rowwise import gated_residual, merge, modulate, norm_rope
 from .varlen import varlen_attention
 
 __all__ = [
     "attention",
+    "distributed_attention",
     "gated_residual",
     "masked_attention",
     "merge",

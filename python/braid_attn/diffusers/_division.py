@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from .._stream import Stream, ropes_of
 from ..distributed import joint_attention
+from ..distributed._eager import never_compiled
 from ..distributed._rows import cut_mask, cut_rope, divide, gather, gather_backward, rows_of
 from ..distributed._team import Mesh
 from ._plan import Gather, Split
@@ -82,7 +84,7 @@ class Division:
         rows = self.own_rows(rule.sequence)
         return x.narrow(rule.dim, rows.start, rows.stop - rows.start).contiguous()
 
-    @torch.compiler.disable
+    @never_compiled
     def _gather(self, rule: Gather, x: Tensor, name: str) -> Tensor:
         rows = self.own_rows(rule.sequence)
         if x.shape[rule.dim] != rows.stop - rows.start:
@@ -90,8 +92,8 @@ class Division:
                 f"{name}: has {x.shape[rule.dim]} rows, but this rank holds {rows.stop - rows.start} of "
                 f"{rule.sequence!r}"
             )
-        whole: Tensor = _Gathered.apply(x, self, rule)
-        return whole
+        apply: Callable[..., Tensor] = _Gathered.apply
+        return apply(x, self, rule)
 
 
 @dataclass(frozen=True)
@@ -102,15 +104,15 @@ class JointRows:
     sequences: tuple[str, ...]
 
     def attend(self, streams: list[Stream], mask: Tensor | None, scale: float | None = None) -> list[Tensor]:
-        """There is a stream for each sequence, or one for all. ``mask`` covers this rank's keys, or all keys."""
+        """Takes a stream for each sequence, or one for all. ``mask`` covers this rank's keys, or all."""
         division = self.division
         rows = [division.own_rows(sequence) for sequence in self.sequences]
         counts = [own.stop - own.start for own in rows]
         found = [stream.q.shape[1] for stream in streams]
         if found not in (counts, [sum(counts)]) or found != [stream.k.shape[1] for stream in streams]:
             raise ValueError(
-                f"plan: a layer has {found} queries and {[stream.k.shape[1] for stream in streams]} keys, but "
-                f"this rank holds {counts} rows of {list(self.sequences)}"
+                f"plan: a layer has {found} queries and {[stream.k.shape[1] for stream in streams]} keys, "
+                f"but this rank holds {counts} rows of {list(self.sequences)}"
             )
 
         key_mask = None if mask is None else self._own_key_mask(mask, rows, sum(counts))
@@ -128,8 +130,8 @@ class JointRows:
     def _own_key_mask(self, mask: Tensor, rows: list[slice], own_count: int) -> Tensor:
         if mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[1] != 1 or mask.shape[2] != 1:
             raise NotImplementedError(
-                f"attention_mask: is {mask.dtype} of shape {list(mask.shape)}; context parallelism takes bool "
-                "[B, 1, 1, Sk]"
+                f"attention_mask: is {mask.dtype} of shape {list(mask.shape)}; context parallelism "
+                "takes bool [B, 1, 1, Sk]"
             )
         keys = mask[:, 0, 0]
         if keys.shape[1] == own_count:

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributed._request import require_same
+from ..distributed._eager import never_compiled
+from ..distributed._header import require_same
 from ..distributed._team import Mesh
 from ._dispatcher import Diversion, can_dispatch, has_cache_that_reads_rows
 from ._division import Division, JointRows
@@ -102,11 +103,8 @@ def _tensors_in(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _sample(x: Tensor) -> list[float]:
-    some = x.detach().flatten()[:: max(x.numel() // _SAMPLES, 1) | 1][:_SAMPLES]
-    return [
-        value if math.isfinite(value) else 0.0
-        for value in map(abs if x.is_complex() else float, some.tolist())
-    ]
+    some = x.detach().flatten()[:: max(x.numel() // _SAMPLES, 1) | 1][:_SAMPLES].cpu()
+    return (some.real if some.is_complex() else some).double().nan_to_num(0, 0, 0).tolist()
 
 
 @dataclass
@@ -117,11 +115,12 @@ class AgreementHook:
     parameters: list[str]
     has_compared_values: bool = False  # That waits for the GPU, so only the first call does it.
 
-    @torch.compiler.disable
+    @never_compiled
     def __call__(self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if has_cache_that_reads_rows(model):
             raise NotImplementedError(
-                "model: has a FirstBlockCache, which would skip blocks on some ranks only; call disable_cache()"
+                "model: has a FirstBlockCache, which would skip blocks on some ranks only; "
+                "call disable_cache()"
             )
         arguments = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
         tensors = dict(pair for item in arguments.items() for pair in _tensors_in(*item))
@@ -136,7 +135,7 @@ class AgreementHook:
             for name, first in notes[0][1].items():
                 if math.dist(first, others[name]) > _SAMPLE_TOLERANCE * math.hypot(*first):
                     raise ValueError(
-                        f"{name}: has other values on shard {shard} than on shard 0; every rank must pass the "
-                        "same whole inputs, so seed their generators alike"
+                        f"{name}: has other values on shard {shard} than on shard 0; every rank must "
+                        "pass the same whole inputs, so seed their generators alike"
                     )
         self.has_compared_values = True

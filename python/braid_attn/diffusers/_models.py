@@ -176,7 +176,7 @@ class MiniMaxH3Processor(FusedProcessor):
 
 
 class NunchakuFluxProcessor(FusedProcessor):
-    """Nunchaku's projection applies norm and RoPE itself, from packed tables: the image's, then the text's."""
+    """Nunchaku's projection applies norm and RoPE itself, from packed tables: image, then text."""
 
     def __call__(
         self,

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from .._checks import require_integer
-from ..distributed._request import require_same, require_transport
+from ..distributed._header import require_same
+from ..distributed._request import require_transport
 from ..distributed._team import Mesh, new_mesh
 from ._division import Division, JointRows
 from ._hooks import AgreementHook, AttentionHooks, InputHook, OutputHook, require_parallel_processor
@@ -128,8 +129,8 @@ def parallelize(
     planned = [(each, plan) for each in models_in(model) if (plan := plan_for(each)) is not None]
     if not planned:
         raise NotImplementedError(
-            f"model: {type(model).__name__} has no plan; expected one of {', '.join(planned_classes())}, or a "
-            "class given to register_plan"
+            f"model: {type(model).__name__} has no plan; expected one of {', '.join(planned_classes())}, "
+            "or a class given to register_plan"
         )
     edits = [_edits_for(*pair) for pair in planned]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -14,11 +15,21 @@ from .._autocast import autocast
 from .._checks import require, require_causal, require_scale, require_some
 from .._range_mask import RangeMask
 from .._stream import Stream
+from ._arguments import read_replicated
 from ._dispatch import attend
-from ._request import Request, read_replicated, with_tensors
+from ._request import Request
 from ._team import Mesh
 
 Length = int | tuple[int, int]
+
+
+def _autocast(stream: Stream) -> Stream:
+    q, k, v = autocast([stream.q, stream.k, stream.v])
+    return (
+        stream
+        if q is stream.q and k is stream.k and v is stream.v
+        else dataclasses.replace(stream, q=q, k=k, v=v)
+    )
 
 
 def _request(
@@ -35,10 +46,10 @@ def _request(
     dense_mask, tables = split_mask(mask, streams[0].q.shape[0])
     if dense_mask is not None:
         raise NotImplementedError(
-            "mask: got a dense tensor, which context parallelism does not take; expected a RangeMask or a list "
-            "of them, or a key_mask and query_mask on each stream"
+            "mask: got a dense tensor, which context parallelism does not take; expected a RangeMask or "
+            "a list of them, or a key_mask and query_mask on each stream"
         )
-    streams = [with_tensors(stream, *autocast([stream.q, stream.k, stream.v])) for stream in streams]
+    streams = [_autocast(stream) for stream in streams]
     return Request(streams, flags, tables, require_causal(causal), scale, transport)
 
 

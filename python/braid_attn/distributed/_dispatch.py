@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
+from .. import _ops
 from .._attention import joint_attention
 from .._encoding import Tables, decode
-from .._ops.registration import define_op
 from .._range_mask import RangeMask
 from .._stream import Stream
 from . import _engine
-from ._request import Request, assume, check_alone, confer, is_differentiated, read_lengths
-from ._team import Group, Mesh
+from ._arguments import read_lengths
+from ._eager import never_compiled
+from ._header import assume, confer
+from ._request import Request, check_alone, is_differentiated
+from ._team import Group, Mesh, group_named
 
 
 def attend_now(mesh: Mesh, make_request: Callable[[], Request], shard_lengths: Any) -> list[Tensor]:
@@ -33,7 +35,7 @@ def attend_now(mesh: Mesh, make_request: Callable[[], Request], shard_lengths: A
     return list(joint_attention(request.streams, mask=mask, causal=request.causal, scale=request.scale))
 
 
-def _run(
+def run_op(
     q: list[Tensor],
     k: list[Tensor],
     v: list[Tensor],
@@ -50,7 +52,6 @@ def _run(
     transport: str,
     ranges: list[Tensor],
 ) -> list[Tensor]:
-    """Groups go by their names. ``shard_lengths`` is flat: by sharded stream, by shard, queries and then keys."""
     count, transforms = len(q), decode(tables, kinds, eps)
     streams = [
         Stream(
@@ -63,9 +64,7 @@ def _run(
         )
         for index in range(count)
     ]
-    mesh = Mesh.of(
-        *(None if name is None else _resolve_process_group(name) for name in (ring_group, ulysses_group))
-    )
+    mesh = Mesh.of(group_named(ring_group), group_named(ulysses_group))
     lengths = None
     if shard_lengths is not None:
         pairs = list(zip(shard_lengths[::2], shard_lengths[1::2], strict=True))
@@ -76,27 +75,17 @@ def _run(
         )
 
 
-_op = define_op(
-    "distributed_attention(Tensor[] q, Tensor[] k, Tensor[] v, Tensor?[] tables, int[] kinds, float[] eps, "
-    "Tensor?[] row_masks, bool[] replicated, float? scale, bool causal, str? ring_group, str? ulysses_group, "
-    "SymInt[]? shard_lengths, str transport, Tensor[] ranges) -> Tensor[]",
-    _run,
-    lambda q, *_: [x.new_empty(x.shape) for x in q],
-    ends_on_host=True,
-)
-
-_attend_outside_graph = torch.compiler.disable(attend_now)
+_attend_outside_graph = never_compiled(attend_now)
 
 
 def attend(mesh: Mesh, make_request: Callable[[], Request], shard_lengths: Any) -> list[Tensor]:
-    """What the backward pass saves has sizes that only the other ranks know, so with gradients a graph breaks."""
+    """With gradients a graph breaks, since only the other ranks know the sizes of what is saved."""
     if not torch.compiler.is_compiling():
         return attend_now(mesh, make_request, shard_lengths)
     request = make_request()
     given = request.arguments()
     if is_differentiated(given):
-        outs: list[Tensor] = _attend_outside_graph(mesh, lambda: request, shard_lengths)
-        return outs
+        return _attend_outside_graph(mesh, lambda: request, shard_lengths)
 
     lengths = None
     if shard_lengths is not None:
@@ -104,5 +93,4 @@ def attend(mesh: Mesh, make_request: Callable[[], Request], shard_lengths: Any) 
         lengths = [count for shards in streams for pair in shards or () for count in pair]
     names = [team.group.group_name if isinstance(team, Group) else None for team in (mesh.ring, mesh.ulysses)]
     options = request.replicated, request.scale, request.causal, *names, lengths, request.transport
-    outs = _op(*given[:6], given.row_masks, *options, request.ranges)
-    return outs
+    return list(_ops.distributed_attention(*given[:6], given.row_masks, *options, request.ranges))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,13 +17,14 @@ from torch.autograd.function import once_differentiable
 from .. import _native
 from .._ops.call import range_table
 from .._rowwise import norm_rope
-from .._stream import ropes_of
+from .._stream import Stream, ropes_of
+from ._header import Consensus
 from ._layout import Geometry, Layout, layout_of
-from ._request import Consensus, Request
+from ._request import Request
 from ._ring import Resident, Results, Ring
 from ._rows import cut_mask, cut_rope, divide, gather, gather_backward, gather_within, rows_of
 from ._team import Mesh
-from ._ulysses import Consignment, Source, collect, scatter
+from ._ulysses import Consignment, Source, collect, own_buffer, scatter
 
 
 def _applied(source: Source) -> Source:
@@ -47,14 +48,21 @@ class _Pass:
     ) -> tuple[list[Tensor], Results]:
         """``fields`` are q, k and v."""
         layout, team = self.ring.layout, self.mesh.ulysses
-        inputs = [
-            Consignment(layout.queries, fields[:1]),
-            Consignment(layout.keys, fields[1:], self.ring.capacity),
-        ]
-        queries, keys = scatter(team, inputs, fields[0][0].x.device)
-        results = self.ring.attend(queries, keys, residents, keeps_lse)
-        outs = _new_like([source.x for source in fields[0]])
-        collect(team, [Consignment(layout.queries, [outs])], [results.out])
+        device, outs = fields[0][0].x.device, _new_like([source.x for source in fields[0]])
+        queries = own_buffer(team, layout.queries, fields[0])
+        shard = Consignment(layout.keys, fields[1:], self.ring.capacity)
+        if queries is None:
+            queries, keys = scatter(team, [Consignment(layout.queries, fields[:1]), shard], device)
+        else:
+            [keys] = scatter(team, [shard], device)
+
+        # Saving a view of its own output would tie an autograd node to itself.
+        out = None if keeps_lse else own_buffer(team, layout.queries, outs)
+        results = self.ring.attend(
+            queries, keys, residents, torch.empty_like(queries) if out is None else out, keeps_lse
+        )
+        if out is None:
+            collect(team, [Consignment(layout.queries, [outs])], [results.out])
         return self._if_replicated(gather, [out.x for out in outs]), results
 
     def backward(
@@ -151,35 +159,50 @@ def _layout_for(request: Request, mesh: Mesh, consensus: Consensus) -> Layout:
         q_len, k_len, _ = _native.measure_mask(range_table(table))
         if (q_len, k_len) != (layout.query_count, layout.key_count):
             raise ValueError(
-                f"mask: has q_len {q_len} and k_len {k_len}, but all ranks together have {layout.query_count} "
-                f"queries and {layout.key_count} keys"
+                f"mask: has q_len {q_len} and k_len {k_len}, but all ranks together have "
+                f"{layout.query_count} queries and {layout.key_count} keys"
             )
     return layout
 
 
+class _Travellers(NamedTuple):
+    """What this rank sends of one stream."""
+
+    q: Source
+    k: Source
+    v: Source
+    query_mask: Tensor | None
+    key_mask: Tensor | None
+
+    @classmethod
+    def of(cls, stream: Stream, own_rows: slice | None) -> _Travellers:
+        """``own_rows`` are this rank's queries, if the stream is replicated."""
+        q_rope, k_rope = ropes_of(stream)
+        if own_rows is None:
+            q, k = Source(stream.q, stream.q_norm, q_rope), Source(stream.k, stream.k_norm, k_rope)
+            return cls(q, k, Source(stream.v), stream.query_mask, stream.key_mask)
+        q, no_keys = (
+            Source(stream.q[:, own_rows], stream.q_norm, cut_rope(q_rope, own_rows)),
+            Source(stream.k[:, :0].detach()),
+        )
+        return cls(q, no_keys, no_keys, cut_mask(stream.query_mask, own_rows), None)
+
+
+def _resident_of(stream: Stream, is_held: bool) -> Resident:
+    """A mask that is held for the backward pass must not change meanwhile."""
+    mask = stream.key_mask.clone() if is_held and stream.key_mask is not None else stream.key_mask
+    return Resident(_applied(Source(stream.k, stream.k_norm, ropes_of(stream)[1])).x, stream.v, mask)
+
+
 def run(request: Request, mesh: Mesh, consensus: Consensus, differentiates: bool) -> list[Tensor]:
     layout = _layout_for(request, mesh, consensus)
-    lengths = layout.geometry.query_lengths
-    q, k, v, query_masks, key_masks, residents = [], [], [], [], [], []
-    for stream, is_replicated, shards in zip(request.streams, request.replicated, lengths, strict=True):
-        q_rope, k_rope = ropes_of(stream)
-        if is_replicated:
-            rows = rows_of(mesh.shard, shards)
-            q.append(Source(stream.q[:, rows], stream.q_norm, cut_rope(q_rope, rows)))
-            k.append(Source(stream.k[:, :0]))
-            v.append(Source(stream.v[:, :0]))
-            query_masks.append(cut_mask(stream.query_mask, rows))
-            key_masks.append(None)
-            mask = (
-                stream.key_mask.clone() if differentiates and stream.key_mask is not None else stream.key_mask
-            )
-            residents.append(Resident(_applied(Source(stream.k, stream.k_norm, k_rope)).x, stream.v, mask))
-        else:
-            q.append(Source(stream.q, stream.q_norm, q_rope))
-            k.append(Source(stream.k, stream.k_norm, k_rope))
-            v.append(Source(stream.v))
-            query_masks.append(stream.query_mask)
-            key_masks.append(stream.key_mask)
+    streams = list(zip(request.streams, request.replicated, layout.geometry.query_lengths, strict=True))
+    travellers = [
+        _Travellers.of(stream, rows_of(mesh.shard, lengths) if replicated else None)
+        for stream, replicated, lengths in streams
+    ]
+    q, k, v, query_masks, key_masks = zip(*travellers, strict=True)
+    residents = [_resident_of(stream, differentiates) for stream, replicated, _ in streams if replicated]
 
     # Masks are a byte for each row, so they go ahead of their keys, all at once.
     key_mask = (
@@ -191,7 +214,8 @@ def run(request: Request, mesh: Mesh, consensus: Consensus, differentiates: bool
     if not differentiates:
         return whole.forward([q, k, v], residents, keeps_lse=False)[0]
 
-    # Autograd sees the norms and rotations as ops of their own. All transfers are in one node, so a rank takes
-    # part in them whichever of its outputs it used.
+    # Autograd sees the norms and rotations as ops of their own. All transfers are in one node, so a rank
+    # takes part in them whichever of its outputs it used.
     tensors = [_applied(source).x for source in q + k + v] + [x for k, v, _ in residents for x in (k, v)]
-    return list(_Differentiated.apply(whole, [piece.mask for piece in residents], *tensors))
+    apply: Callable[..., tuple[Tensor, ...]] = _Differentiated.apply
+    return list(apply(whole, [piece.mask for piece in residents], *tensors))

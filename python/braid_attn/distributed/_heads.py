@@ -2,7 +2,7 @@
 
 The unit is one key head, with its query heads, for the queries of one rank. Whole heads can leave the ranks
 far from even: of 12 heads on 8 ranks, some get twice as many as others. Units always divide evenly, at the
-price of sending a shared head's keys to each rank that has a part of it, and of a kernel launch for each part.
+price of sending a shared head's keys to each rank that has a part of it, and of a launch for each part.
 """
 
 from typing import NamedTuple

@@ -57,7 +57,7 @@ class RingShard(NamedTuple):
 
 
 class Layout:
-    """Wherever rows of several shards lie together, they go shard by shard, and in a shard stream by stream."""
+    """Rows of several shards lie shard by shard, and within a shard stream by stream."""
 
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry

@@ -1,7 +1,7 @@
 """A rank's queries stay, and meet the keys of each ring shard as it passes.
 
-Each round posts the next transfer before it computes. The sums of all rounds stay in fp32, in a carry that the
-kernels themselves read and write.
+Each round posts the next transfer before it computes. The sums of all rounds stay in fp32, in a carry that
+the kernels themselves read and write.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ class Ring:
         return max(self.layout.ring_bytes, LEAST_BYTES)
 
     def attend(
-        self, queries: Tensor, keys: Tensor, residents: Sequence[Resident], keeps_lse: bool
+        self, queries: Tensor, keys: Tensor, residents: Sequence[Resident], out: Tensor, keeps_lse: bool
     ) -> Results:
         """``keys`` is this rank's shard, and is one of the two buffers that the ring overwrites."""
         device, views, rounds = queries.device, self.layout.query_views, self.team.size
@@ -83,7 +83,7 @@ class Ring:
         context = call.context()
         shapes = [(samples, heads, rows) for _, _, (samples, rows, heads, _), _ in views]
         lses = [queries.new_empty(shape, dtype=torch.float32) if keeps_lse else None for shape in shapes]
-        results = Results(queries, torch.empty_like(queries), keys, lses)
+        results = Results(queries, out, keys, lses)
         carries = [
             new_buffer(_native.carry_bytes(view, context) if rounds > 1 else 0, device) for view in views
         ]
@@ -109,7 +109,7 @@ class Ring:
         """The gradients of the queries, of this rank's shard, and of the residents.
 
         The ring runs backwards from the shard that it ended on, so nothing else is saved. A round's gradient
-        of the keys goes straight to their owner during the next round, and the last round's is this rank's own.
+        of the keys goes straight to their owner during the next round, and the last round's stays here.
         """
         device, dtype, rounds = out_gradient.device, self.layout.geometry.dtype, self.team.size
         size = self._shard(0).size
@@ -174,7 +174,7 @@ class Ring:
     def _pieces(
         self, call: Call, block: int, step: int, buffer: Tensor, residents: Sequence[Resident]
     ) -> list[_native.Pair]:
-        """The k and v that a block meets in a round. Residents join this rank's own shard, so they count once."""
+        """The k and v that a block meets in a round. Residents join the first, so they count once."""
         meeting, heads = self._shard(step).meetings[block], self.layout.blocks[block].heads
         pieces = [(view_in(buffer, meeting.k), view_in(buffer, meeting.v))]
         own = slice(None), slice(None), slice(heads.start, heads.stop)

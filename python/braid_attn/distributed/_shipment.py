@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 EXACT, EIGHT_BIT = 0, 1
 
-_ALIGNMENT = 16
+ALIGNMENT = 16
 
 
 class Format(NamedTuple):
@@ -93,7 +93,7 @@ class Shipment:
     def _place(self, heads: range, field: int) -> tuple[int, int]:
         """Where a field begins in each position of a message, and the size of the position."""
         sizes = [
-            -(-len(heads) * self.format.group * size // _ALIGNMENT) * _ALIGNMENT for size in self._head_bytes
+            -(-len(heads) * self.format.group * size // ALIGNMENT) * ALIGNMENT for size in self._head_bytes
         ]
         return sum(sizes[:field]), sum(sizes)
 

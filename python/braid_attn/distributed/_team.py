@@ -18,6 +18,8 @@ from .._checks import require
 # Waits for a transfer, and returns the buffer that it filled. On a GPU only the stream waits.
 Arrival = Callable[[], Tensor]
 
+_c10d: Any = dist.distributed_c10d
+
 _NOTE_BYTES = 4096
 _LENGTH_BYTES = 4
 
@@ -70,6 +72,10 @@ class Team:
         raise NotImplementedError
 
 
+def group_named(name: str | None) -> dist.ProcessGroup | None:
+    return None if name is None else _c10d._resolve_process_group(name)
+
+
 def _timeout_of(group: Any) -> timedelta:
     timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
     return timeout
@@ -77,8 +83,7 @@ def _timeout_of(group: Any) -> timedelta:
 
 def _backends_of(group: dist.ProcessGroup) -> dict[str, str]:
     """By the type of device."""
-    pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    return {device: backend for device, backend in pairs}
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
 
 _HOST_CHANNELS: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
@@ -90,7 +95,7 @@ def _host_channel(group: dist.ProcessGroup) -> Any:
         if _backends_of(group).get("cpu") == "gloo":
             channel = group._get_backend(torch.device("cpu"))
         else:
-            store = dist.PrefixStore("braid", dist.distributed_c10d._get_process_group_store(group))
+            store = _c10d.PrefixStore("braid", _c10d._get_process_group_store(group))
             channel = dist.ProcessGroupGloo(store, group.rank(), group.size(), _timeout_of(group))
         _HOST_CHANNELS[group] = channel
     return _HOST_CHANNELS[group]

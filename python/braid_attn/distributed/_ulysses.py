@@ -13,7 +13,7 @@ from .._encoding import encode
 from .._ops.call import Call
 from .._transforms import Norm, Rope
 from ._layout import Freight
-from ._shipment import view_in
+from ._shipment import ALIGNMENT, view_in
 from ._team import Team
 
 if TYPE_CHECKING:
@@ -38,6 +38,17 @@ class Consignment(NamedTuple):
 
 def new_buffer(size: int, device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def own_buffer(team: Team, freight: Freight, sources: Sequence[Source]) -> Tensor | None:
+    """With no Ulysses, a lone tensor may be laid out like its working buffer, and can then serve as that."""
+    (x, norm, rope), *others = sources
+    if team.size > 1 or others or norm is not None or rope is not None or len(x) != 1 or x.is_neg():
+        return None
+    is_packed = (
+        x.is_contiguous() and x.nbytes == freight.working.away_bytes > 0 and x.data_ptr() % ALIGNMENT == 0
+    )
+    return x.view(-1).view(torch.uint8) if is_packed else None
 
 
 def scatter(team: Team, consignments: Sequence[Consignment], device: torch.device) -> list[Tensor]:
@@ -70,7 +81,7 @@ def scatter(team: Team, consignments: Sequence[Consignment], device: torch.devic
 
 
 def collect(team: Team, consignments: Sequence[Consignment], buffers: Sequence[Tensor]) -> None:
-    """Sends working buffers home, into the consignments' tensors. The parts of a shared key head are summed."""
+    """Sends working buffers home, into the consignments' tensors. A shared head's parts are summed."""
     device = buffers[0].device
     call = Call(device)
     if team.size > 1:

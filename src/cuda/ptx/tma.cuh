@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/eviction.h"
 
 namespace braid::ptx {
 
@@ -17,15 +18,21 @@ __device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map, i
       : "memory");
 }
 
+/// The same, with a policy for L2.
+__device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map, int4 at, Barrier& barrier,
+                                         Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(target)),
+      "l"(&map), "r"(barrier.address()), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+      "l"(static_cast<std::uint64_t>(eviction))
+      : "memory");
+}
+
 /// Brings the box to L2.
 __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.x),
                "r"(at.y), "r"(at.z), "r"(at.w));
-}
-
-/// The same for plain memory, whose address and size are multiples of 16 bytes.
-__device__ __forceinline__ void prefetch_bytes(const void* first, std::uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
 }
 
 /// Adds `source` to the box, each element atomically. Elements outside the tensor are dropped.

@@ -6,6 +6,7 @@
 #include "cuda/element.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/warp.cuh"
+#include "cuda/sm90/block.h"
 
 namespace braid::sm90 {
 
@@ -61,6 +62,31 @@ class Ring {
  private:
   ptx::Barrier filled_[kStages];
   ptx::Barrier emptied_[kStages];
+};
+
+/// The warpgroups make their scores by turns. Left alone they can fall into step, and then exponentiate at
+/// the same time while the tensor cores wait.
+class Turns {
+ public:
+  __device__ explicit Turns(int group) : group_(group) {}
+
+  __device__ void begin() const {
+    if (group_ == 1) pass();
+  }
+
+  __device__ void take() const { ptx::sync_threads<kThreads>(kFirstBarrier + group_); }
+  __device__ void pass() const { ptx::arrive_with_threads<kThreads>(kFirstBarrier + 1 - group_); }
+
+  /// Leaves no arrival behind.
+  __device__ void end() const {
+    if (group_ == 0) take();
+  }
+
+ private:
+  static constexpr int kFirstBarrier = 2;
+  static constexpr int kThreads = kMathWarps * cuda::kWarpSize;
+
+  int group_;
 };
 
 }  // namespace braid::sm90

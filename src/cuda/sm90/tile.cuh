@@ -29,15 +29,18 @@ class alignas(1024) SharedTile {
   }
 
   /// Fetches rows from `site` on, for a barrier that expects them. One thread calls this, and the next three.
-  __device__ void fetch(const CUtensorMap& map, Site site, ptx::Barrier& barrier) {
+  template <typename... Policy>
+  __device__ void fetch(const CUtensorMap& map, Site site, ptx::Barrier& barrier, Policy... policy) {
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) ptx::tma_load(boxes_[box], map, corner(site, box), barrier);
+    for (int box = 0; box < kBoxes; ++box)
+      ptx::tma_load(boxes_[box], map, corner(site, box), barrier, policy...);
   }
 
   /// The same, and arrives at `barrier` for them.
-  __device__ void load(const CUtensorMap& map, Site site, ptx::Barrier& barrier) {
+  template <typename... Policy>
+  __device__ void load(const CUtensorMap& map, Site site, ptx::Barrier& barrier, Policy... policy) {
     barrier.arrive_expecting(kBytes);
-    fetch(map, site, barrier);
+    fetch(map, site, barrier, policy...);
   }
 
   /// Brings them to L2.

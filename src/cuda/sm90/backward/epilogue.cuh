@@ -65,15 +65,8 @@ struct TileGradients {
   template <typename Visit>
   __device__ __forceinline__ void for_each_four(Visit visit) {
 #pragma unroll
-    for (int index = 0; index < 2 * kFours; ++index) {
-      float* const at = (index < kFours ? keys.values : values.values) + index % kFours * 4;
-      float4 four{at[0], at[1], at[2], at[3]};
-      visit(four, index);
-      at[0] = four.x;
-      at[1] = four.y;
-      at[2] = four.z;
-      at[3] = four.w;
-    }
+    for (int index = 0; index < 2 * kFours; ++index)
+      (index < kFours ? keys : values).with_four(index % kFours, [&](float4& four) { visit(four, index); });
   }
 };
 

@@ -14,28 +14,6 @@
 
 namespace braid::sm90::backward {
 
-/// The warpgroups make their scores by turns. Left alone they can fall into step, and then exponentiate at
-/// the same time while the tensor cores wait.
-class Turns {
- public:
-  __device__ explicit Turns(int group) : group_(group) {
-    if (group == 1) pass();
-  }
-
-  __device__ void take() const { ptx::sync_threads<kThreads>(1 + group_); }
-  __device__ void pass() const { ptx::arrive_with_threads<kThreads>(2 - group_); }
-
-  /// Leaves no arrival behind.
-  __device__ void end() const {
-    if (group_ == 0) take();
-  }
-
- private:
-  static constexpr int kThreads = kMathWarps * cuda::kWarpSize;
-
-  int group_;
-};
-
 template <typename Config>
 class Mainloop {
  public:
@@ -44,6 +22,7 @@ class Mainloop {
       : params_(params), shared_(shared), warp_(warp), turns_(group()) {}
 
   __device__ __forceinline__ void run() {
+    turns_.begin();
     shared_.for_each_assignment([&](const Assignment& assignment) {
       begin_tile(assignment);
       const bool is_wanted = cuda::any_lane(assignment.key_gradient.first != nullptr);

@@ -1,65 +1,115 @@
 // A warp's rows of a tile, between two rounds.
 //
-// They lie in memory as they lie in registers, so each access is 512 contiguous bytes and no lane needs
-// another's. The output is kept normalised, which holds it within the range of the values.
+// Reading them back would stall the math for microseconds, since every SM ends its tile at the same moment.
+// So a round only adds to them, and waits for nothing. A row is kept as its mean so far times a *mass*, which
+// begins tiny and grows with the row's denominator; the earlier sum then needs no rescaling. The rows are
+// read in the last round, and if a mass would pass 1, beyond which the largest values could overflow.
+//
+// They lie in memory as they lie in registers, so each access is 512 contiguous bytes.
 #pragma once
 
-#include <bit>
-
-#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/sm90/forward/config.h"
 #include "cuda/softmax.cuh"
 
 namespace braid::sm90::forward {
 
+struct alignas(16) CarriedRow {
+  cuda::Tally tally;
+  float mass;
+};
+
+/// In shared memory, since no register is free while a tile ends.
+struct Ledger {
+  CarriedRow earlier[kWarpRows];
+  cuda::Tally latest[kWarpRows];
+};
+
 template <int kChannels>
 class Carry {
  public:
-  __device__ Carry(const Round& round, int tile, int warp)
+  __device__ Carry(const Round& round, int tile, int warp, Ledger& ledger)
       : round_(round),
-        rows_(static_cast<float4*>(round.carry) + (std::int64_t{tile} * kMathWarps + warp) * kWarpFours) {}
+        ledger_(ledger),
+        memory_(static_cast<Rows*>(round.carry)[std::int64_t{tile} * kMathWarps + warp]) {}
 
-  /// The time that a tile takes is ample to bring its carry to L2.
-  __device__ void prefetch() const {
-    if (!round_.is_first && ptx::elect_one()) ptx::prefetch_bytes(rows_, kWarpFours * sizeof(float4));
+  /// Starts to fill the ledger, as the tile begins.
+  __device__ void fetch_rows() const {
+    const int row = ptx::fresh_lane_index();
+    if (!round_.is_first && row < kWarpRows) ptx::copy_async(&ledger_.earlier[row], &memory_.rows[row]);
   }
 
-  /// Makes `output` and `tally` those of the earlier rounds' keys too.
-  __device__ __forceinline__ void add_to(cuda::Accumulator<kChannels>& output, cuda::Tally& tally,
+  /// `output` is the mean over this round's keys. The last round makes it, and `lse`, that over all keys.
+  __device__ __forceinline__ void settle(cuda::Accumulator<kChannels>& output, float (&lse)[cuda::kLaneRows],
                                          const SoftmaxScale& scale) const {
-    const float4* const own = rows_ + ptx::fresh_lane_index();
-    const auto [new_share, old_share] = tally.absorb(std::bit_cast<cuda::Tally>(__ldcg(own)), scale);
+    ptx::wait_for_copies();
+    __syncwarp();
+    CarriedRow rows[cuda::kLaneRows];
+    float own[cuda::kLaneRows];
+    float other[cuda::kLaneRows];
+    bool outgrows = false;
 #pragma unroll
-    for (int four = 0; four < kOutputFours; ++four) {
-      const float4 old = __ldcg(own + (four + 1) * cuda::kWarpSize);
-      const auto blend = [&](int row, int index, float value) {
-        float& sum = output.at(row, 2 * four + index);
-        sum = fmaf(value, old_share.values[row], sum * new_share.values[row]);
-      };
-      blend(0, 0, old.x);
-      blend(0, 1, old.y);
-      blend(1, 0, old.z);
-      blend(1, 1, old.w);
+    for (int row = 0; row < cuda::kLaneRows; ++row) {
+      const int place = cuda::warp_row(row);
+      const CarriedRow earlier =
+          round_.is_first ? CarriedRow{{-cuda::kInfinity, 0}, 1} : ledger_.earlier[place];
+      rows[row].tally = ledger_.latest[place];
+      const cuda::Tally::Shares shares = rows[row].tally.absorb(earlier.tally, scale);
+      rows[row].mass = earlier.tally.sum == 0 ? kFirstMass : earlier.mass * ptx::reciprocal(shares.other);
+      outgrows |= !(rows[row].mass <= 1);
+      own[row] = shares.own;
+      other[row] = shares.other * ptx::reciprocal(earlier.mass);
+      lse[row] = rows[row].tally.lse(scale);
     }
-  }
+    __syncwarp();
 
-  __device__ __forceinline__ void store(const cuda::Accumulator<kChannels>& output,
-                                        const cuda::Tally& tally) const {
-    float4* const own = rows_ + ptx::fresh_lane_index();
-    __stcg(own, std::bit_cast<float4>(tally));
-#pragma unroll
-    for (int four = 0; four < kOutputFours; ++four) {
-      __stcg(own + (four + 1) * cuda::kWarpSize, {output.at(0, 2 * four), output.at(0, 2 * four + 1),
-                                                  output.at(1, 2 * four), output.at(1, 2 * four + 1)});
+    if (!cuda::any_lane(round_.is_first || round_.is_last || outgrows)) {
+      output.scale_rows({own[0] * rows[0].mass, own[1] * rows[1].mass});
+      for_each_four(output, [](float4& memory, float4& four) { ptx::add_to_global(memory, four); });
+      return store_rows(rows);
     }
+    if (!round_.is_first) {
+      for_each_four(output, [&](float4& memory, float4& four) {
+        const float4 earlier = __ldcg(&memory);
+        four = {fmaf(earlier.x, other[0], four.x * own[0]), fmaf(earlier.y, other[0], four.y * own[0]),
+                fmaf(earlier.z, other[1], four.z * own[1]), fmaf(earlier.w, other[1], four.w * own[1])};
+      });
+    }
+    if (round_.is_last) return;
+    rows[0].mass = rows[1].mass = kFirstMass;
+    output.scale_rows({kFirstMass, kFirstMass});
+    for_each_four(output, [](float4& memory, float4& four) { __stcg(&memory, four); });
+    store_rows(rows);
   }
 
  private:
-  static constexpr int kOutputFours = carried_fours(kChannels) - 1;
-  static constexpr int kWarpFours = carried_fours(kChannels) * cuda::kWarpSize;
+  static constexpr float kFirstMass = 0x1p-24F;
+  static constexpr int kFours = kChannels / 8;
+
+  struct Rows {
+    float4 fours[kFours][cuda::kWarpSize];
+    CarriedRow rows[kWarpRows];
+  };
+
+  static_assert(sizeof(Rows) == kWarpRows * carried_row_bytes(kChannels));
+
+  /// Calls `visit(in memory, in registers)`.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_four(cuda::Accumulator<kChannels>& output, Visit visit) const {
+    const int lane = ptx::fresh_lane_index();
+#pragma unroll
+    for (int index = 0; index < kFours; ++index)
+      output.with_four(index, [&](float4& four) { visit(memory_.fours[index][lane], four); });
+  }
+
+  __device__ void store_rows(const CarriedRow (&rows)[cuda::kLaneRows]) const {
+    const int row = ptx::fresh_lane_index() % cuda::kQuadLanes;
+    if (row < cuda::kLaneRows) memory_.rows[cuda::warp_row(row)] = row == 0 ? rows[0] : rows[1];
+  }
 
   const Round& round_;
-  float4* rows_;
+  Ledger& ledger_;
+  Rows& memory_;
 };
 
 }  // namespace braid::sm90::forward

@@ -25,8 +25,8 @@ inline constexpr int kMathRegisters = (3 * 168 - kFeederRegisters) / 2;
 inline constexpr int kKeyStages = 2;
 inline constexpr int kValueStages = 3;
 
-/// A lane's share of a tile's carry is this many times four floats: its output, and its rows' softmax.
-constexpr int carried_fours(int channels) { return channels / 8 + 1; }
+/// What a row keeps between two rounds: its output, and four floats for its softmax.
+constexpr int carried_row_bytes(int channels) { return 4 * (channels + 4); }
 
 /// What the math warps can do beyond the usual. That code is large, and lying in the middle of the loop it
 /// would cost every other call microseconds of instruction fetches.

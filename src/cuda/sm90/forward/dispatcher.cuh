@@ -52,7 +52,7 @@ class Dispatcher {
     if (ends_work) return shared_.queries_landed.arrive();
     const CUtensorMap& map = params_.queries[assignment_.tile.rows.piece].q;
     if (params_.queries.is_uploaded()) ptx::acquire_tensor_map(map);
-    shared_.queries.load(map, first_site(assignment_.tile), shared_.queries_landed);
+    load_tile<Config>(shared_.queries, map, first_site(assignment_.tile), shared_.queries_landed, params_);
   }
 
  private:

@@ -88,8 +88,8 @@ class KeyLoader {
     ptx::Barrier& keys_filled = shared_.key_ring.acquire(key_cursor_);
     if (ptx::elect_one()) {
       shared_.notes[key_cursor_.stage] = note;
-      shared_.keys[key_cursor_.stage].load(source.k, site, keys_filled);
-      shared_.values[value_cursor_.stage].load(source.v, site, values_landed);
+      load_tile<Config>(shared_.keys[key_cursor_.stage], source.k, site, keys_filled, params_);
+      load_tile<Config>(shared_.values[value_cursor_.stage], source.v, site, values_landed, params_);
     }
     key_cursor_.advance();
   }

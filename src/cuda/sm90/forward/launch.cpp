@@ -15,6 +15,9 @@
 namespace braid::sm90::forward {
 namespace {
 
+/// In a round this short, the blocks keep in step and the carry fits in L2.
+constexpr int kFewWaves = 4;
+
 decltype(Params::queries) query_table(const Forward& problem, cuda::Queue& queue) {
   std::vector<QuerySource> sources;
   sources.reserve(problem.queries.size());
@@ -56,12 +59,16 @@ SoftmaxScale softmax_scale(const Forward& problem, float signed_scale) {
           .sum_limit = std::ldexp(1.0F, highest)};
 }
 
+int count_tiles(const Forward& problem) {
+  int tiles = 0;
+  for (const QueryOperand& piece : problem.queries) tiles += ceil_div(piece.extent.rows, kTileRows);
+  return tiles * problem.signature.heads * problem.signature.samples;
+}
+
 /// The host cannot count the tiles of segments. Blocks that find none leave at once.
 int count_blocks(const Forward& problem, const plan::Plan& plan, int processors) {
   if (problem.segments) return processors;
-  int tiles = 0;
-  for (const QueryOperand& piece : problem.queries) tiles += ceil_div(piece.extent.rows, kTileRows);
-  tiles *= problem.signature.heads * problem.signature.samples;
+  const int tiles = count_tiles(problem);
 
   // Transfers also get the processors that would not shorten the work by a wave.
   if (plan.is_open && problem.round.spare_processors > 0) return ceil_div(tiles, ceil_div(tiles, processors));
@@ -76,9 +83,8 @@ std::string describe(const Signature& signature) {
 }
 
 std::size_t carry_bytes(const Extent& queries) {
-  const std::size_t tile_bytes =
-      sizeof(float4) * 32 * kMathWarps * carried_fours(tile_channels({.head_dim = queries.channels}));
-  return tile_bytes * ceil_div(queries.rows, kTileRows) * queries.heads * queries.samples;
+  const std::size_t row_bytes = carried_row_bytes(tile_channels({.head_dim = queries.channels}));
+  return row_bytes * round_up(queries.rows, kTileRows) * queries.heads * queries.samples;
 }
 
 void run(const Forward& problem, cuda::Queue& queue) {
@@ -88,9 +94,12 @@ void run(const Forward& problem, cuda::Queue& queue) {
   const bool is_additive = problem.is_additive();
   const float late_scale = is_additive ? 1 : problem.scale;
 
-  // A transfer may hold more processors than were left to it, and the blocks that it delays then take fewer
-  // tiles.
-  const bool is_even = survey.plan.is_open && problem.round.spare_processors == 0;
+  const int blocks = count_blocks(problem, survey.plan, processors);
+  const bool is_short = survey.plan.is_open && count_tiles(problem) <= kFewWaves * blocks;
+
+  // A transfer may hold more processors than were left to it. In a long round, the blocks that it delays can
+  // make up for that by taking fewer tiles.
+  const bool is_even = is_short || (survey.plan.is_open && problem.round.spare_processors == 0);
   const Params params{.queries = query_table(problem, queue),
                       .keys = key_table(problem, queue),
                       .plan = survey.plan,
@@ -105,9 +114,9 @@ void run(const Forward& problem, cuda::Queue& queue) {
                       .is_additive = is_additive,
                       .keeps_remainders = problem.keeps_remainders,
                       .logit_scale = problem.scale,
-                      .round = problem.round};
-  launch_kernel(params, signature.dtype, tile_channels(signature),
-                count_blocks(problem, survey.plan, processors), queue);
+                      .round = problem.round,
+                      .eviction = is_short ? ptx::Eviction::kFirst : ptx::Eviction::kNormal};
+  launch_kernel(params, signature.dtype, tile_channels(signature), blocks, queue);
 }
 
 }  // namespace braid::sm90::forward

@@ -7,7 +7,6 @@
 #pragma once
 
 #include "cuda/mask.cuh"
-#include "cuda/sm90/forward/carry.cuh"
 #include "cuda/sm90/forward/epilogue.cuh"
 #include "cuda/sm90/forward/query_preparation.cuh"
 #include "cuda/sm90/forward/shared.cuh"
@@ -25,9 +24,12 @@ class Mainloop {
   __device__ __forceinline__ void run() {
     prepare_first_queries();
     if (!take_queries()) return;
+    if constexpr (kCarries) turns().begin();
     first_step();
+    begin_tile();
     while (!flags_.has(StepFlags::kEndsLeg) || take_queries()) steps();
     drain();
+    if constexpr (kCarries) turns().end();
   }
 
  private:
@@ -44,10 +46,12 @@ class Mainloop {
     Sums sums;
     for (;;) {
       shared_.key_ring.wait(key_cursor_);
+      if constexpr (kCarries) turns().take();
       start_scores();
       start_output();
 
       await_scores<2>();
+      if constexpr (kCarries) turns().pass();
       if (rebases || flags_.has(StepFlags::kAltered)) {
         apply_masks();
         if (new_tile) factors = finish_softmax();
@@ -69,7 +73,9 @@ class Mainloop {
     }
     softmax_.count(sums);
     if (rebases || overflowed) output_.scale_rows(factors.values);
-    if (new_tile) store_tile();
+    if (!new_tile) return;
+    store_tile();
+    begin_tile();
   }
 
   /// Makes the new weights in the registers of the old, as the output's two batches finish with them.
@@ -134,7 +140,6 @@ class Mainloop {
           ptx::load_fragment(shared_.queries.fragment_at(lane, first_row(), channel));
     }
     shared_.query_ring.release(cursor);
-    if constexpr (kCarries) carry_of(shared_.assignment(turn)).prefetch();
     return true;
   }
 
@@ -176,7 +181,7 @@ class Mainloop {
                                 note.first_key * mask.channel_stride;
     const cuda::DenseBlock block{cuda::uniform(offset), cuda::uniform(tile.rows.size() - row),
                                  cuda::uniform(note.keys)};
-    cuda::add_dense_mask(scores_, mask, block, shared_.desks[warp_].slab);
+    cuda::add_dense_mask(scores_, mask, block, desk().slab);
   }
 
   __device__ cuda::RowFactors rebase() { return softmax_.rebase(scores_, params_.scale); }
@@ -191,7 +196,9 @@ class Mainloop {
     const cuda::Softmax::Totals totals = softmax_.finish(params_.scale);
     softmax_.reset();
     if constexpr (kCarries) {
-      tally() = totals.tally;
+#pragma unroll
+      for (int row = 0; row < cuda::kLaneRows; ++row)
+        desk().ledger.latest[cuda::warp_row(row)] = totals.tallies[row];
     } else {
       store_lse(finished_tile(), first_row(), 0, totals.lse);
     }
@@ -203,22 +210,27 @@ class Mainloop {
   __device__ __forceinline__ void store_tile() {
     output_begun_ = false;
     if constexpr (kCarries) {
-      const Carry<Config::kChannels> carry = carry_of(finished_tile());
-      cuda::Tally total = tally();
-      __syncwarp();
-      if (!params_.round.is_first) carry.add_to(output_, total, params_.scale);
-      if (!params_.round.is_last) return carry.store(output_, total);
-      store_lse(finished_tile(), first_row(), 0, {total.lse(0, params_.scale), total.lse(1, params_.scale)});
+      float lse[cuda::kLaneRows];
+      carry_of(finished_tile()).settle(output_, lse, params_.scale);
+      if (!params_.round.is_last) return;
+      store_lse(finished_tile(), first_row(), 0, lse);
     }
-    store_output(finished_tile(), first_row(), params_.head_dim, output_, shared_.desks[warp_].outbox);
+    store_output(finished_tile(), first_row(), params_.head_dim, output_, desk().outbox);
   }
 
-  /// No register is free to hold it while the next tile's first weights are made.
-  __device__ cuda::Tally& tally() { return shared_.desks[warp_].tallies[ptx::fresh_lane_index()]; }
+  /// Comes once the desk is free of the tile before.
+  __device__ void begin_tile() {
+    if constexpr (kCarries) carry_of(shared_.assignment(turns_taken_ - 1)).fetch_rows();
+  }
 
   [[nodiscard]] __device__ Carry<Config::kChannels> carry_of(const Assignment& assignment) const {
-    return {params_.round, params_.plan.index_of(assignment.tile), warp_};
+    return {params_.round, params_.plan.index_of(assignment.tile), warp_, desk().ledger};
   }
+
+  /// Without a carry the warpgroups drift apart by themselves. With one, a tile in twenty would run in step.
+  [[nodiscard]] __device__ Turns turns() const { return Turns(warp_ / kGroupWarps); }
+
+  [[nodiscard]] __device__ auto& desk() const { return shared_.desks[warp_]; }
 
   /// A tile is finished once the next, or the end, has been taken.
   [[nodiscard]] __device__ const Assignment& finished_tile() const {

@@ -6,6 +6,7 @@
 #include "common/backend.h"
 #include "common/table.h"
 #include "common/weights.h"
+#include "cuda/ptx/eviction.h"
 #include "cuda/runtime.h"
 #include "plan/plan.h"
 
@@ -54,6 +55,7 @@ struct Params {
   float logit_scale = 1;
 
   Round round{};
+  ptx::Eviction eviction = ptx::Eviction::kNormal;  ///< Of all loads, if there is a carry.
 };
 
 static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");

@@ -4,11 +4,11 @@
 #include <cstdint>
 
 #include "cuda/mask.cuh"
+#include "cuda/sm90/forward/carry.cuh"
 #include "cuda/sm90/forward/config.h"
 #include "cuda/sm90/forward/params.h"
 #include "cuda/sm90/outbox.cuh"
 #include "cuda/sm90/pipeline.cuh"
-#include "cuda/softmax.cuh"
 #include "cuda/team.cuh"
 #include "plan/walk.h"
 
@@ -80,7 +80,7 @@ struct Shared {
   union Desk {
     Outbox<Element> outbox;
     cuda::BiasSlab slab;
-    cuda::Tally tallies[cuda::kWarpSize];
+    Ledger ledger;
   } desks[kMathWarps];
 
   plan::Bits masks[kMasks][kTileRows];  ///< The keys that each row sees.
@@ -110,6 +110,16 @@ struct Shared {
     ptx::fence_async_proxy();
   }
 };
+
+template <typename Config, typename Tile>
+__device__ __forceinline__ void load_tile(Tile& tile, const CUtensorMap& map, Site site,
+                                          ptx::Barrier& barrier, const Params& params) {
+  if constexpr (Config::kExtra == Extra::kCarry) {
+    tile.load(map, site, barrier, params.eviction);
+  } else {
+    tile.load(map, site, barrier);
+  }
+}
 
 /// The place in `query_ring` of a turn's queries.
 __device__ __forceinline__ Cursor<1> query_cursor(std::uint32_t turn) { return {.lap = turn % 2}; }

@@ -1,0 +1,13 @@
+"""For code that talks to other ranks from the host."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: Function) -> Function:
+    """``torch.compiler.disable``, which keeps the function's type."""
+    return cast(Function, torch.compiler.disable(function))

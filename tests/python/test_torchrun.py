@@ -1,0 +1,86 @@
+"""The programs for several ranks run as they are, and the projection adds up. Nothing here judges a time."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ranks
+from braid_attn._cli import projection, workloads
+from braid_attn._cli.main import main
+from braid_attn._cli.rehearsal import Transfer
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "context_parallel.py"
+QUICK = ["--rounds", "1", "--block-ms", "1"]
+
+
+def torchrun(count, *arguments):
+    settings = " ".join(f"{name}={value}" for name, value in ranks.one_gpu_for_all("$RANK").items())
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={count}",
+    ]
+    each_rank = [
+        "--no-python",
+        "sh",
+        "-c",
+        f'{settings} GLOO_SOCKET_IFNAME=lo exec "$0" "$@"',
+        sys.executable,
+    ]
+    result = subprocess.run(
+        [sys.executable, *launcher, *each_rank, *arguments], capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def rows_of(table):
+    rows = [line.strip().split("  ") for line in table.splitlines() if line.startswith("  ")]
+    return {name: [cell.strip() for cell in cells if cell] for name, *cells in rows}
+
+
+@pytest.mark.slow
+def test_the_example(bf16):
+    printed = torchrun(2, str(EXAMPLE), "--device", bf16.device)
+    assert float(printed.rpartition("Ulysses 2 against one rank:")[2]) < (
+        1e-2 if bf16.device == "cuda" else 1e-5
+    )
+
+
+@pytest.mark.slow
+def test_scaling(bf16):
+    rows = rows_of(
+        torchrun(2, "-m", "braid_attn", "scaling", "small" if bf16.device == "cuda" else "cpu", *QUICK)
+    )
+    assert float(rows["ring 2"][-1]) < 4e-3
+    assert float(rows["Ulysses 2"][-1]) < 4e-3 < float(rows["Ulysses 2, 8-bit"][-1])
+
+
+def test_scaling_says_how_to_start_it(capsys):
+    assert main(["scaling"]) == 2
+    assert "torchrun" in capsys.readouterr().err
+
+
+def test_projection_counts_the_bytes_sent(bf16, capsys, monkeypatch):
+    monkeypatch.setitem(
+        workloads.WORKLOADS, "wan", workloads.Dense(1000, 1000, 4, 128, device_type=bf16.device)
+    )
+    assert main(["projection", "--ranks", "4", *QUICK]) == 0
+    rows, megabytes = rows_of(capsys.readouterr().out), 1000 * 4 * 128 * torch.bfloat16.itemsize / 1e6
+    assert rows["ring 4"][5] == f"{2 * megabytes * 3 / 4:.1f}"
+    assert rows["Ulysses 4"][5] == f"{4 * megabytes / 4 * 3 / 4:.1f}"
+
+
+def test_only_the_rings_transfers_hide_behind_the_work():
+    link, transfer = (
+        projection.Link("a link", gigabytes_per_s=1, latency_ms=0),
+        Transfer([], 10**6, 2 * 10**6),
+    )
+    assert projection.projected_ms(9, [transfer] * 2, [], link) == 9
+    assert projection.projected_ms(3, [transfer] * 2, [], link) == 5
+    assert projection.projected_ms(9, [], [transfer] * 2, link) == 13
