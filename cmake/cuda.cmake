@@ -9,6 +9,7 @@ set(CMAKE_CUDA_STANDARD 20)
 
 add_library(braid_cuda OBJECT
   src/cuda/backend.cpp
+  src/cuda/placeholder.cu
   src/cuda/runtime.cu
   src/cuda/survey.cu
   src/cuda/rowwise/merge.cu

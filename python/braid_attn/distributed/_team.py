@@ -150,15 +150,16 @@ class Group(Team):
         return lambda: _await(works, [buffer, sent])[0]
 
     def shift(self, moves: Sequence[Move]) -> Callable[[], list[Tensor]]:
-        operations = []
-        for tag, move in enumerate(moves):
-            for operation, tensor, distance in (
-                (dist.isend, move.sent, move.distance),
-                (dist.irecv, move.buffer[: move.size], -move.distance),
-            ):
-                peer = dist.get_global_rank(self.group, (self.rank + distance) % self.size)
-                operations.append(dist.P2POp(operation, tensor, peer, self.group, tag))
-        works = dist.batch_isend_irecv(operations)
+        # This is what batch_isend_irecv does. Its checks would take most of a short round's time on the host.
+        group: Any = self.group
+        device, works = moves[0].sent.device, []
+        if device.type == "cuda":
+            group._start_coalescing(device)
+        for tag, (distance, sent, buffer, size) in enumerate(moves):
+            works.append(group.send([sent], (self.rank + distance) % self.size, tag))
+            works.append(group.recv([buffer[:size]], (self.rank - distance) % self.size, tag))
+        if device.type == "cuda":
+            works = [group._end_coalescing(device)]
         return lambda: _await(works, [move.buffer for move in moves])
 
 

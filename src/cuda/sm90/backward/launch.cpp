@@ -2,6 +2,7 @@
 #include <numbers>
 #include <vector>
 
+#include "cuda/placeholder.h"
 #include "cuda/rowwise/rowwise.h"
 #include "cuda/sm90/attention.h"
 #include "cuda/sm90/backward/config.h"
@@ -100,6 +101,7 @@ void run(const Backward& problem, cuda::Queue& queue) {
       .head_dim = signature.head_dim,
       .scale = forward.scale,
       .scale_log2 = static_cast<float>(forward.scale * std::numbers::log2e)};
+  cuda::hold_places(forward.round.spare_processors, queue);
   launch_kernel(params, signature.dtype, channels, std::min(tiles + shared_tiles * (parts - 1), processors),
                 queue);
 }

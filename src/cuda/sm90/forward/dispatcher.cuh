@@ -49,7 +49,11 @@ class Dispatcher {
     cuda::follow_previous_kernel();
     const bool ends_work = assignment_.ends_work();
     if (!ptx::elect_one()) return;
-    if (ends_work) return shared_.queries_landed.arrive();
+    if (ends_work) {
+      shared_.queries_landed.arrive();
+      if constexpr (Config::kExtra == Extra::kCarry) prefetch_next_round();
+      return;
+    }
     const CUtensorMap& map = params_.queries[assignment_.tile.rows.piece].q;
     if (params_.queries.is_uploaded()) ptx::acquire_tensor_map(map);
     load_tile<Config>(shared_.queries, map, first_site(assignment_.tile), shared_.queries_landed, params_);
@@ -60,6 +64,13 @@ class Dispatcher {
 
   __device__ static Site first_site(const plan::Tile& tile) {
     return {tile.sample, tile.rows.begin, tile.head};
+  }
+
+  /// It will begin with the same queries as this one did, and can do nothing until they come.
+  __device__ void prefetch_next_round() const {
+    if (params_.round.is_last) return;
+    shared_.queries.prefetch(params_.queries[0].q,
+                             first_site(params_.plan.work(static_cast<int>(blockIdx.x))));
   }
 
   [[nodiscard]] __device__ int claim_after(int index) const {

@@ -5,6 +5,7 @@
 
 #include "common/message.h"
 #include "common/weights.h"
+#include "cuda/placeholder.h"
 #include "cuda/rowwise/rowwise.h"
 #include "cuda/sm90/attention.h"
 #include "cuda/sm90/forward/config.h"
@@ -116,6 +117,7 @@ void run(const Forward& problem, cuda::Queue& queue) {
                       .logit_scale = problem.scale,
                       .round = problem.round,
                       .eviction = is_short ? ptx::Eviction::kFirst : ptx::Eviction::kNormal};
+  cuda::hold_places(problem.round.spare_processors, queue);
   launch_kernel(params, signature.dtype, tile_channels(signature), blocks, queue);
 }
 

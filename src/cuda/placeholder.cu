@@ -1,0 +1,34 @@
+#include "cuda/placeholder.h"
+
+#include "common/host_device.h"
+#include "cuda/launch.cuh"
+
+namespace braid::cuda {
+namespace {
+
+constexpr int kClusterBlocks = 4;
+
+/// Two of these do not fit on one SM.
+struct Ballast {
+  std::byte bytes[120 * 1024];
+};
+
+/// The next kernel plans its work meanwhile. If it comes later still, only the overlap is lost.
+constexpr long long kCyclesHeld = 4000;
+
+__global__ void __cluster_dims__(kClusterBlocks) placeholder_kernel(const long long cycles) {
+  follow_previous_kernel();
+  for (const long long start = clock64(); clock64() - start < cycles;) {
+  }
+}
+
+}  // namespace
+
+void hold_places(int count, const Queue& queue) {
+  if (count == 0) return;
+  const int blocks =
+      round_up(min_of(count, queue.attribute(cudaDevAttrMultiProcessorCount) / 2), kClusterBlocks);
+  launch_with_shared<Ballast>(placeholder_kernel, blocks, 1, queue, kCyclesHeld);
+}
+
+}  // namespace braid::cuda
