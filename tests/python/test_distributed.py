@@ -225,6 +225,22 @@ def test_compiles_as_one_graph_and_trains_with_a_break(wired):
     assert ranks.run(4, check_compiled, wired, device=wired.device) == [True] * 4
 
 
+def check_unused_result():
+    q, k, v = CPU.qkv(1, 8, 8, 2, 8)
+
+    def layer(is_used):
+        out = braid.distributed.attention(q, k, v, ring_group=dist.group.WORLD)
+        return out + 1 if is_used else q + 1
+
+    want = layer(dist.get_rank() == 0)
+    return torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(dist.get_rank() == 0), want)
+
+
+@pytest.mark.slow
+def test_a_compiled_rank_takes_part_even_if_its_result_is_unused():
+    assert ranks.run(2, check_unused_result, timeout_s=60) == [True] * 2
+
+
 def test_the_schema_is_that_which_exported_programs_hold():
     assert str(torch.ops.braid.distributed_attention.default._schema) == (
         "braid::distributed_attention(Tensor[] q, Tensor[] k, Tensor[] v, Tensor?[] tables, int[] kinds, "

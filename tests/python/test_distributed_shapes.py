@@ -281,6 +281,21 @@ def test_8_bit_transport_hides_no_overflow(backend, bad):
 
 
 @on_each_mesh
+def test_both_passes_under_autocast(bf16, ring, ulysses):
+    shards = ring * ulysses
+    case = Case([bf16.stream(7), bf16.stream(90)], [None, even(90, shards)], shards)
+
+    def work(shard, groups):
+        wide = dataclasses.replace(case.streams[1], q=case.streams[1].q.float())
+        with torch.autocast(bf16.device, bf16.dtype):
+            results = case.run(shard, groups)
+            assert all(map(torch.equal, case.attend([case.streams[0], wide], shard, groups), results[0]))
+        return results
+
+    case.check(as_threads(ring, ulysses, work))
+
+
+@on_each_mesh
 def test_a_backward_pass_repeats(bf16, ring, ulysses):
     streams = [bf16.stream(rows) for rows in (7, 600)]
     case = Case(streams, [None, even(600, ring * ulysses)], ring * ulysses)

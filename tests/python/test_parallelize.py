@@ -7,6 +7,7 @@ import diffusers
 import pytest
 import torch
 import torch.distributed as dist
+from diffusers.hooks.smoothed_energy_guidance_utils import _apply_smoothed_energy_guidance_hook
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 import braid_attn as braid
@@ -17,6 +18,7 @@ from reference import error
 from tiny_models import STOCK, TWINS
 
 MESHES = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 2)]
+SKIP_SCORES = diffusers.LayerSkipConfig([0], skip_attention=False, skip_attention_scores=True, skip_ff=False)
 each_model = pytest.mark.parametrize("make", [*STOCK, *TWINS], ids=lambda make: make.__name__)
 
 
@@ -270,32 +272,92 @@ def test_a_plan_of_the_users_own():
 
 
 def check_refusals():
-    rank, subject = dist.get_rank(), seeded(tiny_models.flux)
+    rank, subject = dist.get_rank(), seeded(tiny_models.qwen_image)
     want = subject()
     with pytest.raises(ValueError, match="ring: the value is 1 on shard 0 but 2 on shard 1"):
         braid.diffusers.parallelize(subject, ring=1 + rank)
     with pytest.raises(ValueError, match="divides the number of ranks, 2"):
         braid.diffusers.parallelize(subject, ring=3)
     braid.diffusers.parallelize(subject, ring=2)
+    braid.diffusers.parallelize(torch.nn.Sequential(subject.model), ring=2)  # Wrapped, and a second time.
     with pytest.raises(ValueError, match="already parallelized"):
-        braid.diffusers.parallelize(subject, ring=2)
+        braid.diffusers.parallelize(subject, ulysses=2)
 
     states = subject.inputs["hidden_states"]
-    for other, text in [
-        (states[:, 1:], "the shape is"),
-        (torch.randn_like(states), "has other values on shard 1"),
+    for name, other, text in [
+        ("hidden_states", states[:, 1:], ": the shape is"),
+        ("hidden_states", torch.randn_like(states), ": has other values on shard 1"),
+        ("img_shapes", [[(1, 7, 5)]] * 2, r"\[0\]\[0\]\[1\]: the value is 5 on shard 0 but 7"),
     ]:
-        with pytest.raises(ValueError, match=f"hidden_states: {text}"):
-            subject.model(**{**subject.inputs, "hidden_states": other if rank else states})
-    subject.model.enable_cache(diffusers.FirstBlockCacheConfig())
-    with pytest.raises(NotImplementedError, match="FirstBlockCache"):
         subject()
-    subject.model.disable_cache()
+        with pytest.raises(ValueError, match=name + text):
+            subject.model(**{**subject.inputs, **({name: other} if rank else {})})
     return error(subject(), want)
 
 
 def test_ranks_that_disagree_all_raise():
     assert max(ranks.run(2, check_refusals)) < 1e-5
+
+
+def check_late_comparison():
+    subject = seeded(tiny_models.wan).to("cuda", torch.bfloat16)
+    braid.diffusers.parallelize(subject, ring=2)
+    want = [subject() for _ in range(3)][-1]
+    subject.model(**{**subject.inputs, "hidden_states": subject.inputs["hidden_states"] + dist.get_rank()})
+    with pytest.raises(ValueError, match="than on shard 0 in the call before this one"):
+        subject()
+    return torch.equal(copy.deepcopy(subject)(), want)
+
+
+def test_values_on_a_gpu_are_compared_one_call_late(gpu):
+    assert ranks.run(2, check_late_comparison, device=gpu.device) == [True] * 2
+
+
+@pytest.mark.parametrize(
+    ("apply", "text"),
+    [
+        (
+            lambda model: diffusers.apply_first_block_cache(model, diffusers.FirstBlockCacheConfig()),
+            "FirstBlockCache",
+        ),
+        (
+            lambda model: _apply_smoothed_energy_guidance_hook(
+                model, diffusers.SmoothedEnergyGuidanceConfig([0]), 1.0
+            ),
+            "smoothed-energy",
+        ),
+        (lambda model: diffusers.apply_layer_skip(model, SKIP_SCORES), "perturbed-attention"),
+    ],
+)
+def test_hooks_that_would_go_wrong_are_refused(apply, text):
+    subject = seeded(tiny_models.qwen_image)
+    apply(subject.model)
+    braid.diffusers.parallelize(subject)
+    with pytest.raises(NotImplementedError, match=text):
+        subject()
+
+
+def test_enable_alone_refuses_perturbed_attention_too():
+    subject = seeded(tiny_models.qwen_image)
+    diffusers.apply_layer_skip(subject.model, SKIP_SCORES)
+    braid.diffusers.enable(subject)
+    with pytest.raises(NotImplementedError, match="perturbed-attention"):
+        subject()
+
+
+def check_input_gradients():
+    gradients = []
+    for is_parallel in (False, True):
+        subject = seeded(tiny_models.flux_with_an_ip_adapter)
+        if is_parallel:
+            braid.diffusers.parallelize(subject, ring=2, ulysses=2)
+        leaves = [subject.inputs[name].requires_grad_() for name in ("hidden_states", "pooled_projections")]
+        gradients.append(torch.autograd.grad(subject().square().sum(), leaves))
+    return max(error(got, want) for want, got in zip(*gradients, strict=True))
+
+
+def test_every_rank_gets_the_gradients_of_the_inputs_through_an_ip_adapter():
+    assert max(ranks.run(4, check_input_gradients)) < 1e-5
 
 
 def test_one_process_needs_no_group():

@@ -89,6 +89,16 @@ def flux_with_a_mask_and_hints(text=7, image=(5, 7)):
     return subject
 
 
+def flux_with_an_ip_adapter():
+    subject = flux()
+    for block in subject.model.transformer_blocks:
+        block.attn.set_processor(
+            diffusers.models.transformers.transformer_flux.FluxIPAdapterAttnProcessor(WIDTH, 24)
+        )
+    subject.inputs["joint_attention_kwargs"] = {"ip_hidden_states": [torch.randn(2, 4, 24)]}
+    return subject
+
+
 def qwen_image(text=7, image=(5, 7), **config):
     sizes = {"in_channels": 8, "out_channels": 2, "joint_attention_dim": 24, "axes_dims_rope": AXES}
     model = build("QwenImageTransformer2DModel", **COMMON, **sizes, **config)

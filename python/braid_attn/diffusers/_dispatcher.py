@@ -6,6 +6,7 @@ diffusers has no public way to add a backend. Every private name of diffusers th
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +24,33 @@ def uses_diffusers_parallelism(processor: Any) -> bool:
     return getattr(processor, "_parallel_config", None) is not None
 
 
-def has_cache_that_reads_rows(model: Any) -> bool:
-    """Such a cache skips blocks if their input has changed little, and each rank would decide for itself."""
-    return type(getattr(model, "_cache_config", None)).__name__ == "FirstBlockCacheConfig"
+# diffusers' hooks that would go wrong without an error.
+_NEED_ALL_ROWS = {
+    "FBCHeadBlockHook": "a FirstBlockCache, which would skip blocks on some ranks only",
+    "SmoothedEnergyGuidanceHook": "smoothed-energy guidance, which would blur each rank's queries apart",
+}
+
+
+def _hooks_of(module: Any) -> list[Any]:
+    registry = getattr(module, "_diffusers_hook", None)
+    return [] if registry is None else list(registry.hooks.values())
+
+
+def refuse_skipped_scores(layer: Any) -> None:
+    if any(getattr(hook, "skip_attention_scores", False) for hook in _hooks_of(layer)):
+        raise NotImplementedError(
+            "model: has perturbed-attention guidance, which works only on torch's own attention; remove it"
+        )
+
+
+def refuse_hooks_that_need_all_rows(modules: Iterable[Any]) -> None:
+    for module in modules:
+        for hooked in (module, module._modules.get("to_q")):  # An adapter may have replaced that since.
+            if hooked is not None and "_diffusers_hook" in vars(hooked):
+                refuse_skipped_scores(hooked)
+                for hook in _hooks_of(hooked):
+                    if reason := _NEED_ALL_ROWS.get(type(hook).__name__):
+                        raise NotImplementedError(f"model: has {reason}; remove it")
 
 
 def can_dispatch(processor: Any) -> bool:
@@ -47,6 +72,10 @@ class Diversion:
         diversion = cls(rows, processor, {name: settings[name] for name in _SETTINGS if name in settings})
         settings.update(zip(_SETTINGS, (_backend(), diversion), strict=True))
         return diversion
+
+    def is_past_joint_attention(self) -> bool:
+        """An IP-Adapter goes on to attend to its image prompts, and unlike others does not say so."""
+        return self.was_taken and type(self.processor).__name__ == "FluxIPAdapterAttnProcessor"
 
     def end(self) -> None:
         settings = vars(self.processor)
@@ -73,7 +102,7 @@ def _attend(
             raise NotImplementedError(f"{name}: got {given}, which a parallelized layer does not take")
     if attn_mask is not None and attn_mask.dim() == 2:
         attn_mask = attn_mask[:, None, None]
-    if _parallel_config is None:  # A processor withholds it for keys that every rank has.
+    if _parallel_config is None or _parallel_config.is_past_joint_attention():  # Every rank has these keys.
         return attention(query, key, value, mask=attn_mask, scale=scale)
     _parallel_config.was_taken = True
     return _parallel_config.rows.attend([Stream(query, key, value)], attn_mask, scale)[0]

@@ -15,12 +15,15 @@ from ..distributed._header import require_same
 from ..distributed._request import require_transport
 from ..distributed._team import Mesh, new_mesh
 from ._division import Division, JointRows
-from ._hooks import AgreementHook, AttentionHooks, InputHook, OutputHook, require_parallel_processor
+from ._entrance import Entrance
+from ._hooks import AttentionHooks, InputHook, OutputHook, require_parallel_processor
 from ._models import fused_processor_for
 from ._plan import Plan, Split
 from ._plans import plan_for, planned_classes
 from ._processor import ROWS_ATTRIBUTE, require_one_device
 from ._switch import models_in
+
+_DIVISION_ATTRIBUTE = "_braid_division"
 
 # Changes one module, once it is known that all can be changed.
 Edit = Callable[[Division], None]
@@ -70,12 +73,26 @@ def _divide_attention(layer: Any, sequences: tuple[str, ...], path: str, divisio
     layer.register_forward_hook(hooks.after, always_call=True)
 
 
-def _check_arguments(model: torch.nn.Module, division: Division) -> None:
-    model.register_forward_pre_hook(AgreementHook(division.mesh, _signature_of(model)[0]), with_kwargs=True)
+def _guard_entrance(model: torch.nn.Module, division: Division) -> None:
+    setattr(model, _DIVISION_ATTRIBUTE, division)
+    model.register_forward_pre_hook(Entrance(model, _signature_of(model)[0], division.mesh), with_kwargs=True)
+
+
+def _is_divided(model: torch.nn.Module, *settings: object) -> bool:
+    division = vars(model).get(_DIVISION_ATTRIBUTE)
+    if division is None:
+        return False
+    present = division.mesh.ring.size, division.mesh.ulysses.size, division.transport
+    if present != settings:
+        raise ValueError(
+            f"model: {type(model).__name__} is already parallelized with ring, ulysses and transport "
+            f"{present}; expected the same again, not {settings}"
+        )
+    return True
 
 
 def _edits_for(model: torch.nn.Module, plan: Plan) -> list[Edit]:
-    edits: list[Edit] = [partial(_check_arguments, model)]
+    edits: list[Edit] = [partial(_guard_entrance, model)]
     for pattern, rules in plan.inputs.items():
         for path, module in _modules_at(model, pattern).items():
             placed, names = _signature_of(module)
@@ -96,7 +113,7 @@ def _edits_for(model: torch.nn.Module, plan: Plan) -> list[Edit]:
     for pattern, sequences in plan.attention.items():
         for path, layer in _modules_at(model, pattern).items():
             if hasattr(layer, ROWS_ATTRIBUTE):
-                raise ValueError(f"model: {type(model).__name__} is already parallelized")
+                raise ValueError(f"model: {type(model).__name__} shares {path} with a parallelized model")
             if not hasattr(layer, "processor"):
                 raise NotImplementedError(
                     f"model: {path} has no processor, but its plan names it as attention"
@@ -113,8 +130,9 @@ def parallelize(
 ) -> None:
     """Divides the rows of ``model`` among ``ring * ulysses`` ranks. Every rank must call it.
 
-    Each rank then passes the same whole inputs, and gets the whole output. Averaged over the ranks, as
-    ``DistributedDataParallel`` does it, gradients are those of one device.
+    Each rank then passes the same whole inputs, and gets the whole output. If all ranks take the same loss,
+    each gets one device's gradients of the inputs. Those of the weights must be averaged over the ranks, as
+    ``DistributedDataParallel`` does.
 
     Args:
         model: A diffusers model, or a pipeline. Its models that have no plan run whole on every rank.
@@ -126,13 +144,18 @@ def parallelize(
         NotImplementedError: If there is no plan, or it does not fit the model, which is then left as it was.
     """
     ring, ulysses = require_integer("ring", ring), require_integer("ulysses", ulysses)
-    planned = [(each, plan) for each in models_in(model) if (plan := plan_for(each)) is not None]
+    modules = (module for root in models_in(model) for module in root.modules())  # A model may be wrapped.
+    planned = {module: plan for module in modules if (plan := plan_for(module)) is not None}
     if not planned:
         raise NotImplementedError(
             f"model: {type(model).__name__} has no plan; expected one of {', '.join(planned_classes())}, "
             "or a class given to register_plan"
         )
-    edits = [_edits_for(*pair) for pair in planned]
+    edits = [
+        _edits_for(each, plan)
+        for each, plan in planned.items()
+        if not _is_divided(each, ring, ulysses, transport)
+    ]
 
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     if ranks > 1:

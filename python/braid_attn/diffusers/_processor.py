@@ -11,7 +11,7 @@ from torch import Tensor
 from .._attention import joint_attention
 from .._stream import Stream
 from .._transforms import RMSNorm, Rope
-from ._dispatcher import uses_diffusers_parallelism
+from ._dispatcher import refuse_skipped_scores, uses_diffusers_parallelism
 
 # A layer whose rows are divided among ranks has their JointRows under this name.
 ROWS_ATTRIBUTE = "_braid_rows"
@@ -114,6 +114,7 @@ class FusedProcessor:
     def attend(self, attn: Any, streams: list[Stream], mask: Tensor | None) -> list[Tensor]:
         """One ``[B, S, H * D]`` output for each stream."""
         require_one_device(self)
+        refuse_skipped_scores(attn)
         if mask is not None and mask.dim() == 2:  # To diffusers, that is [B, Sk].
             mask = mask[:, None, None]
         rows = getattr(attn, ROWS_ATTRIBUTE, None)

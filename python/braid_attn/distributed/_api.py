@@ -80,7 +80,8 @@ def joint_attention(
         causal: Hides the keys after each query, in the same numbering.
         scale: Multiplies the logits; ``D ** -0.5`` by default.
         shard_lengths: For each sharded stream, the rows of each shard, or pairs ``(queries, keys)``. It saves
-            the exchange of headers, so nothing then checks that the ranks agree.
+            the exchange of headers, so nothing then checks that the ranks agree. A stream must then have a
+            key mask on every rank or on none, and likewise a query mask.
         transport: ``"8bit"`` has Ulysses send queries, values and outputs in 8 bits, which is not exact.
 
     Returns:
@@ -116,7 +117,8 @@ def attention(
         joint_side: Whether those come before all the shards, or after them.
         key_mask: ``[B, Sk]``, for this rank's keys.
         joint_key_mask: The same for the joint keys.
-        shard_lengths: The rows of each shard, or pairs ``(queries, keys)``.
+        shard_lengths: The rows of each shard, or pairs ``(queries, keys)``. With it, every rank or none must
+            pass a ``key_mask``.
 
     Returns:
         The output of this rank's rows, with that of the joint rows at the ``joint_side``.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
 from .. import _ops
 from .._attention import joint_attention
@@ -74,6 +75,9 @@ def run_op(
             mesh, lambda: Request(streams, replicated, ranges, causal, scale, transport), lengths
         )
 
+
+# Other ranks wait for this one even if its own results are empty or unused, so the op must stay in the graph.
+_register_effectful_op(torch.ops.braid.distributed_attention.default, _EffectType.ORDERED)
 
 _attend_outside_graph = never_compiled(attend_now)
 

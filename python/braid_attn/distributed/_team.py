@@ -96,7 +96,13 @@ def _host_channel(group: dist.ProcessGroup) -> Any:
             channel = group._get_backend(torch.device("cpu"))
         else:
             store = _c10d.PrefixStore("braid", _c10d._get_process_group_store(group))
-            channel = dist.ProcessGroupGloo(store, group.rank(), group.size(), _timeout_of(group))
+            try:
+                channel = dist.ProcessGroupGloo(store, group.rank(), group.size(), _timeout_of(group))
+            except RuntimeError as error:
+                raise RuntimeError(
+                    "Braid could not connect the ranks by Gloo, which carries its headers. Either a rank is "
+                    "missing, or GLOO_SOCKET_IFNAME must name the network that joins the hosts."
+                ) from error
         _HOST_CHANNELS[group] = channel
     return _HOST_CHANNELS[group]
 

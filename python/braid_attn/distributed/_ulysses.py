@@ -105,6 +105,9 @@ def collect(team: Team, consignments: Sequence[Consignment], buffers: Sequence[T
 def _cargo_at_home(
     call: Call, freight: Freight, fields: Sequence[Sequence[Source]], home: Tensor
 ) -> list[Cargo]:
+    dtype = freight.wire.format.dtype
+    if other := next((x.dtype for sources in fields for x, _, _ in sources if x.dtype != dtype), None):
+        raise TypeError(f"a tensor to send is {other}; expected {dtype}, which its buffer was made for")
     return [
         (
             call.view("cargo", x),
