@@ -49,6 +49,7 @@ void check(const Problem& problem, const Context& context) {
 
 void localize_masks(Problem& problem, const Placement& placement) {
   std::vector<plan::Ranges> masks;
+  masks.reserve(problem.ranges.size());
   for (const RangeMask& mask : problem.ranges)
     masks.push_back(decode_mask(mask, placement.query_count, placement.key_count));
   if (masks.empty()) {

@@ -84,3 +84,7 @@ def test_only_the_rings_transfers_hide_behind_the_work():
     assert projection.projected_ms(9, [transfer] * 2, [], link) == 9
     assert projection.projected_ms(3, [transfer] * 2, [], link) == 5
     assert projection.projected_ms(9, [], [transfer] * 2, link) == 13
+
+    # Beside the work, 4 SMs move 120 MB in a millisecond. The rest then has the whole link.
+    fast = projection.Link("a fast link", gigabytes_per_s=300, latency_ms=0)
+    assert projection.projected_ms(2, [Transfer([], 420 * 10**6, 0)], [], fast) == 3

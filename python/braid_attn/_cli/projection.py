@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from .._attention import attention
+from ..distributed._ring import spare_processors
 from ..distributed._team import Mesh
 from . import info
 from .rehearsal import ReplayTeam, ThreadTeam, Transfer, run_as_threads
@@ -15,6 +16,9 @@ from .timing import captured, median_ms
 from .workloads import Dense
 
 _NODE = 8  # Ranks in one Ulysses group of a hybrid.
+
+# What NCCL copies on an H100, from a rank to itself, with each SM that the ring leaves to it.
+_GIGABYTES_PER_S_AND_SM = 30
 
 
 @dataclass(frozen=True)
@@ -25,10 +29,11 @@ class Link:
     gigabytes_per_s: float
     latency_ms: float = 0.01
 
-    def ms(self, transfer: Transfer) -> float:
-        return (
-            self.latency_ms + max(transfer.sent_bytes, transfer.received_bytes) / self.gigabytes_per_s / 1e6
-        )
+    def ms(self, transfer: Transfer, beside_ms: float = 0) -> float:
+        """How long it lasts beyond the work that runs beside it."""
+        rate_beside = min(self.gigabytes_per_s, _GIGABYTES_PER_S_AND_SM * spare_processors())
+        megabytes = max(transfer.sent_bytes, transfer.received_bytes) / 1e6 - rate_beside * beside_ms
+        return max(self.latency_ms + megabytes / self.gigabytes_per_s, 0)
 
 
 LINKS = Link("NVLink 4", 300), Link("PCIe 5", 42)
@@ -37,7 +42,7 @@ LINKS = Link("NVLink 4", 300), Link("PCIe 5", 42)
 def projected_ms(share_ms: float, ring: Sequence[Transfer], ulysses: Sequence[Transfer], link: Link) -> float:
     """Ulysses waits for its transfers. Each of the ring's runs beside one round."""
     round_ms = share_ms / (len(ring) + 1)
-    return share_ms + sum(map(link.ms, ulysses)) + sum(max(link.ms(each) - round_ms, 0) for each in ring)
+    return share_ms + sum(map(link.ms, ulysses)) + sum(link.ms(each, round_ms) for each in ring)
 
 
 @dataclass(frozen=True)

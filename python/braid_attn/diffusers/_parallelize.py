@@ -21,7 +21,7 @@ from ._models import fused_processor_for
 from ._plan import Plan, Split
 from ._plans import plan_for, planned_classes
 from ._processor import ROWS_ATTRIBUTE, require_one_device
-from ._switch import models_in
+from ._switch import attention_layers, models_in
 
 _DIVISION_ATTRIBUTE = "_braid_division"
 
@@ -65,15 +65,15 @@ def _move_outputs(module: torch.nn.Module, rules: Any, path: str, division: Divi
 
 
 def _divide_attention(layer: Any, sequences: tuple[str, ...], path: str, division: Division) -> None:
-    if (fused := fused_processor_for(layer.processor)) is not None:
-        layer.processor = fused
     hooks = AttentionHooks(JointRows(division, tuple(sequences)), path)
     setattr(layer, ROWS_ATTRIBUTE, hooks.rows)
     layer.register_forward_pre_hook(hooks.before)
     layer.register_forward_hook(hooks.after, always_call=True)
 
 
-def _guard_entrance(model: torch.nn.Module, division: Division) -> None:
+def _take_over(model: torch.nn.Module, division: Division) -> None:
+    for layer in attention_layers(model):
+        layer.processor = fused_processor_for(layer.processor) or layer.processor
     setattr(model, _DIVISION_ATTRIBUTE, division)
     model.register_forward_pre_hook(Entrance(model, _signature_of(model)[0], division.mesh), with_kwargs=True)
 
@@ -92,7 +92,7 @@ def _is_divided(model: torch.nn.Module, *settings: object) -> bool:
 
 
 def _edits_for(model: torch.nn.Module, plan: Plan) -> list[Edit]:
-    edits: list[Edit] = [partial(_guard_entrance, model)]
+    edits: list[Edit] = [partial(_take_over, model)]
     for pattern, rules in plan.inputs.items():
         for path, module in _modules_at(model, pattern).items():
             placed, names = _signature_of(module)

@@ -21,7 +21,7 @@ def models_in(model: Any) -> list[torch.nn.Module]:
     )
 
 
-def _attention_layers(model: Any) -> Iterator[Any]:
+def attention_layers(model: Any) -> Iterator[Any]:
     for root in models_in(model):
         for module in root.modules():
             if hasattr(module, "set_processor") and hasattr(module, "processor"):
@@ -40,7 +40,7 @@ def enable(model: Any) -> None:
             parallelism. The model is then left as it was.
     """
     replacements, foreign, served = [], set(), False
-    for layer in _attention_layers(model):
+    for layer in attention_layers(model):
         if (fused := fused_processor_for(layer.processor)) is not None:
             require_one_device(layer.processor)
             replacements.append((layer, fused))
@@ -66,6 +66,6 @@ def enable(model: Any) -> None:
 
 def disable(model: Any) -> None:
     """Gives each layer of ``model`` the very processor that `enable` took from it."""
-    for layer in _attention_layers(model):
+    for layer in attention_layers(model):
         if isinstance(layer.processor, FusedProcessor):
             layer.processor = layer.processor.replaced

@@ -93,8 +93,9 @@ def attend(mesh: Mesh, make_request: Callable[[], Request], shard_lengths: Any) 
 
     lengths = None
     if shard_lengths is not None:
-        streams = read_lengths(shard_lengths, request.replicated, mesh.size)
-        lengths = [count for shards in streams for pair in shards or () for count in pair]
+        by_stream = read_lengths(shard_lengths, request.replicated, mesh.size)
+        lengths = [count for shards in by_stream for pair in shards or () for count in pair]
     names = [team.group.group_name if isinstance(team, Group) else None for team in (mesh.ring, mesh.ulysses)]
     options = request.replicated, request.scale, request.causal, *names, lengths, request.transport
-    return list(_ops.distributed_attention(*given[:6], given.row_masks, *options, request.ranges))
+    streams = given.q, given.k, given.v, given.tables, given.kinds, given.eps, given.row_masks
+    return list(_ops.distributed_attention(*streams, *options, request.ranges))

@@ -1,8 +1,8 @@
 // Norm and RoPE in one trip through memory: a warp takes a run of heads at one position, a few at a time.
 #pragma once
 
-#include <algorithm>
-#include <span>
+#include <cstdint>
+#include <type_traits>
 
 #include "cuda/rowwise/rowwise.h"
 #include "cuda/rowwise/transform.cuh"
@@ -168,16 +168,24 @@ struct RewriteBatch {
   const Moments* moments[kJobs];
   int first_block[kJobs + 1];
   int count;
+  int blocks;
+
+  // What the most demanding job needs.
+  bool is_wide;
+  Access access;
+  Tables tables;
 
   void add(const Rewrite& job, Queue& queue) {
     const int runs = static_cast<int>(job.extent.positions()) * ceil_div(job.extent.heads, kHeadsPerWarp);
     jobs[count] = job;
     moments[count] = measure_across_heads(job.source, job.extent, job.transform, queue);
-    first_block[count + 1] = first_block[count] + ceil_div(runs, kRewriteWarps);
-    ++count;
+    blocks += ceil_div(runs, kRewriteWarps);
+    first_block[++count] = blocks;
+    is_wide |= job.extent.channels > 128;
+    if (!is_paired(job)) access = Access::kSingle;
+    if (job.transform.scope == NormScope::kAllHeads || job.transform.cos.head_stride != 0)
+      tables = Tables::kPerHead;
   }
-
-  [[nodiscard]] int blocks() const { return first_block[count]; }
 
   /// Calls `visit(index of the job, first site, moments)` for this warp's run, if it has one.
   template <typename Visit>
@@ -199,15 +207,14 @@ struct RewriteBatch {
   /// Calls `visit` with the fastest RewriteConfig that serves all the jobs.
   template <typename Visit>
   void with_config(Visit visit) const {
-    const auto all = [&](auto holds) { return std::all_of(jobs, jobs + count, holds); };
     visit_activation_type(jobs[0].source.dtype, [&]<typename Element>(Element) {
       const auto narrow = [&]<Access kAccess>() {
-        if (all(shares_tables)) return visit(RewriteConfig<Element, 2, kAccess, Tables::kShared>{});
+        if (tables == Tables::kShared) return visit(RewriteConfig<Element, 2, kAccess, Tables::kShared>{});
         return visit(RewriteConfig<Element, 2, kAccess, Tables::kPerHead>{});
       };
-      if (!all(is_narrow)) {
+      if (is_wide) {
         visit(RewriteConfig<Element, kMaxHeadDim / 64, Access::kSingle, Tables::kPerHead>{});
-      } else if (all(is_paired)) {
+      } else if (access == Access::kPaired) {
         narrow.template operator()<Access::kPaired>();
       } else {
         narrow.template operator()<Access::kSingle>();
@@ -216,16 +223,10 @@ struct RewriteBatch {
   }
 
  private:
-  static bool is_narrow(const Rewrite& job) { return job.extent.channels <= 128; }
-
   static bool is_paired(const Rewrite& job) {
     const int bytes = 2 * size_of(job.source.dtype);
     return job.transform.layout == RopeLayout::kInterleaved && job.extent.channels % 2 == 0 &&
            is_aligned(job.source, bytes) && (!job.target.present() || is_aligned(job.target, bytes));
-  }
-
-  static bool shares_tables(const Rewrite& job) {
-    return job.transform.scope != NormScope::kAllHeads && job.transform.cos.head_stride == 0;
   }
 };
 

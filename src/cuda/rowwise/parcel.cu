@@ -1,4 +1,6 @@
 // Tensors into the messages for all ranks, with norm and RoPE on the way, and out of them.
+#include <algorithm>
+#include <bit>
 #include <vector>
 
 #include "cuda/launch.cuh"
@@ -25,8 +27,8 @@ struct Shipment {
   static Shipment take(std::span<const Parcel>& parcels, Queue& queue) {
     Shipment shipment{};
     std::vector<Route> routes;
-    for (int index = 0; index < kParcelsPerLaunch && !parcels.empty();
-         ++index, parcels = parcels.subspan(1)) {
+    for (; !parcels.empty() && shipment.batch.count < kParcelsPerLaunch; parcels = parcels.subspan(1)) {
+      const int index = shipment.batch.count;
       routes.insert(routes.end(), parcels[0].routes.begin(), parcels[0].routes.end());
       shipment.batch.add(parcels[0].rewrite, queue);
       shipment.formats[index] = parcels[0].format;
@@ -55,7 +57,7 @@ class Addresses {
     first.head += (lane_index() - first.head) & (kWarpSize - 1);
     int copies = 0;
     shipment.for_each_copy(parcel, first, [&](std::byte* head) {
-      own_ = reinterpret_cast<std::uintptr_t>(head);
+      own_ = head;
       ++copies;
     });
     shared_heads_ = ballot(copies > 1);
@@ -65,13 +67,13 @@ class Addresses {
   __device__ __forceinline__ void for_each(Site site, Visit visit) const {
     const int lane = site.head % kWarpSize;
     if ((shared_heads_ >> lane & 1) != 0) return shipment_.for_each_copy(parcel_, site, visit);
-    visit(reinterpret_cast<std::byte*>(__shfl_sync(kAllLanes, own_, lane)));
+    visit(std::bit_cast<std::byte*>(__shfl_sync(kAllLanes, std::bit_cast<std::uintptr_t>(own_), lane)));
   }
 
  private:
   const Shipment& shipment_;
   int parcel_;
-  std::uintptr_t own_ = 0;  ///< Of the head whose number, modulo the size of the warp, is this lane's.
+  std::byte* own_ = nullptr;  ///< Of the head whose number, modulo the size of the warp, is this lane's.
   std::uint32_t shared_heads_;
 };
 
@@ -167,7 +169,7 @@ bool moves_wide(const Rewrite& job) {
   return job.extent.channels * size_of(job.target.dtype) % 16 == 0 && is_aligned(job.target, 16);
 }
 
-Grid grid_of(const Shipment& shipment) { return {dim3(shipment.batch.blocks()), kRewriteWarps * kWarpSize}; }
+Grid grid_of(const Shipment& shipment) { return {dim3(shipment.batch.blocks), kRewriteWarps * kWarpSize}; }
 
 }  // namespace
 

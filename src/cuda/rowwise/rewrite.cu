@@ -30,7 +30,7 @@ void rewrite(std::span<const Rewrite> jobs, Queue& queue) {
     Batch batch{};
     for (; !jobs.empty() && batch.count < kJobsPerLaunch; jobs = jobs.subspan(1)) batch.add(jobs[0], queue);
     batch.with_config([&]<typename Config>(Config) {
-      launch_early(rewrite_kernel<Config>, {dim3(batch.blocks()), kRewriteWarps * kWarpSize}, queue, batch);
+      launch_early(rewrite_kernel<Config>, {dim3(batch.blocks), kRewriteWarps * kWarpSize}, queue, batch);
     });
   }
 }

@@ -37,6 +37,7 @@ __device__ __forceinline__ void store_rows(const RowTarget& tile, const plan::Bi
   const std::uint32_t stored =
       wanted.words[first_row / plan::kWordBits] >> (first_row % plan::kWordBits + lane_row);
   const std::int64_t row_bytes = tile.row_bytes;
+  // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): callers check, by a vote that it cannot follow.
   std::byte* const target = tile.first + (first_row + lane_row) * row_bytes + lane_channel * sizeof(Element);
 
 #pragma unroll

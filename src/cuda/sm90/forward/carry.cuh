@@ -78,7 +78,7 @@ class Carry {
     if (round_.is_last) return;
     rows[0].mass = rows[1].mass = kFirstMass;
     output.scale_rows({kFirstMass, kFirstMass});
-    for_each_four(output, [](float4& memory, float4& four) { __stcg(&memory, four); });
+    for_each_four(output, [](float4& memory, float4& four) { memory = four; });
     store_rows(rows);
   }
 

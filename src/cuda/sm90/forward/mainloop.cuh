@@ -14,6 +14,14 @@
 
 namespace braid::sm90::forward {
 
+struct NoTurns {
+  __device__ explicit NoTurns(int /*group*/) {}
+  __device__ void begin() const {}
+  __device__ void take() const {}
+  __device__ void pass() const {}
+  __device__ void end() const {}
+};
+
 template <typename Config>
 class Mainloop {
  public:
@@ -24,12 +32,12 @@ class Mainloop {
   __device__ __forceinline__ void run() {
     prepare_first_queries();
     if (!take_queries()) return;
-    if constexpr (kCarries) turns().begin();
+    turns().begin();
     first_step();
     begin_tile();
     while (!flags_.has(StepFlags::kEndsLeg) || take_queries()) steps();
     drain();
-    if constexpr (kCarries) turns().end();
+    turns().end();
   }
 
  private:
@@ -46,12 +54,12 @@ class Mainloop {
     Sums sums;
     for (;;) {
       shared_.key_ring.wait(key_cursor_);
-      if constexpr (kCarries) turns().take();
+      turns().take();
       start_scores();
       start_output();
 
       await_scores<2>();
-      if constexpr (kCarries) turns().pass();
+      turns().pass();
       if (rebases || flags_.has(StepFlags::kAltered)) {
         apply_masks();
         if (new_tile) factors = finish_softmax();
@@ -227,8 +235,10 @@ class Mainloop {
     return {params_.round, params_.plan.index_of(assignment.tile), warp_, desk().ledger};
   }
 
-  /// Without a carry the warpgroups drift apart by themselves. With one, a tile in twenty would run in step.
-  [[nodiscard]] __device__ Turns turns() const { return Turns(warp_ / kGroupWarps); }
+  /// Without a carry the warpgroups drift apart by themselves. With one, some tiles would run in step.
+  [[nodiscard]] __device__ auto turns() const {
+    return std::conditional_t<kCarries, Turns, NoTurns>(warp_ / kGroupWarps);
+  }
 
   [[nodiscard]] __device__ auto& desk() const { return shared_.desks[warp_]; }
 
