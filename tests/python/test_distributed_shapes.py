@@ -124,6 +124,15 @@ def test_long_sequences_divide_evenly_whatever_the_heads(key_heads, ranks):
     assert sorted(itertools.chain(*units)) == list(itertools.product(range(key_heads), range(ranks)))
 
 
+@pytest.mark.parametrize("ranks", [32, 64])
+def test_many_ranks_take_one_part_of_a_head_each(ranks):
+    shares = _heads.share_heads(12, ranks, 32_760)
+    assert max(map(len, shares)) == 1
+    units = [unit for blocks in shares for block in blocks for unit in itertools.product(*block)]
+    assert units == list(itertools.product(range(12), range(ranks)))
+    assert max(len(block.sources) for blocks in shares for block in blocks) <= ranks // 2
+
+
 def test_short_sequences_keep_their_heads_whole():
     assert all(sources == range(8) for blocks in _heads.share_heads(30, 8, 4608) for _, sources in blocks)
 

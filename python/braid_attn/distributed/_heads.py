@@ -41,9 +41,12 @@ def share_heads(key_heads: int, ranks: int, rows_per_head: int) -> list[list[Blo
             -(-len(heads) * len(sources) * rows_per_head // (ranks * WAVE_ROWS)) for heads, sources in blocks
         )
 
-    whole = cut_at([key_heads * rank // ranks * ranks for rank in range(ranks + 1)])
-    shared = cut_at([key_heads * rank for rank in range(ranks + 1)])
-    return min(whole, shared, key=lambda shares: max(map(waves, shares)))
+    bounds, parts = range(ranks + 1), max(ranks // max(key_heads, 1), 1)
+    choices = [[key_heads * rank // ranks * ranks for rank in bounds]]  # Whole heads.
+    if parts > 1:  # One part of one head each. The ranks that are left over rest.
+        choices.append([min(rank * ranks // parts, key_heads * ranks) for rank in bounds])
+    choices.append([key_heads * rank for rank in bounds])  # Evenly.
+    return min(map(cut_at, choices), key=lambda shares: max(map(waves, shares)))
 
 
 def heads_of(blocks: list[Block]) -> range:
