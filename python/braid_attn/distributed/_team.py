@@ -214,7 +214,7 @@ def new_mesh(ring: int, ulysses: int) -> Mesh:
     """Ranks lie as in diffusers' mesh. Unlike its groups, these keep the timeout of the default group."""
     world = dist.group.WORLD
     grid = torch.arange(dist.get_world_size(), device="cpu").view(-1, ring, ulysses)
-    groups = []
+    groups: list[Any] = []
     for axis, size in ((1, ring), (2, ulysses)):
         if size in (1, grid.numel()):
             groups.append(None if size == 1 else world)
