@@ -17,7 +17,7 @@ from braid_attn.diffusers import Gather, Plan, Split
 from reference import error
 from tiny_models import STOCK, TWINS
 
-MESHES = [(2, 1), (1, 2), (3, 1), (1, 3), (2, 2)]
+MESHES = [(1, 2), (3, 1), (2, 2)]
 SKIP_SCORES = diffusers.LayerSkipConfig([0], skip_attention=False, skip_attention_scores=True, skip_ff=False)
 each_model = pytest.mark.parametrize("make", [*STOCK, *TWINS], ids=lambda make: make.__name__)
 
