@@ -53,5 +53,5 @@ $(PY):
 	$(PYTHON) tools/make_venv.py $(VENV)
 
 $(VENV)/%.stamp: requirements/%.txt | $(PY)
-	$(PY) -m pip install --disable-pip-version-check --progress-bar off --no-compile -r $<
+	$(PY) -m pip install --disable-pip-version-check --progress-bar off -r $<
 	touch $@
