@@ -89,7 +89,13 @@ struct Signature {
   int samples = 1;
   int heads = 1;
   int key_heads = 1;
-  int head_dim = 0;
+  int head_dim = 0;   ///< Of queries and keys.
+  int value_dim = 0;  ///< Of values and outputs.
+
+  /// The extent of the values that go with these keys, or of the output of these queries.
+  [[nodiscard]] BRAID_HOST_DEVICE Extent of_values(Extent extent) const {
+    return {extent.samples, extent.rows, extent.heads, value_dim};
+  }
 };
 
 /// One piece of queries may meet its keys in several rounds, each a problem of its own. Only the last writes
@@ -189,8 +195,8 @@ class Backend {
   /// What queries in `dtype` are rounded to after their transform, and before they meet the keys.
   [[nodiscard]] virtual DType working_dtype(DType dtype) const = 0;
 
-  /// The size of the carry between the forward rounds of these queries.
-  [[nodiscard]] virtual std::size_t carry_bytes(const Extent& queries) const = 0;
+  /// The size of the carry between the forward rounds of this many queries.
+  [[nodiscard]] virtual std::size_t carry_bytes(const Signature& signature, int rows) const = 0;
 
   /// Scratch memory that lasts until the call's work is done.
   virtual void* allocate(std::size_t bytes) = 0;

@@ -86,7 +86,7 @@ std::string describe_kernel(Device device, DType dtype, int head_dim) {
     throw Unsupported(message("no kernel runs ", dtype, " with head dim ", head_dim));
   }
   const Context context{.device = device};
-  const Signature signature{.dtype = dtype, .head_dim = head_dim};
+  const Signature signature{.dtype = dtype, .head_dim = head_dim, .value_dim = head_dim};
   const std::unique_ptr<Backend> backend = open_backend(context);
   backend->require_support(signature);
   return backend->describe(signature);

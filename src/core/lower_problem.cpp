@@ -40,7 +40,8 @@ Signature find_signature(const Problem& problem) {
           .samples = q.samples,
           .heads = q.heads,
           .key_heads = k.heads,
-          .head_dim = q.channels};
+          .head_dim = q.channels,
+          .value_dim = q.channels};
 }
 
 float find_scale(const Problem& problem, const Signature& signature) {

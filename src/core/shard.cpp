@@ -66,7 +66,11 @@ void localize_masks(Problem& problem, const Placement& placement) {
 }
 
 std::size_t carry_bytes(const Extent& queries, const Context& context) {
-  return open_backend(context)->carry_bytes(queries);
+  const Signature signature{.samples = queries.samples,
+                            .heads = queries.heads,
+                            .head_dim = queries.channels,
+                            .value_dim = queries.channels};
+  return open_backend(context)->carry_bytes(signature, queries.rows);
 }
 
 void attend(const Problem& problem, const Round& round, const Context& context) {

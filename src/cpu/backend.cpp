@@ -51,8 +51,8 @@ class CpuBackend final : public Backend {
   [[nodiscard]] bool addresses_directly(const Input& /*tensor*/) const override { return true; }
   [[nodiscard]] DType working_dtype(DType /*dtype*/) const override { return DType::kFloat32; }
 
-  [[nodiscard]] std::size_t carry_bytes(const Extent& queries) const override {
-    return cpu::carry_bytes(queries);
+  [[nodiscard]] std::size_t carry_bytes(const Signature& signature, int rows) const override {
+    return cpu::carry_bytes({signature.samples, rows, signature.heads, signature.value_dim});
   }
 
   void* allocate(std::size_t bytes) override { return memory_.allocate(bytes); }

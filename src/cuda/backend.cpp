@@ -28,8 +28,8 @@ class CudaBackend final : public Backend {
   [[nodiscard]] bool addresses_directly(const Input& tensor) const override { return is_aligned(tensor, 16); }
   [[nodiscard]] DType working_dtype(DType dtype) const override { return dtype; }
 
-  [[nodiscard]] std::size_t carry_bytes(const Extent& queries) const override {
-    return sm90::forward::carry_bytes(queries);
+  [[nodiscard]] std::size_t carry_bytes(const Signature& signature, int rows) const override {
+    return sm90::forward::carry_bytes({signature.samples, rows, signature.heads, signature.value_dim});
   }
 
   void* allocate(std::size_t bytes) override { return queue_.allocate(bytes); }
