@@ -108,7 +108,7 @@ struct Round {
   /// How many of a GPU's processors to leave to the transfers that run beside this round.
   int spare_processors = 0;
 
-  [[nodiscard]] bool is_only() const { return is_first && is_last; }
+  [[nodiscard]] BRAID_HOST_DEVICE bool is_only() const { return is_first && is_last; }
 };
 
 struct Forward {

@@ -1,6 +1,8 @@
 // A warp's 16 rows of a matrix, in the register layouts of the tensor cores.
 #pragma once
 
+#include <cfloat>
+
 #include "cuda/element.cuh"
 #include "cuda/ptx/warp.cuh"
 
@@ -13,22 +15,40 @@ inline constexpr int kLaneRows = 2;
 /// Which of the warp's rows is this lane's `row`.
 __device__ __forceinline__ int warp_row(int row) { return ptx::fresh_lane_index() / kQuadLanes + 8 * row; }
 
-/// The left operand of a product.
-template <int kColumns>
-struct Operand {
-  ptx::Fragment fragments[kColumns / 16];
+/// How many elements a fragment sums over. Of its 8 floats, a lane holds two neighbours and not the two that
+/// the tensor cores expect. That only reorders the sum, if the other operand does the same.
+template <typename Element>
+inline constexpr int kFragmentDepth = 32 / sizeof(Element);
 
-  /// Where an accumulator's `at(row, index)` and its neighbour go. The layouts agree, so no lane is crossed.
-  __device__ std::uint32_t& pair_at(int row, int index) {
-    return fragments[index / 4].registers[index % 4 + row];
+enum class Rounding : std::uint8_t {
+  kNearest,
+  kClamped,  ///< What would round to infinity becomes the largest finite value.
+};
+
+/// The left operand of a product.
+template <typename Element, int kColumns>
+struct Operand {
+  ptx::Fragment fragments[kColumns / kFragmentDepth<Element>];
+
+  /// Takes an accumulator's `at(row, index)` and its neighbour. The layouts agree, so no lane is crossed.
+  __device__ void set_pair(int row, int index, float low, float high) {
+    if constexpr (std::is_same_v<Element, float>) {
+      fragments[index / 2].registers[row] = __float_as_uint(low);
+      fragments[index / 2].registers[2 + row] = __float_as_uint(high);
+    } else {
+      fragments[index / 4].registers[index % 4 + row] = pack<Element>(low, high);
+    }
   }
 
   /// What became of an accumulator's `at(row, index)`.
-  template <typename Element>
   [[nodiscard]] __device__ float widened(int row, int index) const {
-    const float2 pair =
-        ElementPair<Element>{fragments[index / 4].registers[index % 4 / 2 * 2 + row]}.widened();
-    return index % 2 == 0 ? pair.x : pair.y;
+    if constexpr (std::is_same_v<Element, float>) {
+      return __uint_as_float(fragments[index / 2].registers[index % 2 * 2 + row]);
+    } else {
+      const float2 pair =
+          ElementPair<Element>{fragments[index / 4].registers[index % 4 / 2 * 2 + row]}.widened();
+      return index % 2 == 0 ? pair.x : pair.y;
+    }
   }
 };
 
@@ -93,13 +113,24 @@ struct Accumulator {
     return fmaxf(highest[0], highest[1]);
   }
 
-  /// Sixteen columns, each two rounded by `pack`.
-  template <typename Pack>
-  [[nodiscard]] __device__ ptx::Fragment fragment(int index, Pack pack) const {
+  /// The columns of one fragment, from `column` on.
+  template <typename Element, Rounding kRounding = Rounding::kNearest>
+  [[nodiscard]] __device__ ptx::Fragment fragment(int column) const {
+    constexpr bool kClamps = kRounding == Rounding::kClamped;
+    const int first = column / kQuadLanes;
     ptx::Fragment result;
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
-      result.registers[part] = pack(values[index * 8 + part * 2], values[index * 8 + part * 2 + 1]);
+      if constexpr (std::is_same_v<Element, float>) {
+        const float value = at(part % 2, first + part / 2);
+        result.registers[part] = __float_as_uint(kClamps && isinf(value) ? copysignf(FLT_MAX, value) : value);
+      } else {
+        // x + 0 * x turns a true infinity into NaN, which survives the clamp.
+        const float low = at(part % 2, first + part / 2 * 2);
+        const float high = at(part % 2, first + part / 2 * 2 + 1);
+        result.registers[part] = kClamps ? ptx::pack_finite<Element>(fmaf(low, 0, low), fmaf(high, 0, high))
+                                         : pack<Element>(low, high);
+      }
     }
     return result;
   }
@@ -109,12 +140,11 @@ struct Accumulator {
 
 /// One product, as the left operand of the next.
 template <typename Element, int kColumns>
-__device__ __forceinline__ Operand<kColumns> rounded(const Accumulator<kColumns>& product) {
-  Operand<kColumns> operand;
+__device__ __forceinline__ Operand<Element, kColumns> rounded(const Accumulator<kColumns>& product) {
+  Operand<Element, kColumns> operand;
 #pragma unroll
-  for (int index = 0; index < kColumns / 16; ++index)
-    operand.fragments[index] =
-        product.fragment(index, [](float low, float high) { return pack<Element>(low, high); });
+  for (int column = 0; column < kColumns; column += kFragmentDepth<Element>)
+    operand.fragments[column / kFragmentDepth<Element>] = product.template fragment<Element>(column);
   return operand;
 }
 

@@ -1,4 +1,5 @@
-// Launches that overlap the end of the kernel before them, which hides the microseconds between two kernels.
+// Launches. From Hopper on they can overlap the end of the kernel before them, which hides the microseconds
+// between two kernels.
 #pragma once
 
 #include "cuda/ptx/barrier.cuh"
@@ -9,12 +10,20 @@ namespace braid::cuda {
 struct Grid {
   dim3 blocks{};
   dim3 threads{};
-  int shared_bytes = 0;
+  std::size_t shared_bytes = 0;
 };
 
-/// The kernel must call `follow_previous_kernel` before it touches global memory.
+enum class Start : std::uint8_t { kInTurn, kEarly };
+
 template <typename Params>
-void launch_early(void (*kernel)(Params), Grid grid, const Queue& queue, const Params& params) {
+void launch(void (*kernel)(Params), Grid grid, const Queue& queue, const Params& params,
+            Start start = Start::kInTurn) {
+  constexpr std::size_t kSharedWithoutAsking = 48 * 1024;
+  if (grid.shared_bytes > kSharedWithoutAsking) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(grid.shared_bytes)),
+          "reserve shared memory");
+  }
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
@@ -24,8 +33,15 @@ void launch_early(void (*kernel)(Params), Grid grid, const Queue& queue, const P
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = queue.stream();
   config.attrs = &early;
-  config.numAttrs = 1;
+  config.numAttrs = start == Start::kEarly ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
+}
+
+/// The kernel must call `follow_previous_kernel` before it touches global memory. Code for an older GPU
+/// cannot wait there, even when it runs on a newer one, and so starts in turn.
+template <typename Params>
+void launch_early(void (*kernel)(Params), Grid grid, const Queue& queue, const Params& params) {
+  launch(kernel, grid, queue, params, queue.gpu().code >= 90 ? Start::kEarly : Start::kInTurn);
 }
 
 /// The same, for a kernel whose dynamic shared memory is a `Shared`.
@@ -33,14 +49,14 @@ template <typename Shared, typename Params>
 void launch_with_shared(void (*kernel)(Params), int blocks, int threads, const Queue& queue,
                         const Params& params) {
   static_assert(sizeof(Shared) <= 227 * 1024);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
-        "reserve shared memory");
   launch_early(kernel, {dim3(blocks), dim3(threads), sizeof(Shared)}, queue, params);
 }
 
 __device__ __forceinline__ void follow_previous_kernel() {
-  ptx::wait_for_previous_grid();
-  ptx::allow_next_grid();
+  if constexpr (ptx::kHasHopperInstructions) {
+    ptx::wait_for_previous_grid();
+    ptx::allow_next_grid();
+  }
 }
 
 }  // namespace braid::cuda

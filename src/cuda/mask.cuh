@@ -7,7 +7,7 @@
 
 #include "common/entry.h"
 #include "cuda/accumulator.cuh"
-#include "plan/bits.h"
+#include "plan/plan.h"
 
 namespace braid::cuda {
 
@@ -34,6 +34,15 @@ struct DenseBlock {
   int rows;             ///< At least 1. Any scores beyond these are of rows that are not stored.
   int keys;
 
+  /// For a tile's rows from `first_row` on. All lanes must pass the same.
+  __device__ static DenseBlock of(const Input& mask, const plan::Tile& tile, int first_row, int first_key,
+                                  int keys) {
+    const int row = min(first_row, tile.rows.size() - 1);
+    const std::int64_t offset =
+        mask.offset_of({tile.sample, tile.first_query + row, tile.head}) + first_key * mask.channel_stride;
+    return {uniform(offset), uniform(tile.rows.size() - row), uniform(keys)};
+  }
+
   template <typename Entry>
   [[nodiscard]] __device__ const Entry* first(const Input& mask) const {
     return static_cast<const Entry*>(mask.data) + offset;
@@ -55,14 +64,16 @@ class BiasSlab {
  public:
   static constexpr int kRows = 16;
 
-  __device__ __forceinline__ void add_to(StepScores& scores, const Input& mask, const DenseBlock& block) {
+  template <int kColumns>
+  __device__ __forceinline__ void add_to(Accumulator<kColumns>& scores, const Input& mask,
+                                         const DenseBlock& block) {
 #pragma unroll 1
     for (int first = 0; first < block.keys; first += kWarpSize) {
       const int key = min(first + ptx::fresh_lane_index(), block.keys - 1);
       visit_mask_type(mask.dtype, [&]<typename Entry>(Entry) { fill<Entry>(mask, block, key); });
       __syncwarp();
 #pragma unroll
-      for (int column = 0; column < plan::Bits::kSize; column += kWarpSize) {
+      for (int column = 0; column < kColumns; column += kWarpSize) {
         if (column == first) add_from(scores, column);
       }
       __syncwarp();
@@ -83,7 +94,8 @@ class BiasSlab {
     }
   }
 
-  __device__ void add_from(StepScores& scores, int column) {
+  template <int kColumns>
+  __device__ void add_from(Accumulator<kColumns>& scores, int column) {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
 #pragma unroll

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <mutex>
 #include <span>
 
 #include "braid/error.h"
@@ -43,6 +45,36 @@ std::span<const std::byte> send(std::span<const std::byte> bytes, std::byte* tar
   return bytes.subspan(size);
 }
 
+/// Of the current device.
+Gpu examine_gpu(int device) {
+  const auto attribute = [&](cudaDeviceAttr name) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, name, device), "describe the device");
+    return value;
+  };
+  Gpu gpu{.capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                        attribute(cudaDevAttrComputeCapabilityMinor),
+          .processors = attribute(cudaDevAttrMultiProcessorCount)};
+  cudaFuncAttributes kernel{};
+  const cudaError_t status = cudaFuncGetAttributes(&kernel, deliver<SmallParcel>);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+      status == cudaErrorUnsupportedPtxVersion) {
+    cudaGetLastError();
+  } else {
+    check(status, "load Braid's kernels");
+    gpu.code = kernel.ptxVersion;
+  }
+  return gpu;
+}
+
+Gpu find_gpu(int device) {
+  static std::mutex mutex;
+  static std::map<int, Gpu> known;
+  const std::scoped_lock lock(mutex);
+  const auto found = known.find(device);
+  return found != known.end() ? found->second : known.emplace(device, examine_gpu(device)).first->second;
+}
+
 }  // namespace
 
 void check(cudaError_t status, std::string_view action) {
@@ -79,16 +111,11 @@ DeviceGuard::DeviceGuard(int device) {
 
 DeviceGuard::~DeviceGuard() { set_current_(previous_); }
 
-Queue::Queue(const Context& context) : context_(context), guard_(context.device.index) {}
+Queue::Queue(const Context& context)
+    : context_(context), guard_(context.device.index), gpu_(find_gpu(context.device.index)) {}
 
 Queue::~Queue() {
   for (void* memory : owned_) cudaFreeAsync(memory, stream());
-}
-
-int Queue::attribute(cudaDeviceAttr name) const {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, name, context_.device.index), "describe the device");
-  return value;
 }
 
 void* Queue::allocate(std::size_t bytes) {

@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <string_view>
 #include <vector>
@@ -33,6 +34,14 @@ class DeviceGuard {
   CUcontext previous_ = nullptr;
 };
 
+struct Gpu {
+  int capability = 0;  ///< 90 for sm_90.
+  int processors = 0;
+
+  /// The capability that Braid's code for it was written for. 0 if the build has none.
+  int code = 0;
+};
+
 /// The stream and scratch memory of one call.
 class Queue final : public Memory {
  public:
@@ -41,7 +50,8 @@ class Queue final : public Memory {
   ~Queue() override;
 
   [[nodiscard]] cudaStream_t stream() const { return static_cast<cudaStream_t>(context_.stream); }
-  [[nodiscard]] int attribute(cudaDeviceAttr name) const;
+  [[nodiscard]] const Gpu& gpu() const { return gpu_; }
+  [[nodiscard]] int usable_processors(int spare) const { return std::max(gpu_.processors - spare, 1); }
 
   void* allocate(std::size_t bytes) override;
   void clear(void* memory, std::size_t bytes) const;
@@ -52,6 +62,7 @@ class Queue final : public Memory {
  private:
   const Context& context_;
   DeviceGuard guard_;
+  Gpu gpu_;
   std::vector<void*> owned_;
 };
 

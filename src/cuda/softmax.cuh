@@ -4,7 +4,8 @@
 // be the running maximum, only near enough that nothing overflows. Most steps therefore take no maximum,
 // shuffle nothing and leave the output unscaled. They exponentiate straight into the next product's operand,
 // and look at the sums that they need anyway. If one is too large, the scores are still there: the step moves
-// the references, as online softmax does on every step, and exponentiates again.
+// the references, as online softmax does on every step, and exponentiates again. A kernel that cannot keep
+// the scores looks at each lane's largest one beforehand.
 #pragma once
 
 #include <numbers>
@@ -47,6 +48,15 @@ struct alignas(8) Tally {
   }
 };
 
+struct RowTotals {
+  RowFactors normalizers;  ///< 0 for a row that saw no key.
+  Tally tallies[kLaneRows];
+  float lse[kLaneRows];
+  float remainders[kLaneRows];  ///< What was lost in rounding the LSE.
+};
+
+/// `Element` is what the weights are rounded to.
+template <typename Element>
 class Softmax {
  public:
   /// Of a lane's weights in one step. They are kept apart from the total, so that a faint tail is not lost.
@@ -68,18 +78,26 @@ class Softmax {
   /// Whether the next step may do without a `rebase`. The same in all lanes.
   [[nodiscard]] __device__ bool is_settled() const { return settled_; }
 
+  /// Whether this lane has a score whose weight would be too large to use. After `rebase` it never has.
+  template <int kColumns>
+  [[nodiscard]] __device__ bool is_outgrown(const Accumulator<kColumns>& scores,
+                                            const SoftmaxScale& scale) const {
+    return Sums{{weight_of(scores.row_max(0), 0, scale), weight_of(scores.row_max(1), 1, scale)}}.overflow(
+        scale);
+  }
+
   /// Turns columns [kBegin, kEnd) of the scores into weights. Column 0 starts the sums afresh.
-  template <typename Element, int kBegin, int kEnd, int kColumns>
+  template <int kBegin, int kEnd, int kColumns>
   __device__ void exponentiate(const Accumulator<kColumns>& scores, const SoftmaxScale& scale,
-                               Operand<kColumns>& weights, Sums& sums) const {
+                               Operand<Element, kColumns>& weights, Sums& sums) const {
 #pragma unroll
     for (int index = kBegin / kQuadLanes; index < kEnd / kQuadLanes; index += 2) {
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
-        const float low = ptx::exp2(fmaf(scores.at(row, index), scale.log2, rows_[row].offset));
-        const float high = ptx::exp2(fmaf(scores.at(row, index + 1), scale.log2, rows_[row].offset));
+        const float low = weight_of(scores.at(row, index), row, scale);
+        const float high = weight_of(scores.at(row, index + 1), row, scale);
         sums.values[row] = index == 0 ? low + high : sums.values[row] + (low + high);
-        weights.pair_at(row, index) = pack<Element>(low, high);
+        weights.set_pair(row, index, low, high);
       }
     }
   }
@@ -118,18 +136,11 @@ class Softmax {
     return factors;
   }
 
-  struct Totals {
-    RowFactors normalizers;  ///< 0 for a row that saw no key.
-    Tally tallies[kLaneRows];
-    float lse[kLaneRows];
-    float remainders[kLaneRows];  ///< What was lost in rounding the LSE.
-  };
-
-  [[nodiscard]] __device__ Totals finish(const SoftmaxScale& scale) const {
-    Totals totals;
+  [[nodiscard]] __device__ RowTotals finish(const SoftmaxScale& scale) const {
+    RowTotals totals;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      const float sum = lane_sum<kQuadLanes>(rows_[row].sum);
+      const float sum = lane_sum<kQuadLanes>(static_cast<float>(rows_[row].sum));
       totals.normalizers.values[row] = sum == 0 ? 0 : ptx::reciprocal(sum);
       const Tally tally{rows_[row].reference, sum * ptx::exp2(-scale.reference_exponent)};
       totals.tallies[row] = tally;
@@ -147,11 +158,18 @@ class Softmax {
   /// Beyond this size, the rounding of `offset` would show in the weights.
   static constexpr float kLargestOffset = 256;
 
+  /// In fp32, the rounding of thousands of steps' sums would show.
+  using Total = std::conditional_t<std::is_same_v<Element, float>, double, float>;
+
   struct Row {
     float reference;  ///< A score that the row has seen, or -inf.
     float offset;     ///< The exponent of a weight is score * scale + offset.
-    float sum;        ///< Of this lane's weights only, until the end.
+    Total sum;        ///< Of this lane's weights only, until the end.
   };
+
+  [[nodiscard]] __device__ float weight_of(float score, int row, const SoftmaxScale& scale) const {
+    return ptx::exp2(fmaf(score, scale.log2, rows_[row].offset));
+  }
 
   Row rows_[kLaneRows];
   bool settled_ = false;

@@ -64,9 +64,12 @@ int* run_survey(const plan::Survey& survey, Queue& queue) {
   return params.counter;
 }
 
+void complete(const plan::Survey& survey, Queue& queue) {
+  if (survey.plan.maps.seen != nullptr || survey.segments.sections != nullptr) run_survey(survey, queue);
+}
+
 void complete(const plan::KeyPlan& plan, Queue& queue) {
-  if (plan.survey.plan.maps.seen != nullptr || plan.survey.segments.sections != nullptr)
-    run_survey(plan.survey, queue);
+  complete(plan.survey, queue);
   if (!plan.census.seen.present()) return;
   queue.clear(plan.census.seen.data, plan.census.bytes);
   launch_early(census_kernel, grid_for(ceil_div<std::int64_t>(plan.census.item_count(), kWarpSize)), queue,

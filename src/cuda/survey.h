@@ -10,7 +10,8 @@ namespace braid::cuda {
 /// tiles.
 int* run_survey(const plan::Survey& survey, Queue& queue);
 
-/// Queues the survey and the census, if the plan needs them.
+/// Queues the survey, and the census, if the plan needs them.
+void complete(const plan::Survey& survey, Queue& queue);
 void complete(const plan::KeyPlan& plan, Queue& queue);
 
 }  // namespace braid::cuda

@@ -42,6 +42,8 @@ struct Tile {
   int number = 0;  ///< Among the tiles of its head and sample.
   Span rows{};
   int first_query = 0;  ///< `rows.begin`, numbered through all the pieces.
+
+  [[nodiscard]] BRAID_HOST_DEVICE Site first_site() const { return {sample, rows.begin, head}; }
 };
 
 /// A run of keys, made of whole pieces, that a tile meets with one version of its queries. Since

@@ -5,6 +5,13 @@
 
 namespace braid::ptx {
 
+/// Whether the code is being compiled for compute capability 9.0 or later.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+inline constexpr bool kHasHopperInstructions = false;
+#else
+inline constexpr bool kHasHopperInstructions = true;
+#endif
+
 __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -13,13 +13,43 @@ __device__ __forceinline__ void copy_async(Entry* target, const Entry* source) {
                : "memory");
 }
 
+/// The same if `wanted`. If not, it writes zeros and reads nothing.
+__device__ __forceinline__ void copy_or_clear_async(std::uint32_t target, const void* source, bool wanted) {
+  asm volatile(
+      "{\n"
+      ".reg .pred ignored;\n"
+      "setp.eq.b32 ignored, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, ignored;\n"
+      "}" ::"r"(target),
+      "l"(source), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
 /// Waits for all this thread's copies.
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+__device__ __forceinline__ void add_to_global(float* sum, float more, bool wanted = true) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.b32 wanted, %2, 0;\n"
+      "@wanted red.global.add.f32 [%0], %1;\n"
+      "}" ::"l"(sum),
+      "f"(more), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
 __device__ __forceinline__ void add_to_global(float4& sum, float4 more) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&sum), "f"(more.x), "f"(more.y),
-               "f"(more.z), "f"(more.w)
-               : "memory");
+  if constexpr (kHasHopperInstructions) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&sum), "f"(more.x), "f"(more.y),
+                 "f"(more.z), "f"(more.w)
+                 : "memory");
+  } else {
+    add_to_global(&sum.x, more.x);
+    add_to_global(&sum.y, more.y);
+    add_to_global(&sum.z, more.z);
+    add_to_global(&sum.w, more.w);
+  }
 }
 
 }  // namespace braid::ptx

@@ -20,8 +20,15 @@ __device__ __forceinline__ int fresh_lane_index() {
   return lane;
 }
 
+__device__ __forceinline__ unsigned fresh_thread_index() {
+  unsigned thread = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 /// True in one lane of a converged warp.
 __device__ __forceinline__ bool elect_one() {
+  if constexpr (!kHasHopperInstructions) return fresh_lane_index() == 0;
   std::uint32_t elected = 0;
   asm volatile(
       "{\n"
@@ -105,20 +112,38 @@ __device__ __forceinline__ void touch(const void* source, void* sink) {
       : "memory");
 }
 
-/// A 16 x 16 matrix of 16-bit elements, spread over a warp as the tensor cores take their left operand.
+/// 16 rows of 32 bytes, spread over a warp as the tensor cores take their left operand. Each register holds a
+/// quarter of 8 rows and 16 bytes: upper left, lower left, upper right, lower right.
 struct Fragment {
   std::uint32_t registers[4];
 };
 
-/// Lane l gives the address of row l % 16, at column 8 * (l / 16).
-__device__ __forceinline__ Fragment load_fragment(const void* row) {
+/// Each eight lanes give the addresses of one quarter's rows.
+__device__ __forceinline__ Fragment load_fragment(std::uint32_t row) {
   Fragment fragment;
   auto& [a, b, c, d] = fragment.registers;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-               : "r"(shared_address(row))
+               : "r"(row)
                : "memory");
   return fragment;
+}
+
+/// The same, with each quarter of 16-bit elements transposed.
+__device__ __forceinline__ Fragment load_transposed_fragment(std::uint32_t row) {
+  Fragment fragment;
+  auto& [a, b, c, d] = fragment.registers;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+               : "r"(row)
+               : "memory");
+  return fragment;
+}
+
+__device__ __forceinline__ std::uint32_t load_shared_word(std::uint32_t address) {
+  std::uint32_t word = 0;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
 }
 
 __device__ __forceinline__ void store_fragment(void* row, const Fragment& fragment) {

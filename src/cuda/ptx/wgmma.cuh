@@ -55,42 +55,42 @@ __device__ __forceinline__ void pin(float (&registers)[kCount]) {
 #define BRAID_SUMS_8(n)                                                                                \
   "+f"(sums[(n)]), "+f"(sums[(n) + 1]), "+f"(sums[(n) + 2]), "+f"(sums[(n) + 3]), "+f"(sums[(n) + 4]), \
       "+f"(sums[(n) + 5]), "+f"(sums[(n) + 6]), "+f"(sums[(n) + 7])
-#define BRAID_SUMS_32(n) \
-  BRAID_SUMS_8(n), BRAID_SUMS_8((n) + 8), BRAID_SUMS_8((n) + 16), BRAID_SUMS_8((n) + 24)
-#define BRAID_FIRST_32                                                    \
+#define BRAID_SUMS_32 BRAID_SUMS_8(0), BRAID_SUMS_8(8), BRAID_SUMS_8(16), BRAID_SUMS_8(24)
+#define BRAID_SUMS_40 BRAID_SUMS_32, BRAID_SUMS_8(32)
+#define BRAID_SUMS_48 BRAID_SUMS_40, BRAID_SUMS_8(40)
+#define BRAID_SUMS_64 BRAID_SUMS_48, BRAID_SUMS_8(48), BRAID_SUMS_8(56)
+#define BRAID_NAMES_32                                                    \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15," \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define BRAID_SECOND_32                                                             \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47," \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define BRAID_INPUTS                                                                              \
-  "r"(left.registers[0]), "r"(left.registers[1]), "r"(left.registers[2]), "r"(left.registers[3]), \
-      "l"(right), "r"(static_cast<int>(accumulate)), "n"(static_cast<int>(kMajor))
-#define BRAID_WGMMA_64(type)                                                          \
-  asm volatile(                                                                       \
-      "{\n.reg .pred keep;\nsetp.ne.b32 keep, %37, 0;\n"                              \
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BRAID_FIRST_32 \
-      "}, {%32, %33, %34, %35}, %36, keep, 1, 1, %38;\n}"                             \
-      : BRAID_SUMS_32(0)                                                              \
-      : BRAID_INPUTS)
-#define BRAID_WGMMA_128(type)                                                                              \
-  asm volatile(                                                                                            \
-      "{\n.reg .pred keep;\nsetp.ne.b32 keep, %69, 0;\n"                                                   \
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" BRAID_FIRST_32 "," BRAID_SECOND_32 \
-      "}, {%64, %65, %66, %67}, %68, keep, 1, 1, %70;\n}"                                                  \
-      : BRAID_SUMS_32(0), BRAID_SUMS_32(32)                                                                \
-      : BRAID_INPUTS)
+#define BRAID_NAMES_40 BRAID_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define BRAID_NAMES_48 BRAID_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define BRAID_NAMES_64 \
+  BRAID_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define BRAID_WGMMA(type, columns, count, operands, keep, major)                         \
+  asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, " keep                            \
+               ", 0;\n"                                                                  \
+               "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type     \
+               " {" BRAID_NAMES_##count "}, " operands ", keep, 1, 1, " major ";\n}"     \
+               : BRAID_SUMS_##count                                                      \
+               : "r"(left.registers[0]), "r"(left.registers[1]), "r"(left.registers[2]), \
+                 "r"(left.registers[3]), "l"(right), "r"(static_cast<int>(accumulate)),  \
+                 "n"(static_cast<int>(kMajor)))
+#define BRAID_WGMMA_OF(type)                                                                          \
+  if constexpr (kColumns == 64) BRAID_WGMMA(type, 64, 32, "{%32, %33, %34, %35}, %36", "%37", "%38"); \
+  if constexpr (kColumns == 80) BRAID_WGMMA(type, 80, 40, "{%40, %41, %42, %43}, %44", "%45", "%46"); \
+  if constexpr (kColumns == 96) BRAID_WGMMA(type, 96, 48, "{%48, %49, %50, %51}, %52", "%53", "%54"); \
+  if constexpr (kColumns == 128) BRAID_WGMMA(type, 128, 64, "{%64, %65, %66, %67}, %68", "%69", "%70")
 
-/// Starts sums = left * right, plus sums if `accumulate`: 64 rows, 2 * kCount columns, depth 16.
-template <typename Element, Major kMajor, int kCount>
-__device__ __forceinline__ void wgmma(float (&sums)[kCount], const Fragment& left, std::uint64_t right,
+/// Starts sums = left * right, plus sums if `accumulate`: 64 rows, kColumns columns, depth 16.
+template <typename Element, Major kMajor, int kColumns>
+__device__ __forceinline__ void wgmma(float* sums, const Fragment& left, std::uint64_t right,
                                       bool accumulate) {
-  static_assert(kCount == 32 || kCount == 64);
-  constexpr bool kHalf = std::is_same_v<Element, __half>;
-  if constexpr (kCount == 32 && kHalf) BRAID_WGMMA_64("f16");
-  if constexpr (kCount == 32 && !kHalf) BRAID_WGMMA_64("bf16");
-  if constexpr (kCount == 64 && kHalf) BRAID_WGMMA_128("f16");
-  if constexpr (kCount == 64 && !kHalf) BRAID_WGMMA_128("bf16");
+  static_assert(kColumns == 64 || kColumns == 80 || kColumns == 96 || kColumns == 128);
+  if constexpr (std::is_same_v<Element, __half>) {  // NOLINT(bugprone-branch-clone): the instructions differ.
+    BRAID_WGMMA_OF("f16");
+  } else {
+    BRAID_WGMMA_OF("bf16");
+  }
 }
 
 #define BRAID_SHARED_INPUTS \
@@ -98,9 +98,9 @@ __device__ __forceinline__ void wgmma(float (&sums)[kCount], const Fragment& lef
 #define BRAID_SHARED_WGMMA_64(type)                                                   \
   asm volatile(                                                                       \
       "{\n.reg .pred keep;\nsetp.ne.b32 keep, %34, 0;\n"                              \
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BRAID_FIRST_32 \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BRAID_NAMES_32 \
       "}, %32, %33, keep, 1, 1, %35, %35;\n}"                                         \
-      : BRAID_SUMS_32(0)                                                              \
+      : BRAID_SUMS_32                                                                 \
       : BRAID_SHARED_INPUTS)
 
 /// The same for 64 columns, with the left operand in shared memory too, and laid out like the right.
@@ -113,13 +113,17 @@ __device__ __forceinline__ void wgmma(float (&sums)[32], std::uint64_t left, std
 }
 
 #undef BRAID_SUMS_8
+#undef BRAID_SUMS_32
+#undef BRAID_SUMS_40
+#undef BRAID_SUMS_48
+#undef BRAID_SUMS_64
+#undef BRAID_NAMES_32
+#undef BRAID_NAMES_40
+#undef BRAID_NAMES_48
+#undef BRAID_NAMES_64
+#undef BRAID_WGMMA
+#undef BRAID_WGMMA_OF
 #undef BRAID_SHARED_INPUTS
 #undef BRAID_SHARED_WGMMA_64
-#undef BRAID_SUMS_32
-#undef BRAID_FIRST_32
-#undef BRAID_SECOND_32
-#undef BRAID_INPUTS
-#undef BRAID_WGMMA_64
-#undef BRAID_WGMMA_128
 
 }  // namespace braid::ptx

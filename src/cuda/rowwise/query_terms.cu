@@ -10,7 +10,8 @@ constexpr int kThreads = 256;
 constexpr int kSiteLanes = 16;
 
 struct TermsParams {
-  Extent extent;
+  Extent extent;  ///< Of the output.
+  int head_dim;
   Input out;
   Input lse;
   ResultGradients gradients;
@@ -47,7 +48,7 @@ __global__ void __launch_bounds__(kThreads) terms_kernel(const __grid_constant__
   if (!exists) return;
 
   auto* const sums = reinterpret_cast<float4*>(params.sums.at<float>(site));
-  for (unsigned four = threadIdx.x; params.clears_sums && four * 4 < extent.channels; four += kSiteLanes)
+  for (unsigned four = threadIdx.x; params.clears_sums && four * 4 < params.head_dim; four += kSiteLanes)
     sums[four] = {};
   if (threadIdx.x != 0) return;
   params.terms[(site.sample * extent.heads + site.head) * params.all_rows + site.row] =
@@ -62,18 +63,19 @@ const QueryTerms* prepare_queries(const Backward& problem, Queue& queue) {
   if (all_rows == 0 || signature.heads == 0) return nullptr;
   auto* const terms =
       queue.allocate_array<QueryTerms>(std::size_t{1} * signature.samples * signature.heads * all_rows);
-  const auto kernel = signature.dtype == DType::kFloat16 ? terms_kernel<__half> : terms_kernel<__nv_bfloat16>;
+  void (*kernel)(TermsParams) = nullptr;
+  visit_activation_type(signature.dtype, [&]<typename Element>(Element) { kernel = terms_kernel<Element>; });
   int first_row = 0;
   for (std::size_t index = 0; index < problem.results.size(); ++index) {
     const QueryOperand& piece = problem.forward.queries[index];
     if (piece.extent.rows == 0) continue;
     const int sites = static_cast<int>(piece.extent.positions()) * signature.heads;
-    launch_early(kernel,
-                 {dim3(ceil_div(sites, kThreads / kSiteLanes)), dim3(kSiteLanes, kThreads / kSiteLanes)},
-                 queue,
-                 {piece.extent, piece.out.as_input(), piece.lse.as_input(), problem.results[index],
-                  problem.query_sums.from_row(first_row), terms + first_row, all_rows,
-                  problem.forward.keeps_remainders, problem.forward.round.is_first});
+    launch_early(
+        kernel, {dim3(ceil_div(sites, kThreads / kSiteLanes)), dim3(kSiteLanes, kThreads / kSiteLanes)},
+        queue,
+        {signature.of_values(piece.extent), signature.head_dim, piece.out.as_input(), piece.lse.as_input(),
+         problem.results[index], problem.query_sums.from_row(first_row), terms + first_row, all_rows,
+         problem.forward.keeps_remainders, problem.forward.round.is_first});
     first_row += piece.extent.rows;
   }
   return terms;

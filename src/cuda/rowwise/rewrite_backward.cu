@@ -16,7 +16,7 @@ constexpr int kWarps = 4;
 /// Enough to fill the GPU twice. Each leaves one partial sum for the weight, and one for the bias.
 constexpr int kWarpsInAll = 8192;
 
-struct BackwardParams {
+struct ColumnParams {
   RewriteBackward job;
   const Moments* moments;  ///< [B,S], for a norm across heads, as is the next.
   NormSlope* slopes;
@@ -33,14 +33,14 @@ struct HeadGradients {
   using Lane = LaneTransform<kSlots>;
   using Row = typename Lane::Row;
 
-  const BackwardParams& params;
+  const ColumnParams& params;
   Lane lane;
   Site sites[kCount];
   Row sources[kCount];
   Row gradients[kCount];  ///< Of the norm's result.
   bool is_zero[kCount];
 
-  __device__ explicit HeadGradients(const BackwardParams& given)
+  __device__ explicit HeadGradients(const ColumnParams& given)
       : params(given), lane(given.job.transform, given.job.extent.channels) {}
 
   __device__ __forceinline__ void load() {
@@ -141,7 +141,7 @@ struct SlopeSums {
 /// One warp for each position.
 template <int kSlots>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
-    slope_kernel(const __grid_constant__ BackwardParams params) {
+    slope_kernel(const __grid_constant__ ColumnParams params) {
   using Heads = HeadGradients<kSlots>;
   follow_previous_kernel();
   const Extent& extent = params.job.extent;
@@ -173,7 +173,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 template <int kSlots>
 class HeadColumn {
  public:
-  __device__ HeadColumn(const BackwardParams& params, int head)
+  __device__ HeadColumn(const ColumnParams& params, int head)
       : params_(params), heads_(params), head_(head), weight_(heads_.lane.load_weight(head)) {}
 
   __device__ __forceinline__ void run(int begin, int end) {
@@ -244,7 +244,7 @@ class HeadColumn {
     }
   }
 
-  const BackwardParams& params_;
+  const ColumnParams& params_;
   Heads heads_;
   int head_;
   Row weight_;
@@ -254,7 +254,7 @@ class HeadColumn {
 
 template <int kSlots>
 __global__ void __launch_bounds__(kWarps* kWarpSize, kSlots > 2 ? 1 : 4)
-    column_kernel(const __grid_constant__ BackwardParams params) {
+    column_kernel(const __grid_constant__ ColumnParams params) {
   follow_previous_kernel();
   const Extent& extent = params.job.extent;
   const int warp = static_cast<int>(blockIdx.x) * kWarps + warp_index();
@@ -267,7 +267,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSlots > 2 ? 1 : 4)
 }
 
 template <int kSlots>
-void launch(const BackwardParams& params, int warps, const Queue& queue) {
+void launch(const ColumnParams& params, int warps, const Queue& queue) {
   const auto grid_for = [](int count) { return Grid{dim3(ceil_div(count, kWarps)), kWarps * kWarpSize}; };
   if (params.slopes != nullptr)
     launch_early(slope_kernel<kSlots>, grid_for(static_cast<int>(params.job.extent.positions())), queue,
@@ -334,13 +334,13 @@ void queue_job(const RewriteBackward& job, std::vector<Summation>& summations, Q
         {sums, spans_heads ? runs : warps, spans_heads ? extent.heads : 1, extent.channels, gradient});
     return sums;
   };
-  BackwardParams params{.job = job,
-                        .moments = measure_across_heads(job.source, extent, job.transform, queue),
-                        .slopes = nullptr,
-                        .weight_sums = reserve_sums(job.weight_gradient),
-                        .bias_sums = reserve_sums(job.bias_gradient),
-                        .run_length = run_length,
-                        .is_paired = is_paired(job)};
+  ColumnParams params{.job = job,
+                      .moments = measure_across_heads(job.source, extent, job.transform, queue),
+                      .slopes = nullptr,
+                      .weight_sums = reserve_sums(job.weight_gradient),
+                      .bias_sums = reserve_sums(job.bias_gradient),
+                      .run_length = run_length,
+                      .is_paired = is_paired(job)};
   if (warps == 0) return;
   if (spans_heads) params.slopes = queue.allocate_array<NormSlope>(positions);
   if (extent.channels <= 128) return launch<2>(params, warps, queue);

@@ -24,7 +24,6 @@ void merge(const Merge& job, Queue& queue);
 void modulate(const Modulation& job, Queue& queue);
 
 /// Starts the queries' sums at 0 in the first round, and returns their terms as [B,H,Sq] in scratch memory.
-/// Outputs and their gradients must have 16 bits, and be aligned to 16 bytes.
 const QueryTerms* prepare_queries(const Backward& problem, Queue& queue);
 
 void rewrite_backward(std::span<const RewriteBackward> jobs, Queue& queue);

@@ -1,28 +1,13 @@
 #include "cuda/sm90/attention.h"
 
-#include <algorithm>
 #include <array>
 
-#include "common/message.h"
 #include "cuda/sm90/block.h"
 
 namespace braid::sm90 {
 
-void require_support(const Signature& signature) {
-  if (signature.dtype == DType::kFloat32) {
-    throw Unsupported(
-        "q: is float32, but on the GPU Braid takes bfloat16 or float16; cast it or use autocast");
-  }
-  if (signature.head_dim > 128 || signature.head_dim % 8 != 0) {
-    throw Unsupported(message("q: has head dim ", signature.head_dim,
-                              ", but on the GPU Braid takes multiples of 8 up to 128"));
-  }
-}
-
-int tile_channels(const Signature& signature) { return round_up(signature.head_dim, kBoxChannels); }
-
-int usable_processors(const Round& round, const cuda::Queue& queue) {
-  return std::max(queue.attribute(cudaDevAttrMultiProcessorCount) - round.spare_processors, 1);
+bool has_narrow_tiles(const Signature& signature) {
+  return signature.dtype != DType::kFloat32 && cuda::widest_dim(signature) <= 128;
 }
 
 CUtensorMap make_map(const Input& tensor, const Extent& extent, int box_rows) {
@@ -34,7 +19,7 @@ CUtensorMap make_map(const Input& tensor, const Extent& extent, int box_rows) {
   const auto bytes = [&](std::int64_t stride) { return size(stride * size_of(tensor.dtype)); };
   const std::array sizes{size(extent.channels), size(extent.rows), size(extent.heads), size(extent.samples)};
   const std::array strides{bytes(tensor.row_stride), bytes(tensor.head_stride), bytes(tensor.sample_stride)};
-  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(kBoxRowBytes / size_of(tensor.dtype)),
+  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(cuda::kBoxRowBytes / size_of(tensor.dtype)),
                                       static_cast<cuuint32_t>(box_rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
   const auto type =

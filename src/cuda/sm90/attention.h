@@ -8,15 +8,12 @@
 
 namespace braid::sm90 {
 
-void require_support(const Signature& signature);
-
-/// Narrower heads run in the next size up: TMA fills the spare channels with zeros.
-int tile_channels(const Signature& signature);
-
-int usable_processors(const Round& round, const cuda::Queue& queue);
+/// Whether it is in 16 bits and up to 128 channels, for which there is every kernel.
+bool has_narrow_tiles(const Signature& signature);
 
 namespace forward {
-std::size_t carry_bytes(const Extent& queries);
+bool serves(const Forward& problem);
+std::size_t carry_bytes(const Signature& signature, int rows);
 std::string describe(const Signature& signature);
 void run(const Forward& problem, cuda::Queue& queue);
 }  // namespace forward

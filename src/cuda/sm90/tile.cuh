@@ -1,32 +1,28 @@
-// Tiles in shared memory, and the tiles in registers that their products give.
+// What TMA and wgmma do with tiles in shared memory.
 #pragma once
 
 #include <cstddef>
 
 #include "common/strided.h"
-#include "cuda/accumulator.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/block.h"
-#include "plan/bits.h"
+#include "cuda/swizzled_tile.cuh"
 
 namespace braid::sm90 {
 
-/// Rows as TMA lays them out: in boxes that are 128 bytes wide, and in which the 16-byte chunks of each row
-/// are permuted by the row's low bits so that a column of them covers all banks.
+/// A tile that TMA fills, and wgmma reads.
 template <typename Element, int kRows, int kChannels>
-class alignas(1024) SharedTile {
+class SharedTile : public cuda::SwizzledTile<Element, kRows, kChannels> {
+  using Layout = cuda::SwizzledTile<Element, kRows, kChannels>;
+  using Layout::boxes_;
+  using Layout::kBoxBytes;
+  using Layout::kBoxes;
+
  public:
-  static constexpr int kBytes = kRows * kChannels * sizeof(Element);
+  using Layout::kBoxWidth;
 
-  __device__ Element& at(unsigned row, unsigned channel) {
-    return boxes_[channel / kBoxWidth][row][(channel % kBoxWidth) ^ (row % kSwizzleRows * kChunk)];
-  }
-
-  /// What a lane passes to load or store the fragment that begins here.
-  __device__ Element* fragment_at(int lane, int row, int channel) {
-    return &at(row + lane % 16, channel + lane / 16 * 8);
-  }
+  static constexpr int kBytes = kBoxes * kBoxBytes;
 
   /// Fetches rows from `site` on, for a barrier that expects them. One thread calls this, and the next three.
   template <typename... Policy>
@@ -57,30 +53,16 @@ class alignas(1024) SharedTile {
     ptx::tma_commit();
   }
 
-  /// A warp zeroes these rows. All its writes to the tile are then in order with later wgmma and TMA.
-  __device__ void clear_rows(const plan::Bits& rows) {
-    const int lane = ptx::fresh_lane_index();
-#pragma unroll
-    for (int word = 0; word < kRows / plan::kWordBits; ++word) {
-      if ((rows.words[word] >> lane & 1) == 0) continue;
-#pragma unroll 4
-      for (int channel = 0; channel < kChannels; channel += kChunk) {
-        reinterpret_cast<uint4&>(at(word * plan::kWordBits + lane, channel)) = {};
-      }
-    }
-    ptx::fence_async_proxy();
-  }
-
   /// Starts product = left * transpose(this), as one batch.
   __device__ void multiply_by_transpose(cuda::Accumulator<kRows>& product,
-                                        const cuda::Operand<kChannels>& left) const {
+                                        const cuda::Operand<Element, kChannels>& left) const {
     const ptx::MatrixDescriptor tile = descriptor();
     ptx::pin(product.values);
     ptx::wgmma_fence();
 #pragma unroll
     for (int channel = 0; channel < kChannels; channel += 16) {
-      ptx::wgmma<Element, ptx::Major::kDepth>(product.values, left.fragments[channel / 16],
-                                              tile.advanced(offset_of(0, channel)), channel > 0);
+      ptx::wgmma<Element, ptx::Major::kDepth, kRows>(product.values, left.fragments[channel / 16],
+                                                     tile.advanced(offset_of(0, channel)), channel > 0);
     }
     ptx::wgmma_commit();
   }
@@ -103,7 +85,7 @@ class alignas(1024) SharedTile {
 
   /// Starts sum = left * this, plus sum if `accumulate`, as one batch, and a second from row kSplit on.
   template <int kSplit = kRows>
-  __device__ void multiply(cuda::Accumulator<kChannels>& sum, const cuda::Operand<kRows>& left,
+  __device__ void multiply(cuda::Accumulator<kChannels>& sum, const cuda::Operand<Element, kRows>& left,
                            bool accumulate) const {
     const ptx::MatrixDescriptor tile = descriptor();
     ptx::pin(sum.values);
@@ -111,8 +93,12 @@ class alignas(1024) SharedTile {
 #pragma unroll
     for (int row = 0; row < kRows; row += 16) {
       if (row == kSplit) ptx::wgmma_commit();
-      ptx::wgmma<Element, ptx::Major::kColumns>(sum.values, left.fragments[row / 16],
-                                                tile.advanced(offset_of(row, 0)), accumulate || row > 0);
+#pragma unroll
+      for (int channel = 0; channel < kChannels; channel += kMostColumns) {
+        ptx::wgmma<Element, ptx::Major::kColumns, min_of(kChannels, kMostColumns)>(
+            &sum.at(0, channel / cuda::kQuadLanes), left.fragments[row / 16],
+            tile.advanced(offset_of(row, channel)), accumulate || row > 0);
+      }
     }
     ptx::wgmma_commit();
   }
@@ -138,10 +124,8 @@ class alignas(1024) SharedTile {
   template <typename, int, int>
   friend class SharedTile;
 
-  static constexpr int kChunk = sizeof(uint4) / sizeof(Element);
-  static constexpr int kBoxWidth = kBoxRowBytes / sizeof(Element);
-  static constexpr int kBoxes = kChannels / kBoxWidth;
-  static constexpr int kBoxBytes = kRows * kBoxRowBytes;
+  /// Of one instruction.
+  static constexpr int kMostColumns = 128;
 
   __device__ static int4 corner(Site site, int box) {
     return {box * kBoxWidth, site.row, site.head, site.sample};
@@ -149,14 +133,12 @@ class alignas(1024) SharedTile {
 
   /// In bytes, before the swizzle, which the tensor cores apply themselves.
   __device__ static constexpr unsigned offset_of(unsigned row, unsigned channel) {
-    return channel / kBoxWidth * kBoxBytes + row * kBoxRowBytes + channel % kBoxWidth * sizeof(Element);
+    return channel / kBoxWidth * kBoxBytes + row * cuda::kBoxRowBytes + channel % kBoxWidth * sizeof(Element);
   }
 
   [[nodiscard]] __device__ ptx::MatrixDescriptor descriptor(int row = 0, int channel = 0) const {
     return {reinterpret_cast<const std::byte*>(boxes_) + offset_of(row, channel), kBoxBytes};
   }
-
-  Element boxes_[kBoxes][kRows][kBoxWidth];
 };
 
 /// Waits until `product` is ready, with kPending later batches still running.

@@ -39,6 +39,7 @@ void launch(const Params& params, int blocks, const cuda::Queue& queue) {
 template <typename Element>
 void launch(const Params& params, int channels, int blocks, const cuda::Queue& queue) {
   if (channels == 64) return launch<Config<Element, 64>>(params, blocks, queue);
+  if (channels == 96) return launch<Config<Element, 96>>(params, blocks, queue);
   return launch<Config<Element, 128>>(params, blocks, queue);
 }
 

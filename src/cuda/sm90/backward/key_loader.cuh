@@ -14,7 +14,7 @@ __device__ void load_keys(const Params& params, Shared<Config>& shared) {
   shared.for_each_assignment([&](const Assignment& assignment) {
     const plan::Tile& tile = assignment.tile;
     const KeySource& source = params.keys[cuda::uniform(tile.rows.piece)];
-    const Site site{tile.sample, tile.rows.begin, tile.head};
+    const Site site = tile.first_site();
     if (params.keys.is_uploaded()) {
       ptx::acquire_tensor_map(source.k);
       ptx::acquire_tensor_map(source.v);

@@ -1,15 +1,9 @@
 // The math warps: two warpgroups, each with 64 of a tile's keys, whose gradients stay in registers.
 //
-// Scores are made transposed, with a row for each key, so the weights and the gradients of the logits are
-// left operands just as they lie in registers. There is room for one product at a time, and the rounded
-// weights.
+// There is room for one product at a time, and the rounded weights.
 #pragma once
 
-#include <numbers>
-
-#include "cuda/mask.cuh"
-#include "cuda/sm90/backward/dense_mask.cuh"
-#include "cuda/sm90/backward/epilogue.cuh"
+#include "cuda/backward/gradients.cuh"
 #include "cuda/sm90/backward/shared.cuh"
 
 namespace braid::sm90::backward {
@@ -25,7 +19,7 @@ class Mainloop {
     turns_.begin();
     shared_.for_each_assignment([&](const Assignment& assignment) {
       begin_tile(assignment);
-      const bool is_wanted = cuda::any_lane(assignment.key_gradient.first != nullptr);
+      const bool is_wanted = assignment.is_wanted();
       for (StepFlags flags = await_step(); !flags.has(StepFlags::kEndsTile); flags = await_step()) {
         const Operand weights = weigh(assignment, flags);
         if (is_wanted) {
@@ -44,14 +38,15 @@ class Mainloop {
 
  private:
   using Element = typename Config::Element;
-  using Operand = cuda::Operand<kStepQueries>;
+  using Weigher = cuda::Weigher<Element, kStepQueries>;
+  using Operand = typename Weigher::Rounded;
 
   /// Each is compiled whole, since ptxas serialises products that are running where two branches meet.
   enum class Wanted : std::uint8_t { kAll, kQueries };
 
   /// Under a product, a read of shared memory takes hundreds of cycles, so the offsets are asked for first.
   __device__ __forceinline__ Operand weigh(const Assignment& assignment, StepFlags flags) const {
-    LaneNumbers offsets;
+    typename Weigher::Numbers offsets;
     terms().offsets.read(offsets);
     Scores scores;
     turns_.take();
@@ -59,30 +54,13 @@ class Mainloop {
     await<0>(scores);
     turns_.pass();
     if (flags.has(StepFlags::kDense)) {
-      bias_exponents(assignment, scores);
+      Weigher::make_biased_exponents(scores, params_, terms(), assignment, first_row(),
+                                     shared_.notes[step_cursor_.stage].queries);
     } else {
-      scores.for_each([&](float& score, int /*row*/, int index) {
-        score = fmaf(score, params_.scale_log2, offsets[index]);
-      });
+      Weigher::make_exponents(scores, params_, offsets);
     }
     if (flags.has(StepFlags::kMasked)) cuda::hide_scores(scores, &shared_.masks[flags.mask()][first_row()]);
-    scores.for_each([&](float& exponent, int row, int /*index*/) {
-      exponent = ptx::exp2(ptx::min_or_nan(exponent, ceilings_[row]));
-    });
-    return cuda::rounded<Element>(scores);
-  }
-
-  /// A bias may be too large to multiply by log2(e), until the LSE has been taken from it.
-  __device__ __forceinline__ void bias_exponents(const Assignment& assignment, Scores& scores) const {
-    scores.scale_rows({params_.scale, params_.scale});
-    add_biases(scores, params_.plan.dense_mask, assignment, first_row(), shared_.notes[step_cursor_.stage]);
-    LaneNumbers amounts;
-    terms().lses.read(amounts);
-    scores.for_each([&](float& logit, int /*row*/, int index) { logit -= amounts[index]; });
-    terms().remainders.read(amounts);
-    scores.for_each([&](float& rest, int /*row*/, int index) {
-      rest = (rest - amounts[index]) * std::numbers::log2e_v<float>;
-    });
+    return weigher_.exponentiate(scores);
   }
 
   /// The logits' gradients are made under the product for the values.
@@ -95,12 +73,7 @@ class Mainloop {
     if constexpr (kAll) out_gradients.multiply(tile_.values, weights, true);
 
     await<kAll ? 1 : 0>(gradients);
-    LaneNumbers deltas;
-    terms().deltas.read(deltas);
-    gradients.for_each([&](float& gradient, int row, int index) {
-      gradient = (gradient - deltas[index]) * weights.template widened<Element>(row, index);
-    });
-    const Operand logit_gradients = cuda::rounded<Element>(gradients);
+    const Operand logit_gradients = Weigher::differentiate(gradients, weights, terms());
     share(logit_gradients);
 
     if constexpr (kAll) shared_.queries[step_cursor_.stage].multiply(tile_.keys, logit_gradients, true);
@@ -114,7 +87,7 @@ class Mainloop {
     const int lane = ptx::fresh_lane_index();
 #pragma unroll
     for (int query = 0; query < kStepQueries; query += 16)
-      ptx::store_fragment(tile.fragment_at(lane, first_row(), query), logit_gradients.fragments[query / 16]);
+      tile.store(logit_gradients.fragments[query / 16], lane, first_row(), query);
     ptx::fence_async_proxy();
     arrive_as_warp(filled);
     exchange_cursor_.advance();
@@ -127,9 +100,7 @@ class Mainloop {
 
   __device__ void begin_tile(const Assignment& assignment) {
     tile_.clear();
-#pragma unroll
-    for (int row = 0; row < cuda::kLaneRows; ++row)
-      ceilings_[row] = assignment.live.has(first_row() + cuda::warp_row(row)) ? 0 : -cuda::kInfinity;
+    weigher_.begin_tile(assignment, first_row());
     shared_.key_ring.wait(key_cursor_);
   }
 
@@ -137,10 +108,11 @@ class Mainloop {
     if (cuda::any_lane(assignment.shared_tile >= 0) && !tile_.pool(params_.sharing, assignment, warp_))
       return;
     shared_.exchange_ring.acquire(exchange_cursor_);
-    tile_.store(params_, assignment, first_row(), shared_.exchanges[exchange_cursor_.stage].outboxes[warp_]);
+    tile_.store(params_, assignment, first_row(), 0,
+                shared_.exchanges[exchange_cursor_.stage].outboxes[warp_]);
   }
 
-  [[nodiscard]] __device__ const StepTerms& terms() const { return shared_.terms[step_cursor_.stage]; }
+  [[nodiscard]] __device__ const auto& terms() const { return shared_.terms[step_cursor_.stage]; }
   [[nodiscard]] __device__ int first_row() const { return warp_ * kWarpRows; }
   [[nodiscard]] __device__ int group() const { return warp_ < kGroupWarps ? 0 : 1; }
   [[nodiscard]] __device__ int group_row() const { return group() * kGroupRows; }
@@ -152,11 +124,8 @@ class Mainloop {
   Cursor<1> key_cursor_;
   Cursor<kStepStages> step_cursor_;
   Cursor<kExchanges> exchange_cursor_;
-
-  /// Of the exponent of a row's weights. A dead key weighs 0, and no key more than 1, though a rounded LSE
-  /// can lie below a huge logit.
-  float ceilings_[cuda::kLaneRows];
-  TileGradients<Config> tile_;
+  Weigher weigher_;
+  cuda::TileGradients<Element, Config::kChannels> tile_;
 };
 
 }  // namespace braid::sm90::backward

@@ -1,9 +1,6 @@
 // The warp that takes on tiles, walks them, and turns them into a stream of steps for the math warps.
 #pragma once
 
-#include <numbers>
-
-#include "cuda/sm90/backward/dispatcher.cuh"
 #include "cuda/sm90/backward/pair_loader.cuh"
 #include "cuda/sm90/backward/shared.cuh"
 
@@ -21,7 +18,7 @@ class QueryLoader {
     for (Cursor<Shared<Config>::kAssignments> turn;; turn.advance()) {
       ptx::Barrier& posted = shared_.assignment_ring.acquire(turn);
       Assignment& assignment = shared_.assignments[turn.stage];
-      dispatch<typename Config::Element>(params_, assignment);
+      assignment.claim<typename Config::Element>(params_, params_.keys);
       arrive_as_warp(posted);
       if (assignment.ends_work()) return;
       if (cuda::any_lane(assignment.live.any())) send_tile(assignment);
@@ -52,8 +49,8 @@ class QueryLoader {
     const plan::Stride stride = walk.stride();
     const int steps = cuda::uniform(ceil_div(stride.keys.size(), kStepQueries));
     if (steps_to_skip_ < steps) {
-      StepNote note{.queries = min(stride.keys.size(), kStepQueries), .head = head};
-      note.seen = plan::Bits::first(note.queries);
+      StepNote note{.queries = {.count = min(stride.keys.size(), kStepQueries), .head = head}};
+      note.seen = plan::Bits::first(note.queries.count);
       if (cuda::any_lane(stride.hides)) {
         // The oldest mask is free: each of the others went out with a step, and those fill the ring.
         note.seen = walk.describe(shared_.masks[mask_cursor_.stage]);
@@ -67,7 +64,7 @@ class QueryLoader {
 #pragma unroll 1
       for (; steps_to_skip_ < steps; steps_to_skip_ += parts) {
         const int offset = steps_to_skip_ * kStepQueries;
-        note.first_query = stride.first_key + offset;
+        note.queries.first = stride.first_key + offset;
         send_step(source, {assignment.tile.sample, stride.keys.begin + offset, head}, note);
       }
     }
@@ -79,8 +76,7 @@ class QueryLoader {
   __device__ void send_step(const QuerySource& source, Site site, const StepNote& note) {
     constexpr int kWords = kStepQueries / plan::kWordBits;
     const int lane = ptx::fresh_lane_index();
-    const int slice = site.sample * params_.plan.heads * params_.heads_per_key_head + site.head;
-    const QueryTerms* first = params_.terms + (slice * params_.query_count + note.first_query + lane);
+    const QueryTerms* first = params_.terms_of(site.sample, site.head) + (note.queries.first + lane);
     QueryTerms terms[kWords];
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
@@ -90,19 +86,14 @@ class QueryLoader {
     ptx::Barrier& filled = shared_.step_ring.acquire(cursor_);
     const int stage = cursor_.stage;
 #pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      const int query = word * plan::kWordBits + lane;
-      shared_.terms[stage].lses.set(query, terms[word].lse);
-      shared_.terms[stage].remainders.set(query, terms[word].remainder);
-      shared_.terms[stage].offsets.set(query, -terms[word].lse * std::numbers::log2e_v<float>);
-      shared_.terms[stage].deltas.set(query, terms[word].delta);
-    }
+    for (int word = 0; word < kWords; ++word)
+      shared_.terms[stage].set(word * plan::kWordBits + lane, terms[word]);
     if (ptx::elect_one()) shared_.notes[stage] = note;
     __syncwarp();
 
     // Beyond the piece, TMA brings zeros.
     loader_.load(shared_.queries[stage], source.q, shared_.out_gradients[stage], source.out_gradient, site,
-                 plan::Bits::first(note.queries) - note.seen, filled);
+                 plan::Bits::first(note.queries.count) - note.seen, filled);
     cursor_.advance();
   }
 

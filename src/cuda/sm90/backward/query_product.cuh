@@ -33,14 +33,14 @@ class QueryProduct {
       shared_.exchanges[exchange_cursor_.stage].logit_gradients.multiply_transpose(product, shared_.keys,
                                                                                    channel);
       await<0>(product);
-      if (channel + kBoxChannels == Config::kChannels) shared_.exchange_ring.release(exchange_cursor_);
+      if (channel + kBoxChannels >= Config::kChannels) shared_.exchange_ring.release(exchange_cursor_);
       hand_over(product);
     }
   }
 
   /// Lanes write eight channels of four queries at a time, which the swizzle spreads over all banks.
   __device__ void hand_over(const Scores& product) {
-    constexpr int kFloatsToNextEight = kSwizzleRows * kBoxRowBytes / sizeof(float);
+    constexpr int kFloatsToNextEight = cuda::kSwizzleRows * cuda::kBoxRowBytes / sizeof(float);
     ptx::Barrier& filled = shared_.sum_ring.acquire(sum_cursor_);
     auto& tile = shared_.query_gradients[sum_cursor_.stage];
     const int query = Scores::first_column();

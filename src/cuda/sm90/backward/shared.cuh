@@ -3,10 +3,13 @@
 
 #include <cstdint>
 
+#include "cuda/backward/assignment.cuh"
+#include "cuda/backward/weights.cuh"
+#include "cuda/outbox.cuh"
 #include "cuda/sm90/backward/config.h"
 #include "cuda/sm90/backward/params.h"
-#include "cuda/sm90/outbox.cuh"
 #include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/tile.cuh"
 #include "cuda/team.cuh"
 #include "plan/walk.h"
 
@@ -31,61 +34,17 @@ struct StepFlags {
 
 struct StepNote {
   StepFlags flags;
-  int first_query;  ///< Numbered through all the pieces.
-  int queries;
-  int head;
+  cuda::QueryRun queries;
   plan::Bits seen;  ///< The queries that see some key of the tile.
 };
 
 /// A product with a row for each of a warp's keys, and a column for each query of a step.
 using Scores = cuda::Accumulator<kStepQueries>;
-using LaneNumbers = float[Scores::kPerRow];
-
-/// A number for each query of a step, in the order in which the lanes of a product hold those queries.
-class QueryNumbers {
- public:
-  __device__ void set(unsigned query, float number) {
-    numbers_[query / 16][query % 8 / 2][query / 8 % 2 * 2 + query % 2] = number;
-  }
-
-  /// The numbers of this lane's queries.
-  __device__ __forceinline__ void read(LaneNumbers& lane) const {
-#pragma unroll
-    for (int group = 0; group < kStepQueries / 16; ++group) {
-      const auto four =
-          reinterpret_cast<const float4&>(numbers_[group][cuda::lane_index() % cuda::kQuadLanes]);
-      lane[4 * group] = four.x;
-      lane[4 * group + 1] = four.y;
-      lane[4 * group + 2] = four.z;
-      lane[4 * group + 3] = four.w;
-    }
-  }
-
- private:
-  alignas(16) float numbers_[kStepQueries / 16][cuda::kQuadLanes][4];
-};
-
-struct StepTerms {
-  QueryNumbers lses;
-  QueryNumbers remainders;
-  QueryNumbers offsets;  ///< -lse * log2(e)
-  QueryNumbers deltas;
-};
-
 using Walk = plan::Walk<cuda::WarpTeam, kTileRows, kStepQueries>;
 
-/// A tile that the block has taken on, or a part of one.
-struct Assignment {
-  plan::Bits rows;  ///< Those that exist.
-  plan::Bits live;  ///< Those of them that some query may see.
-  plan::Tile tile;
-  int shared_tile;  ///< Its number among the shared tiles. Negative if the block has it all.
-  int part;
-  RowTarget key_gradient;  ///< Null if nobody wants the two.
-  RowTarget value_gradient;
+using Assignment = cuda::KeyAssignment;
 
-  [[nodiscard]] __device__ bool ends_work() const { return cuda::any_lane(tile.rows.size() == 0); }
-};
+static_assert(kMathWarps == cuda::kKeyWarps);
 
 template <typename Config>
 struct Shared {
@@ -105,13 +64,13 @@ struct Shared {
   /// Between tiles, a math warp's rows of the next one are its outbox.
   union Exchange {
     SharedTile<Element, kTileRows, kStepQueries> logit_gradients;
-    Outbox<Element> outboxes[kMathWarps];
+    cuda::Outbox<Element> outboxes[kMathWarps];
   } exchanges[kExchanges];
 
   plan::Bits masks[kMasks][kTileRows];  ///< The queries that see each row.
   plan::RowCursor row_cursors[kTileRows];
   StepNote notes[kStepStages];
-  StepTerms terms[kStepStages];
+  cuda::StepTerms<kStepQueries> terms[kStepStages];
   Assignment assignments[kAssignments];
 
   // For rows that a loader has to see before the math warps do.

@@ -6,20 +6,6 @@
 
 namespace braid::sm90::backward {
 
-struct DevicePosts {
-  __device__ static int read(const int* post, int old) {
-    int value = old;
-    while (value == old) value = ptx::load_acquire(post);
-    ptx::fence_async_proxy_in_global();
-    return value;
-  }
-
-  __device__ static void write(int* post, int value) {
-    ptx::fence_async_proxy_in_global();
-    ptx::store_release(post, value);
-  }
-};
-
 template <typename Config>
 class SumWriter {
  public:
@@ -39,23 +25,23 @@ class SumWriter {
   }
 
  private:
-  using Relay = plan::Relay<DevicePosts>;
+  using Relay = plan::Relay<cuda::DevicePosts>;
 
   /// TMA counts its writes by thread, so one lane does them all.
   __device__ static bool is_issuer() { return cuda::lane_index() == 0; }
   [[nodiscard]] __device__ bool is_ordered() const { return params_.posts != nullptr; }
 
   __device__ void add_step(int sample, const StepNote& note, Relay& relay) {
-    const int position = note.head % params_.heads_per_key_head * params_.query_count + note.first_query;
-    if (is_ordered() && is_issuer()) relay.enter(position, position + note.queries);
+    const int position = params_.position_of(note.queries.head, note.queries.first);
+    if (is_ordered() && is_issuer()) relay.enter(position, position + note.queries.count);
     __syncwarp();
 #pragma unroll 1
     for (int channel = 0; channel < Config::kChannels; channel += kBoxChannels)
-      add_channels({sample, note.first_query, note.head}, channel,
+      add_channels({sample, note.queries.first, note.queries.head}, channel,
                    plan::Bits::first(kStepQueries) - note.seen);
     if (is_ordered() && is_issuer()) {
       ptx::tma_wait_for_writes();
-      relay.leave(position + note.queries);
+      relay.leave(position + note.queries.count);
     }
   }
 

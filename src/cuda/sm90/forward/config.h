@@ -7,11 +7,6 @@
 
 namespace braid::sm90::forward {
 
-inline constexpr int kStepKeys = 128;
-
-/// The keys of a step whose weights are made while the rest of the previous step's are still being read.
-inline constexpr int kEarlyKeys = 48;
-
 /// The first of the feeding warps loads keys and values; the rest prepare queries.
 inline constexpr int kQueryWarps = kGroupWarps - 1;
 inline constexpr int kThreads = 32 * (kGroupWarps + kMathWarps);
@@ -20,23 +15,31 @@ inline constexpr int kThreads = 32 * (kGroupWarps + kMathWarps);
 inline constexpr int kFeederRegisters = 56;
 inline constexpr int kMathRegisters = (3 * 168 - kFeederRegisters) / 2;
 
-// Values are used one step later than their keys. With one stage more for them, the loader can fetch both in
-// the same step and never holds back keys for want of room for values.
 inline constexpr int kKeyStages = 2;
-inline constexpr int kValueStages = 3;
-
-/// What a row keeps between two rounds: its output, and four floats for its softmax.
-constexpr int carried_row_bytes(int channels) { return 4 * (channels + 4); }
 
 /// What the math warps can do beyond the usual. That code is large, and lying in the middle of the loop it
 /// would cost every other call microseconds of instruction fetches.
 enum class Extra : std::uint8_t { kNone, kDenseMask, kCarry };
+
+/// Whether the queries fit in registers beside the output. If not, they keep their buffer through the tile.
+constexpr bool holds_queries(int channels) { return channels <= 128; }
+
+constexpr int step_keys(int channels) { return holds_queries(channels) ? 128 : 64; }
 
 template <typename ElementType, int kChannelCount, Extra kExtraKind>
 struct Config {
   using Element = ElementType;
   static constexpr int kChannels = kChannelCount;
   static constexpr Extra kExtra = kExtraKind;
+
+  static constexpr bool kHoldsQueries = holds_queries(kChannels);
+  static constexpr int kStepKeys = step_keys(kChannels);
+
+  /// The keys of a step whose weights are made while the rest of the previous step's are still being read.
+  static constexpr int kEarlyKeys = kHoldsQueries ? 48 : 32;
+
+  /// Values are used one step later than their keys, so they get one stage more if there is room.
+  static constexpr int kValueStages = kHoldsQueries ? 3 : 2;
 };
 
 }  // namespace braid::sm90::forward

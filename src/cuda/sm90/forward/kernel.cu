@@ -50,25 +50,27 @@ void launch(const Params& params, int blocks, const cuda::Queue& queue) {
 }
 
 template <typename Element, int kChannels>
-void launch(const Params& params, int blocks, const cuda::Queue& queue) {
-  if (!params.round.is_only())
-    return launch<Config<Element, kChannels, Extra::kCarry>>(params, blocks, queue);
-  if (params.plan.maps.plain != nullptr)
+void launch(const Params& params, Extra extra, int blocks, const cuda::Queue& queue) {
+  if (extra == Extra::kCarry) return launch<Config<Element, kChannels, Extra::kCarry>>(params, blocks, queue);
+  if (extra == Extra::kDenseMask)
     return launch<Config<Element, kChannels, Extra::kDenseMask>>(params, blocks, queue);
   return launch<Config<Element, kChannels, Extra::kNone>>(params, blocks, queue);
 }
 
 template <typename Element>
-void launch(const Params& params, int channels, int blocks, const cuda::Queue& queue) {
-  if (channels == 64) return launch<Element, 64>(params, blocks, queue);
-  return launch<Element, 128>(params, blocks, queue);
+void launch(const Params& params, Variant variant, int blocks, const cuda::Queue& queue) {
+  if (variant.channels == 64) return launch<Element, 64>(params, variant.extra, blocks, queue);
+  if (variant.channels == 80) return launch<Config<Element, 80, Extra::kNone>>(params, blocks, queue);
+  if (variant.channels == 96) return launch<Config<Element, 96, Extra::kNone>>(params, blocks, queue);
+  if (variant.channels == 128) return launch<Element, 128>(params, variant.extra, blocks, queue);
+  return launch<Config<Element, 256, Extra::kNone>>(params, blocks, queue);
 }
 
 }  // namespace
 
-void launch_kernel(const Params& params, DType dtype, int channels, int blocks, const cuda::Queue& queue) {
-  if (dtype == DType::kFloat16) return launch<__half>(params, channels, blocks, queue);
-  return launch<__nv_bfloat16>(params, channels, blocks, queue);
+void launch_kernel(const Params& params, Variant variant, int blocks, const cuda::Queue& queue) {
+  if (variant.dtype == DType::kFloat16) return launch<__half>(params, variant, blocks, queue);
+  return launch<__nv_bfloat16>(params, variant, blocks, queue);
 }
 
 }  // namespace braid::sm90::forward

@@ -21,13 +21,15 @@ class KeyLoader {
       Cursor<1> cursor = query_cursor(turn);
       shared_.query_ring.release(cursor);
 
-      Walk walk(params_.plan, assignment.row_cursors, assignment.place);
+      Walk<Config> walk(params_.plan, assignment.row_cursors, assignment.place);
       if (walk.done()) send_empty_step(assignment);
       while (!walk.done()) send_stride(assignment, walk);
     }
   }
 
  private:
+  static constexpr int kStepKeys = Config::kStepKeys;
+
   __device__ void acquire_maps() const {
     for (int piece = 0; piece < params_.keys.size(); ++piece) {
       ptx::acquire_tensor_map(params_.keys[piece].k);
@@ -41,9 +43,9 @@ class KeyLoader {
   }
 
   /// Masks and the next stride are worked out before the rings have room, while this warp would only wait.
-  __device__ void send_stride(const Assignment& assignment, Walk& walk) {
+  __device__ void send_stride(const Assignment& assignment, Walk<Config>& walk) {
     const plan::Stride stride = walk.stride();
-    StepNote note{.flags = {params_.is_additive ? StepFlags::kScaled : 0U},
+    StepNote note{.flags = {params_.scales_first ? StepFlags::kScaled : 0U},
                   .first_key = stride.first_key,
                   .keys = min(stride.keys.size(), kStepKeys)};
     if (stride.dense) note.flags.bits |= StepFlags::kDense;
@@ -62,7 +64,8 @@ class KeyLoader {
 #pragma unroll 1
     for (const int last = cuda::uniform(stride.keys.end - kStepKeys); site.row < last;
          site.row += kStepKeys) {
-      fetch(source, site, note, shared_.value_ring.acquire(value_cursor_));
+      fetch_keys(source, site, note);
+      fetch_values(source, site, shared_.value_ring.acquire(value_cursor_));
       value_cursor_.advance();
     }
 
@@ -72,8 +75,9 @@ class KeyLoader {
     // A weight of 0 does not cancel a NaN, so values that no query sees are cleared before the math has them.
     // Beyond the piece, TMA brings zeros.
     const bool clears = cuda::any_lane(unseen.any());
+    fetch_keys(source, site, note);
     ptx::Barrier& values_filled = shared_.value_ring.acquire(value_cursor_);
-    fetch(source, site, note, clears ? shared_.values_landed : values_filled);
+    fetch_values(source, site, clears ? shared_.values_landed : values_filled);
     if (clears) {
       shared_.values_landed.wait(landings_);
       landings_ ^= 1;
@@ -83,15 +87,18 @@ class KeyLoader {
     value_cursor_.advance();
   }
 
-  __device__ void fetch(const KeySource& source, Site site, const StepNote& note,
-                        ptx::Barrier& values_landed) {
-    ptx::Barrier& keys_filled = shared_.key_ring.acquire(key_cursor_);
+  __device__ void fetch_keys(const KeySource& source, Site site, const StepNote& note) {
+    ptx::Barrier& filled = shared_.key_ring.acquire(key_cursor_);
     if (ptx::elect_one()) {
       shared_.notes[key_cursor_.stage] = note;
-      load_tile<Config>(shared_.keys[key_cursor_.stage], source.k, site, keys_filled, params_);
-      load_tile<Config>(shared_.values[value_cursor_.stage], source.v, site, values_landed, params_);
+      load_tile<Config>(shared_.keys[key_cursor_.stage], source.k, site, filled, params_);
     }
     key_cursor_.advance();
+  }
+
+  __device__ void fetch_values(const KeySource& source, Site site, ptx::Barrier& landed) {
+    if (ptx::elect_one())
+      load_tile<Config>(shared_.values[value_cursor_.stage], source.v, site, landed, params_);
   }
 
   /// A leg with no keys takes one step with every score hidden, so a tile with none gets 0 and -inf like any
@@ -124,7 +131,7 @@ class KeyLoader {
   const Params& params_;
   Shared<Config>& shared_;
   Cursor<kKeyStages> key_cursor_;
-  Cursor<kValueStages> value_cursor_;
+  Cursor<Config::kValueStages> value_cursor_;
   Cursor<Shared<Config>::kMasks> mask_cursor_;
   std::uint32_t landings_ = 0;  ///< At `values_landed`, modulo 2.
 };

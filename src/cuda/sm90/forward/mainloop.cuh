@@ -6,9 +6,9 @@
 // drains.
 #pragma once
 
+#include "cuda/forward/epilogue.cuh"
+#include "cuda/forward/query_preparation.cuh"
 #include "cuda/mask.cuh"
-#include "cuda/sm90/forward/epilogue.cuh"
-#include "cuda/sm90/forward/query_preparation.cuh"
 #include "cuda/sm90/forward/shared.cuh"
 #include "cuda/softmax.cuh"
 
@@ -42,7 +42,9 @@ class Mainloop {
 
  private:
   using Element = typename Config::Element;
-  using Sums = cuda::Softmax::Sums;
+  using Sums = typename cuda::Softmax<Element>::Sums;
+  static constexpr int kStepKeys = Config::kStepKeys;
+  static constexpr int kEarlyKeys = Config::kEarlyKeys;
   static constexpr bool kCarries = Config::kExtra == Extra::kCarry;
 
   /// Runs steps up to one that ends its leg or has to touch the output. A taken branch costs some 40 cycles,
@@ -129,29 +131,41 @@ class Mainloop {
   __device__ void prepare_first_queries() {
     shared_.queries_landed.wait(0);
     const Assignment& assignment = shared_.assignment(0);
-    const QueryPreparation preparation(params_, assignment);
+    const cuda::QueryPreparation preparation(params_, assignment, shared_.queries);
     if (assignment.ends_work() || !preparation.is_needed()) return;
-    preparation.run<4>(shared_, {warp_, kMathWarps});
+    preparation.template run<4>({warp_, kMathWarps});
     ptx::sync_threads<kMathWarps * cuda::kWarpSize>(1);
   }
 
-  /// Moves the next assignment's queries to registers. Returns false if the block has no more.
+  /// Moves the next assignment's queries to registers, if they fit. Returns false if the block has no more.
   __device__ bool take_queries() {
     const std::uint32_t turn = turns_taken_++;
     Cursor<1> cursor = query_cursor(turn);
+    if (Cursor<1> last = query_cursor(turn - 1); !Config::kHoldsQueries && turn > 0)
+      shared_.query_ring.release(last);
     shared_.query_ring.wait(cursor);
     if (shared_.assignment(turn).ends_work()) return false;
-    const int lane = ptx::fresh_lane_index();
+    if constexpr (Config::kHoldsQueries) {
+      const int lane = ptx::fresh_lane_index();
 #pragma unroll
-    for (int channel = 0; channel < Config::kChannels; channel += 16) {
-      queries_.fragments[channel / 16] =
-          ptx::load_fragment(shared_.queries.fragment_at(lane, first_row(), channel));
+      for (int channel = 0; channel < Config::kChannels; channel += 16) {
+        queries_.fragments[channel / 16] =
+            ptx::load_fragment(ptx::shared_address(shared_.queries.fragment_at(lane, first_row(), channel)));
+      }
+      shared_.query_ring.release(cursor);
     }
-    shared_.query_ring.release(cursor);
     return true;
   }
 
-  __device__ void start_scores() { shared_.keys[key_cursor_.stage].multiply_by_transpose(scores_, queries_); }
+  __device__ void start_scores() {
+    const auto& keys = shared_.keys[key_cursor_.stage];
+    if constexpr (Config::kHoldsQueries) {
+      keys.multiply_by_transpose(scores_, queries_);
+    } else {
+      ptx::pin(scores_.values);
+      keys.multiply_by_transpose(scores_, shared_.queries, warp_ / kGroupWarps * kGroupRows);
+    }
+  }
 
   /// The values must have been waited for.
   __device__ void start_output() {
@@ -184,11 +198,7 @@ class Mainloop {
     const plan::Tile& tile = shared_.assignment(turns_taken_ - 1).tile;
     const StepNote& note = shared_.notes[key_cursor_.stage];
     const Input& mask = params_.plan.dense_mask;
-    const int row = min(first_row(), tile.rows.size() - 1);
-    const std::int64_t offset = mask.offset_of({tile.sample, tile.first_query + row, tile.head}) +
-                                note.first_key * mask.channel_stride;
-    const cuda::DenseBlock block{cuda::uniform(offset), cuda::uniform(tile.rows.size() - row),
-                                 cuda::uniform(note.keys)};
+    const auto block = cuda::DenseBlock::of(mask, tile, first_row(), note.first_key, note.keys);
     cuda::add_dense_mask(scores_, mask, block, desk().slab);
   }
 
@@ -196,22 +206,20 @@ class Mainloop {
 
   template <int kBegin, int kEnd>
   __device__ void exponentiate(Sums& sums) {
-    softmax_.exponentiate<Element, kBegin, kEnd>(scores_, params_.scale, weights_, sums);
+    softmax_.template exponentiate<kBegin, kEnd>(scores_, params_.scale, weights_, sums);
   }
 
   /// Stores the finished tile's LSE, and returns what its output is to be multiplied by.
   __device__ cuda::RowFactors finish_softmax() {
-    const cuda::Softmax::Totals totals = softmax_.finish(params_.scale);
+    const cuda::RowTotals totals = softmax_.finish(params_.scale);
     softmax_.reset();
     if constexpr (kCarries) {
-#pragma unroll
-      for (int row = 0; row < cuda::kLaneRows; ++row)
-        desk().ledger.latest[cuda::warp_row(row)] = totals.tallies[row];
+      desk().ledger.enter(totals.tallies);
     } else {
-      store_lse(finished_tile(), first_row(), 0, totals.lse);
+      cuda::store_lse(finished_tile(), first_row(), 0, totals.lse);
     }
     if (Config::kExtra == Extra::kDenseMask && params_.keeps_remainders)
-      store_lse(finished_tile(), first_row(), 1, totals.remainders);
+      cuda::store_lse(finished_tile(), first_row(), 1, totals.remainders);
     return totals.normalizers;
   }
 
@@ -221,9 +229,9 @@ class Mainloop {
       float lse[cuda::kLaneRows];
       carry_of(finished_tile()).settle(output_, lse, params_.scale);
       if (!params_.round.is_last) return;
-      store_lse(finished_tile(), first_row(), 0, lse);
+      cuda::store_lse(finished_tile(), first_row(), 0, lse);
     }
-    store_output(finished_tile(), first_row(), params_.head_dim, output_, desk().outbox);
+    cuda::store_output(finished_tile(), first_row(), params_.value_dim, output_, desk().outbox);
   }
 
   /// Comes once the desk is free of the tile before.
@@ -231,8 +239,9 @@ class Mainloop {
     if constexpr (kCarries) carry_of(shared_.assignment(turns_taken_ - 1)).fetch_rows();
   }
 
-  [[nodiscard]] __device__ Carry<Config::kChannels> carry_of(const Assignment& assignment) const {
-    return {params_.round, params_.plan.index_of(assignment.tile), warp_, desk().ledger};
+  [[nodiscard]] __device__ cuda::Carry<Config::kChannels> carry_of(const Assignment& assignment) const {
+    return {params_.round, std::int64_t{params_.plan.index_of(assignment.tile)} * kMathWarps + warp_,
+            desk().ledger};
   }
 
   /// Without a carry the warpgroups drift apart by themselves. With one, some tiles would run in step.
@@ -253,16 +262,16 @@ class Mainloop {
   Shared<Config>& shared_;
   int warp_;
   Cursor<kKeyStages> key_cursor_;
-  Cursor<kValueStages> value_cursor_;
+  Cursor<Config::kValueStages> value_cursor_;
   StepFlags flags_;  ///< Of the latest step.
   std::uint32_t turns_taken_ = 0;
   bool output_begun_ = false;  ///< If not, the next product overwrites `output_`.
 
-  cuda::Operand<Config::kChannels> queries_;
+  cuda::Operand<Element, Config::kChannels> queries_;
   cuda::Accumulator<kStepKeys> scores_;
-  cuda::Operand<kStepKeys> weights_;
+  cuda::Operand<Element, kStepKeys> weights_;
   cuda::Accumulator<Config::kChannels> output_;
-  cuda::Softmax softmax_;
+  cuda::Softmax<Element> softmax_;
 };
 
 }  // namespace braid::sm90::forward

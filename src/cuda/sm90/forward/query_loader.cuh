@@ -4,8 +4,8 @@
 // the next ones in the same buffer, so norm, RoPE and shifts cost the tensor cores nothing.
 #pragma once
 
+#include "cuda/forward/query_preparation.cuh"
 #include "cuda/sm90/forward/dispatcher.cuh"
-#include "cuda/sm90/forward/query_preparation.cuh"
 #include "cuda/sm90/forward/shared.cuh"
 
 namespace braid::sm90::forward {
@@ -36,9 +36,10 @@ __device__ void load_queries(const Params& params, Shared<Config>& shared, int w
 
     // The math warps prepare the first queries themselves. With nothing to prepare, the dispatcher goes on to
     // the next turn while the other warps wait for the queries.
-    if (const QueryPreparation preparation(params, assignment); turn > 0 && preparation.is_needed()) {
+    if (const cuda::QueryPreparation preparation(params, assignment, shared.queries);
+        turn > 0 && preparation.is_needed()) {
       shared.queries_landed.wait(turn % 2);
-      preparation.run<2>(shared, {warp, kQueryWarps});
+      preparation.template run<2>({warp, kQueryWarps});
     }
     arrive_as_warp(ready);
   }

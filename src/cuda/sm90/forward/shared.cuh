@@ -3,13 +3,11 @@
 
 #include <cstdint>
 
-#include "cuda/mask.cuh"
-#include "cuda/sm90/forward/carry.cuh"
-#include "cuda/sm90/forward/config.h"
+#include "cuda/forward/assignment.cuh"
+#include "cuda/forward/desk.cuh"
 #include "cuda/sm90/forward/params.h"
-#include "cuda/sm90/outbox.cuh"
 #include "cuda/sm90/pipeline.cuh"
-#include "cuda/team.cuh"
+#include "cuda/sm90/tile.cuh"
 #include "plan/walk.h"
 
 namespace braid::sm90::forward {
@@ -41,19 +39,12 @@ struct alignas(16) StepNote {
   int keys;
 };
 
-using Walk = plan::Walk<cuda::WarpTeam, kTileRows, kStepKeys>;
+template <typename Config>
+using Walk = plan::Walk<cuda::WarpTeam, kTileRows, Config::kStepKeys>;
 
 /// One leg of a tile that the block has taken on.
-struct Assignment {
-  plan::Bits live;  ///< The rows that exist and are not hidden. The math warps store only those.
-  plan::Tile tile;
+struct Assignment : cuda::QueryAssignment {
   int index;  ///< Of the tile, in the plan's order of work.
-  int leg;
-  int key_head;
-  RowTarget out;
-  float* lse;  ///< Of the tile's first row. May be null.
-  std::int64_t lse_row_stride;
-  QueryFacts facts;
 
   // The walk, begun.
   plan::Place place;
@@ -73,15 +64,10 @@ struct Shared {
   static constexpr int kMasks = kKeyStages + 1;
 
   SharedTile<Element, kTileRows, Config::kChannels> queries;
-  SharedTile<Element, kStepKeys, Config::kChannels> keys[kKeyStages];
-  SharedTile<Element, kStepKeys, Config::kChannels> values[kValueStages];
+  SharedTile<Element, Config::kStepKeys, Config::kChannels> keys[kKeyStages];
+  SharedTile<Element, Config::kStepKeys, Config::kChannels> values[Config::kValueStages];
 
-  /// Each math warp's own, for whichever it is doing.
-  union Desk {
-    Outbox<Element> outbox;
-    cuda::BiasSlab slab;
-    Ledger ledger;
-  } desks[kMathWarps];
+  cuda::Desk<Element> desks[kMathWarps];
 
   plan::Bits masks[kMasks][kTileRows];  ///< The keys that each row sees.
   StepNote notes[kKeyStages];
@@ -95,7 +81,7 @@ struct Shared {
 
   Ring<1> query_ring;
   Ring<kKeyStages> key_ring;
-  Ring<kValueStages> value_ring;
+  Ring<Config::kValueStages> value_ring;
 
   /// A block counts its assignments in turns.
   __device__ Assignment& assignment(std::uint32_t turn) { return assignments[turn % kAssignments]; }

@@ -1,9 +1,9 @@
-#include "cuda/placeholder.h"
+#include "cuda/sm90/placeholder.h"
 
 #include "common/host_device.h"
 #include "cuda/launch.cuh"
 
-namespace braid::cuda {
+namespace braid::sm90 {
 namespace {
 
 constexpr int kClusterBlocks = 4;
@@ -17,18 +17,17 @@ struct Ballast {
 constexpr long long kCyclesHeld = 4000;
 
 __global__ void __cluster_dims__(kClusterBlocks) placeholder_kernel(const long long cycles) {
-  follow_previous_kernel();
+  cuda::follow_previous_kernel();
   for (const long long start = clock64(); clock64() - start < cycles;) {
   }
 }
 
 }  // namespace
 
-void hold_places(int count, const Queue& queue) {
+void hold_places(int count, const cuda::Queue& queue) {
   if (count == 0) return;
-  const int blocks =
-      round_up(min_of(count, queue.attribute(cudaDevAttrMultiProcessorCount) / 2), kClusterBlocks);
-  launch_with_shared<Ballast>(placeholder_kernel, blocks, 1, queue, kCyclesHeld);
+  const int blocks = round_up(min_of(count, queue.gpu().processors / 2), kClusterBlocks);
+  cuda::launch_with_shared<Ballast>(placeholder_kernel, blocks, 1, queue, kCyclesHeld);
 }
 
-}  // namespace braid::cuda
+}  // namespace braid::sm90

@@ -3,31 +3,32 @@
 // instructions hold up the math warps, so it moves 16 bytes at a time where it can.
 #pragma once
 
-#include "cuda/sm90/forward/query_transform.cuh"
+#include "cuda/forward/query_transform.cuh"
 
-namespace braid::sm90::forward {
+namespace braid::cuda {
 
-template <typename Config>
+template <typename Tile>
 class QueryShift {
  public:
-  __device__ QueryShift(const Params& params, Shared<Config>& shared, const Assignment& assignment)
-      : shared_(shared),
+  __device__ QueryShift(const ForwardParams& params, const QueryAssignment& assignment, Tile& queries)
+      : queries_(queries),
         shift_(params.plan.legs[assignment.leg].shift),
         site_{assignment.tile.sample, 0, assignment.key_head} {}
 
   __device__ void run(Combs combs) const {
-    if (cuda::any_lane(shift_.pairs % kLanePairs != 0)) return turn_pairs(combs);
-    if (cuda::any_lane(shift_.layout == RopeLayout::kHalf)) return turn_chunks<RopeLayout::kHalf>(combs);
+    if (any_lane(shift_.pairs % kLanePairs != 0)) return turn_pairs(combs);
+    if (any_lane(shift_.layout == RopeLayout::kHalf)) return turn_chunks<RopeLayout::kHalf>(combs);
     turn_chunks<RopeLayout::kInterleaved>(combs);
   }
 
  private:
-  using Element = typename Config::Element;
-  using Pair = cuda::ElementPair<Element>;
+  using Element = typename Tile::Element;
+  using Pair = ElementPair<Element>;
 
   /// A lane takes two chunks of a row, which between them hold this many pairs.
   static constexpr int kLanePairs = sizeof(uint4) / sizeof(Element);
-  static constexpr int kRowLanes = Config::kChannels / (2 * kLanePairs);
+  static constexpr int kCombRows = Tile::kRows / kSwizzleRows;
+  static constexpr int kRowLanes = Tile::kWidth / (2 * kLanePairs);
 
   struct alignas(16) Chunk {
     Pair neighbours[kLanePairs / 2];
@@ -51,11 +52,11 @@ class QueryShift {
     const int second_channel = first_channel + (kHalf ? shift_.pairs : kLanePairs);
 
     combs.for_each([&](int comb) {
-      constexpr int kRowsAtOnce = cuda::kWarpSize / kRowLanes;
-      constexpr int kDistance = kRowsAtOnce * kSwizzleRows * kBoxChannels / kLanePairs;
+      constexpr int kRowsAtOnce = kWarpSize / kRowLanes;
+      constexpr int kDistance = kRowsAtOnce * kSwizzleRows * Tile::kBoxWidth / kLanePairs;
       const int row = lane / kRowLanes * kSwizzleRows + comb;
-      auto* const firsts = reinterpret_cast<Chunk*>(&shared_.queries.at(row, first_channel));
-      auto* const seconds = reinterpret_cast<Chunk*>(&shared_.queries.at(row, second_channel));
+      auto* const firsts = reinterpret_cast<Chunk*>(&queries_.at(row, first_channel));
+      auto* const seconds = reinterpret_cast<Chunk*>(&queries_.at(row, second_channel));
 #pragma unroll 1
       for (int at = 0; at < kCombRows / kRowsAtOnce * kDistance; at += kDistance) {
         Chunk chunks[2] = {firsts[at], seconds[at]};
@@ -75,7 +76,7 @@ class QueryShift {
   }
 
   __device__ void load_angles(int first_pair, float2 (&angles)[kLanePairs]) const {
-    cuda::visit_table_type(shift_.cos.dtype, [&]<typename Table>(Table) {
+    visit_table_type(shift_.cos.dtype, [&]<typename Table>(Table) {
       const Table* cos = shift_.cos.at<Table>(site_) + first_pair * shift_.cos.channel_stride;
       const Table* sin = shift_.sin.at<Table>(site_) + first_pair * shift_.cos.channel_stride;
 #pragma unroll
@@ -87,11 +88,11 @@ class QueryShift {
   }
 
   __device__ void turn_pairs(Combs combs) const {
-    using Rows = QueryRows<Config>;
-    const typename Rows::Lane lane(shift_, Config::kChannels);
+    using Rows = QueryRows<Tile>;
+    const typename Rows::Lane lane(shift_, Tile::kWidth);
     const typename Rows::Row angles = lane.load_angles(site_);
     combs.for_each([&](int comb) {
-      Rows rows(shared_, lane, comb);
+      Rows rows(queries_, lane, comb);
 #pragma unroll 2
       for (int index = 0; index < kCombRows; ++index) {
         typename Rows::Row row = rows.load(index);
@@ -103,9 +104,9 @@ class QueryShift {
     });
   }
 
-  Shared<Config>& shared_;
+  Tile& queries_;
   const RowTransform& shift_;
   Site site_;
 };
 
-}  // namespace braid::sm90::forward
+}  // namespace braid::cuda

@@ -1,10 +1,10 @@
 // Norm and RoPE of the queries in shared memory, in place.
 #pragma once
 
+#include "cuda/forward/assignment.cuh"
 #include "cuda/rowwise/transform.cuh"
-#include "cuda/sm90/forward/shared.cuh"
 
-namespace braid::sm90::forward {
+namespace braid::cuda {
 
 /// A *comb* is every eighth row of the tile, from one of the first eight on. Its rows share a swizzle, so a
 /// lane finds its channels at the same place in each. A warp takes every `step`th comb.
@@ -19,21 +19,19 @@ struct Combs {
   }
 };
 
-inline constexpr int kCombRows = kTileRows / kSwizzleRows;
-
 /// A lane's channels in the rows of a comb.
-template <typename Config>
+template <typename Tile>
 class QueryRows {
  public:
-  static constexpr int kSlots = Config::kChannels / 64;
-  using Lane = cuda::LaneTransform<kSlots>;
-  using Row = cuda::Pairs<kSlots>;
+  static constexpr int kSlots = Tile::kWidth / 64;
+  using Lane = LaneTransform<kSlots>;
+  using Row = Pairs<kSlots>;
 
-  __device__ QueryRows(Shared<Config>& shared, const Lane& lane, int first_row) {
+  __device__ QueryRows(Tile& queries, const Lane& lane, int first_row) {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      firsts_[slot] = &shared.queries.at(first_row, lane.channels(slot).x);
-      seconds_[slot] = &shared.queries.at(first_row, lane.channels(slot).y);
+      firsts_[slot] = &queries.at(first_row, lane.channels(slot).x);
+      seconds_[slot] = &queries.at(first_row, lane.channels(slot).y);
     }
   }
 
@@ -64,18 +62,18 @@ class QueryRows {
   }
 
  private:
-  static constexpr int kRowDistance = kSwizzleRows * kBoxChannels;
-  using Element = typename Config::Element;
+  static constexpr int kRowDistance = kSwizzleRows * Tile::kBoxWidth;
+  using Element = typename Tile::Element;
 
   Element* firsts_[kSlots];
   Element* seconds_[kSlots];
 };
 
 /// The piece's norm and RoPE, kRows rows at a time.
-template <typename Config, int kRows>
+template <typename Tile, int kRows>
 class QueryTransform {
  public:
-  __device__ QueryTransform(const Params& params, const Assignment& assignment)
+  __device__ QueryTransform(const ForwardParams& params, const QueryAssignment& assignment)
       : facts_(assignment.facts),
         tile_(assignment.tile),
         lane_(facts_.transform, params.head_dim),
@@ -85,13 +83,13 @@ class QueryTransform {
     Lane::scale(bias_, params.query_sign);
   }
 
-  __device__ void run(Shared<Config>& shared, Combs combs) {
-    cuda::visit_table_type(facts_.transform.cos.dtype, [&]<typename Table>(Table) {
+  __device__ void run(Tile& queries, Combs combs) {
+    visit_table_type(facts_.transform.cos.dtype, [&]<typename Table>(Table) {
       combs.for_each([&](int comb) {
         row_ = tile_.rows.begin + comb;
-        Rows rows(shared, lane_, comb);
-        cuda::AngleReader<Table, Rows::kSlots> reader(facts_.transform, {tile_.sample, row_, tile_.head},
-                                                      kSwizzleRows);
+        Rows rows(queries, lane_, comb);
+        AngleReader<Table, Rows::kSlots> reader(facts_.transform, {tile_.sample, row_, tile_.head},
+                                                kSwizzleRows);
 #pragma unroll 1
         for (; exists(0); row_ = row_at(kRows), rows.advance(kRows)) transform_rows(rows, reader);
       });
@@ -99,7 +97,7 @@ class QueryTransform {
   }
 
  private:
-  using Rows = QueryRows<Config>;
+  using Rows = QueryRows<Tile>;
   using Lane = typename Rows::Lane;
   using Row = typename Rows::Row;
 
@@ -145,4 +143,4 @@ class QueryTransform {
   int row_ = 0;  ///< In the piece.
 };
 
-}  // namespace braid::sm90::forward
+}  // namespace braid::cuda

@@ -9,29 +9,33 @@
 #pragma once
 
 #include "cuda/ptx/memory.cuh"
-#include "cuda/sm90/forward/config.h"
 #include "cuda/softmax.cuh"
+#include "cuda/tiling.h"
 
-namespace braid::sm90::forward {
+namespace braid::cuda {
 
 struct alignas(16) CarriedRow {
-  cuda::Tally tally;
+  Tally tally;
   float mass;
 };
 
 /// In shared memory, since no register is free while a tile ends.
 struct Ledger {
   CarriedRow earlier[kWarpRows];
-  cuda::Tally latest[kWarpRows];
+  Tally latest[kWarpRows];
+
+  __device__ void enter(const Tally (&tallies)[kLaneRows]) {
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) latest[warp_row(row)] = tallies[row];
+  }
 };
 
 template <int kChannels>
 class Carry {
  public:
-  __device__ Carry(const Round& round, int tile, int warp, Ledger& ledger)
-      : round_(round),
-        ledger_(ledger),
-        memory_(static_cast<Rows*>(round.carry)[std::int64_t{tile} * kMathWarps + warp]) {}
+  /// `number` counts such rows through all the tiles.
+  __device__ Carry(const Round& round, std::int64_t number, Ledger& ledger)
+      : round_(round), ledger_(ledger), memory_(static_cast<Rows*>(round.carry)[number]) {}
 
   /// Starts to fill the ledger, as the tile begins.
   __device__ void fetch_rows() const {
@@ -40,21 +44,20 @@ class Carry {
   }
 
   /// `output` is the mean over this round's keys. The last round makes it, and `lse`, that over all keys.
-  __device__ __forceinline__ void settle(cuda::Accumulator<kChannels>& output, float (&lse)[cuda::kLaneRows],
+  __device__ __forceinline__ void settle(Accumulator<kChannels>& output, float (&lse)[kLaneRows],
                                          const SoftmaxScale& scale) const {
     ptx::wait_for_copies();
     __syncwarp();
-    CarriedRow rows[cuda::kLaneRows];
-    float own[cuda::kLaneRows];
-    float other[cuda::kLaneRows];
+    CarriedRow rows[kLaneRows];
+    float own[kLaneRows];
+    float other[kLaneRows];
     bool outgrows = false;
 #pragma unroll
-    for (int row = 0; row < cuda::kLaneRows; ++row) {
-      const int place = cuda::warp_row(row);
-      const CarriedRow earlier =
-          round_.is_first ? CarriedRow{{-cuda::kInfinity, 0}, 1} : ledger_.earlier[place];
+    for (int row = 0; row < kLaneRows; ++row) {
+      const int place = warp_row(row);
+      const CarriedRow earlier = round_.is_first ? CarriedRow{{-kInfinity, 0}, 1} : ledger_.earlier[place];
       rows[row].tally = ledger_.latest[place];
-      const cuda::Tally::Shares shares = rows[row].tally.absorb(earlier.tally, scale);
+      const Tally::Shares shares = rows[row].tally.absorb(earlier.tally, scale);
       rows[row].mass = earlier.tally.sum == 0 ? kFirstMass : earlier.mass * ptx::reciprocal(shares.other);
       outgrows |= !(rows[row].mass <= 1);
       own[row] = shares.own;
@@ -63,7 +66,7 @@ class Carry {
     }
     __syncwarp();
 
-    if (!cuda::any_lane(round_.is_first || round_.is_last || outgrows)) {
+    if (!any_lane(round_.is_first || round_.is_last || outgrows)) {
       output.scale_rows({own[0] * rows[0].mass, own[1] * rows[1].mass});
       for_each_four(output, [](float4& memory, float4& four) { ptx::add_to_global(memory, four); });
       return store_rows(rows);
@@ -87,7 +90,7 @@ class Carry {
   static constexpr int kFours = kChannels / 8;
 
   struct Rows {
-    float4 fours[kFours][cuda::kWarpSize];
+    float4 fours[kFours][kWarpSize];
     CarriedRow rows[kWarpRows];
   };
 
@@ -95,16 +98,16 @@ class Carry {
 
   /// Calls `visit(in memory, in registers)`.
   template <typename Visit>
-  __device__ __forceinline__ void for_each_four(cuda::Accumulator<kChannels>& output, Visit visit) const {
+  __device__ __forceinline__ void for_each_four(Accumulator<kChannels>& output, Visit visit) const {
     const int lane = ptx::fresh_lane_index();
 #pragma unroll
     for (int index = 0; index < kFours; ++index)
       output.with_four(index, [&](float4& four) { visit(memory_.fours[index][lane], four); });
   }
 
-  __device__ void store_rows(const CarriedRow (&rows)[cuda::kLaneRows]) const {
-    const int row = ptx::fresh_lane_index() % cuda::kQuadLanes;
-    if (row < cuda::kLaneRows) memory_.rows[cuda::warp_row(row)] = row == 0 ? rows[0] : rows[1];
+  __device__ void store_rows(const CarriedRow (&rows)[kLaneRows]) const {
+    const int row = ptx::fresh_lane_index() % kQuadLanes;
+    if (row < kLaneRows) memory_.rows[warp_row(row)] = row == 0 ? rows[0] : rows[1];
   }
 
   const Round& round_;
@@ -112,4 +115,4 @@ class Carry {
   Rows& memory_;
 };
 
-}  // namespace braid::sm90::forward
+}  // namespace braid::cuda

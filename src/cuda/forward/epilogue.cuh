@@ -1,0 +1,26 @@
+// Stores a warp's rows of a finished tile.
+#pragma once
+
+#include "cuda/forward/assignment.cuh"
+#include "cuda/outbox.cuh"
+
+namespace braid::cuda {
+
+__device__ __forceinline__ void store_lse(const QueryAssignment& assignment, int first_row, int channel,
+                                          const float (&lse)[kLaneRows]) {
+  if (assignment.lse == nullptr || ptx::fresh_lane_index() % kQuadLanes != 0) return;
+#pragma unroll
+  for (int index = 0; index < kLaneRows; ++index) {
+    const int row = first_row + warp_row(index);
+    if (assignment.live.has(row)) assignment.lse[row * assignment.lse_row_stride + channel] = lse[index];
+  }
+}
+
+/// A mean of finite values leaves their range only by rounding.
+template <typename Element, int kChannels>
+__device__ __forceinline__ void store_output(const QueryAssignment& assignment, int first_row, int channels,
+                                             const Accumulator<kChannels>& output, Outbox<Element>& outbox) {
+  store_rows<Rounding::kClamped>(assignment.out, assignment.live, first_row, channels, output, outbox);
+}
+
+}  // namespace braid::cuda

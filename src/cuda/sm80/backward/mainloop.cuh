@@ -1,0 +1,232 @@
+// A block's work on its tiles of keys. Each warp keeps 16 values in registers, and their gradients and those
+// of their keys.
+//
+// Queries and the gradients of their output have one buffer each. The products are so ordered that each
+// buffer is refilled under those that no longer need it.
+#pragma once
+
+#include "cuda/backward/gradients.cuh"
+#include "cuda/backward/weights.cuh"
+#include "cuda/sm80/backward/query_product.cuh"
+#include "cuda/sm80/fetch.cuh"
+
+namespace braid::sm80::backward {
+
+template <typename Config>
+class Mainloop {
+ public:
+  __device__ Mainloop(const Params& params, Shared<Config>& shared)
+      : params_(params), shared_(shared), warp_(cuda::warp_index()) {}
+
+  __device__ __forceinline__ void run() {
+    for (;; __syncthreads()) {
+      if (warp_ == 0) take_tile();
+      __syncthreads();
+      if (assignment().ends_work()) return;
+      gradients_.clear();
+      if (cuda::any_lane(assignment().live.any())) run_tile();
+      if (runs_relay()) shared_.relay.finish();
+      if (assignment().is_wanted()) store_tile();
+    }
+  }
+
+ private:
+  using Element = typename Config::Element;
+  static constexpr int kChannels = Config::kChannels;
+  static constexpr int kStepQueries = Config::kStepQueries;
+  using Weigher = cuda::Weigher<Element, kStepQueries>;
+  using Scores = typename Weigher::Scores;
+  using Rounded = typename Weigher::Rounded;
+
+  __device__ __forceinline__ void run_tile() {
+    weigher_.begin_tile(assignment(), first_row());
+    if (slice_count() == 1) fetch_keys_and_values(0);
+    for (int member = 0; member < params_.heads_per_key_head; ++member) {
+      const int head = cuda::uniform(assignment().tile.head) * params_.heads_per_key_head + member;
+      if (warp_ == 0) begin_walk(head);
+      __syncthreads();
+      const Step& first = shared_.guide.step(0);
+      fetch_queries(first, first_slice());
+      fetch_out_gradients(first, first_slice());
+      post_terms(read_terms(first, head));
+      for (int slot = 0; shared_.guide.step(slot).exists(); slot ^= 1) step(slot, head);
+      await_fetches();
+    }
+  }
+
+  __device__ __forceinline__ void step(int slot, int head) {
+    const Step& step = shared_.guide.step(slot);
+    const Step& next = shared_.guide.step(slot ^ 1);
+    await_fetches();
+    if (warp_ == 0) shared_.guide.post(slot ^ 1);
+
+    Scores scores{};
+    Scores weight_gradients{};
+    if constexpr (Config::kSlices) {
+      sum_over_slices(scores, weight_gradients, step);
+    } else {
+      add_scores(scores);
+    }
+    const Rounded weights = weigh(scores, step, head);
+    if constexpr (!Config::kSlices) add_weight_gradients(weight_gradients);
+    const Rounded logit_gradients = Weigher::differentiate(weight_gradients, weights, shared_.terms);
+    share(logit_gradients);
+
+    const bool is_wanted = assignment().is_wanted();
+    if (is_wanted)
+      multiply_add<Element, kStepQueries>(gradients_.keys, operand(&logit_gradients),
+                                          operand<Side::kRight, Depth::kRows>(shared_.queries));
+    __syncthreads();
+    fetch_queries(next, first_slice());
+    const QueryTerms terms = read_terms(next, head);
+
+    if (is_wanted)
+      multiply_add<Element, kStepQueries>(gradients_.values, operand(&weights),
+                                          operand<Side::kRight, Depth::kRows>(shared_.out_gradients));
+    if (runs_relay()) shared_.relay.enter(params_.position_of(head, step.first), end_position(step, head));
+    __syncthreads();
+    fetch_out_gradients(next, first_slice());
+    post_terms(terms);
+
+    add_query_gradients(params_, shared_, step, head, warp_);
+    if (params_.posts != nullptr) {
+      const int end = end_position(step, head);
+      __syncthreads();
+      if (runs_relay()) shared_.relay.leave(end);
+    }
+  }
+
+  __device__ __forceinline__ void add_scores(Scores& scores) const {
+    multiply_add<Element, kChannels>(scores,
+                                     operand<Side::kLeft, Depth::kChannels>(shared_.keys, first_row()),
+                                     operand<Side::kRight, Depth::kChannels>(shared_.queries));
+  }
+
+  __device__ __forceinline__ void add_weight_gradients(Scores& gradients) const {
+    multiply_add<Element, kChannels>(gradients, operand(&values_),
+                                     operand<Side::kRight, Depth::kChannels>(shared_.out_gradients));
+  }
+
+  /// The launch's own slice comes last, and so stays for the other products.
+  __device__ __forceinline__ void sum_over_slices(Scores& scores, Scores& weight_gradients,
+                                                  const Step& step) {
+#pragma unroll 1
+    for (int channel = first_slice();;) {
+      if (slice_count() > 1) {
+        fetch_keys_and_values(channel);
+        await_fetches();
+      }
+      add_scores(scores);
+      add_weight_gradients(weight_gradients);
+      if (channel == params_.first_channel) return;
+      channel = slice_after(channel);
+      __syncthreads();
+      fetch_queries(step, channel);
+      fetch_out_gradients(step, channel);
+    }
+  }
+
+  __device__ __forceinline__ Rounded weigh(Scores& scores, const Step& step, int head) const {
+    if (step.is_dense()) {
+      Weigher::make_biased_exponents(scores, params_, shared_.terms, assignment(), first_row(),
+                                     {step.first, min(step.remaining, kStepQueries), head});
+    } else {
+      typename Weigher::Numbers offsets;
+      shared_.terms.offsets.read(offsets);
+      Weigher::make_exponents(scores, params_, offsets);
+    }
+    if (step.is_masked()) cuda::hide_scores(scores, shared_.guide.mask_of(step, first_row()));
+    return weigher_.exponentiate(scores);
+  }
+
+  __device__ void share(const Rounded& logit_gradients) const {
+    constexpr int kDepth = cuda::kFragmentDepth<Element>;
+    const int lane = ptx::fresh_lane_index();
+#pragma unroll
+    for (int query = 0; query < kStepQueries; query += kDepth)
+      shared_.logit_gradients.store(logit_gradients.fragments[query / kDepth], lane, first_row(), query);
+  }
+
+  __device__ void take_tile() const {
+    cuda::KeyAssignment& taken = shared_.assignment;
+    taken.claim<Element>(params_, params_.keys);
+    if (!ptx::elect_one()) return;
+    const RowPair& rows = params_.keys[taken.tile.rows.piece].rows;
+    shared_.key_rows = cuda::RowSource::of<Element>(rows.first, taken.tile.first_site());
+    shared_.value_rows = cuda::RowSource::of<Element>(rows.second, taken.tile.first_site());
+    shared_.relay = Relay(params_.posts, params_.plan, taken.tile);
+  }
+
+  __device__ void begin_walk(int head) const {
+    plan::Tile tile = assignment().tile;
+    tile.head = head;
+    const int parts = assignment().shared_tile < 0 ? 1 : params_.sharing.parts;
+    shared_.guide.begin({&params_.plan, params_.queries.data(), tile.sample, head, assignment().part, parts},
+                        tile, params_.plan.legs[0], assignment().live);
+  }
+
+  __device__ __forceinline__ void store_tile() {
+    if (cuda::any_lane(assignment().shared_tile >= 0) &&
+        !gradients_.pool(params_.sharing, assignment(), warp_))
+      return;
+    gradients_.store(params_, assignment(), first_row(), params_.first_channel, shared_.outboxes[warp_]);
+  }
+
+  __device__ __forceinline__ void fetch_keys_and_values(int channel) {
+    fetch<kKeyWarps>(shared_.keys, shared_.key_rows, assignment().live, {channel, params_.head_dim});
+    values_ = read_operand<Element, kChannels>(shared_.value_rows, assignment().live, first_row(),
+                                               {channel, params_.value_dim});
+  }
+
+  __device__ void fetch_queries(const Step& step, int channel) const {
+    fetch<kKeyWarps>(shared_.queries, step.sources[0], step.seen, {channel, params_.head_dim});
+  }
+
+  __device__ void fetch_out_gradients(const Step& step, int channel) const {
+    fetch<kKeyWarps>(shared_.out_gradients, step.sources[1], step.seen, {channel, params_.value_dim});
+  }
+
+  /// The last threads each bring the terms of one query, since the first ones plan.
+  [[nodiscard]] __device__ static unsigned own_query() {
+    return kKeyWarps * cuda::kWarpSize - 1 - ptx::fresh_thread_index();
+  }
+
+  [[nodiscard]] __device__ QueryTerms read_terms(const Step& step, int head) const {
+    if (own_query() >= kStepQueries || !step.seen.has(own_query())) return {};
+    return params_.terms_of(assignment().tile.sample, head)[step.first + own_query()];
+  }
+
+  __device__ void post_terms(const QueryTerms& terms) const {
+    if (own_query() < kStepQueries) shared_.terms.set(own_query(), terms);
+  }
+
+  [[nodiscard]] __device__ bool runs_relay() const { return params_.posts != nullptr && threadIdx.x == 0; }
+
+  [[nodiscard]] __device__ int end_position(const Step& step, int head) const {
+    return params_.position_of(head, step.first + min(step.remaining, kStepQueries));
+  }
+
+  [[nodiscard]] __device__ int slice_count() const {
+    return Config::kSlices ? ceil_div(max(params_.head_dim, params_.value_dim), kChannels) : 1;
+  }
+
+  // Slices go by their first channels.
+  [[nodiscard]] __device__ int first_slice() const {
+    return Config::kSlices ? slice_after(params_.first_channel) : 0;
+  }
+  [[nodiscard]] __device__ int slice_after(int channel) const {
+    return channel + kChannels < slice_count() * kChannels ? channel + kChannels : 0;
+  }
+
+  [[nodiscard]] __device__ int first_row() const { return warp_ * cuda::kWarpRows; }
+  [[nodiscard]] __device__ const cuda::KeyAssignment& assignment() const { return shared_.assignment; }
+
+  const Params& params_;
+  Shared<Config>& shared_;
+  int warp_;
+  Weigher weigher_;
+  cuda::Operand<Element, kChannels> values_;
+  cuda::TileGradients<Element, kChannels> gradients_;
+};
+
+}  // namespace braid::sm80::backward

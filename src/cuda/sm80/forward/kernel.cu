@@ -1,0 +1,30 @@
+// The mma.sync forward kernel: a block for each tile, which the GPU hands out as others end.
+#include "cuda/launch.cuh"
+#include "cuda/sm80/forward/mainloop.cuh"
+#include "cuda/sm80/shapes.h"
+
+namespace braid::sm80::forward {
+namespace {
+
+constexpr int kThreads = kWarps * cuda::kWarpSize;
+
+template <typename Config>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    forward_kernel(const __grid_constant__ Params params) {
+  static_assert(sizeof(Shared<Config>) <= kMostSharedBytes);
+  extern __shared__ __align__(1024) std::byte memory[];
+  const int index = static_cast<int>(blockIdx.x);
+  if (cuda::any_lane(index < params.plan.work_count()))
+    Mainloop<Config>(params, *reinterpret_cast<Shared<Config>*>(memory)).run(index);
+}
+
+}  // namespace
+
+void launch_kernel(const Params& params, const Signature& signature, dim3 blocks, const cuda::Queue& queue) {
+  visit_shape<kHalfShapes, kFloatShapes>(signature, [&]<typename Element, Shape kShape>() {
+    using Kind = Config<Element, kShape>;
+    cuda::launch(forward_kernel<Kind>, {blocks, kThreads, sizeof(Shared<Kind>)}, queue, params);
+  });
+}
+
+}  // namespace braid::sm80::forward

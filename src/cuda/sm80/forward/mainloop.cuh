@@ -1,0 +1,210 @@
+// A block's work on one tile of queries. Each warp takes some of the rows, through all the steps.
+//
+// Keys and values have one buffer each. A step's values arrive while its scores are made, and the next keys
+// while its output is.
+#pragma once
+
+#include "cuda/forward/desk.cuh"
+#include "cuda/forward/epilogue.cuh"
+#include "cuda/forward/query_preparation.cuh"
+#include "cuda/sm80/fetch.cuh"
+#include "cuda/sm80/forward/params.h"
+#include "cuda/sm80/guide.cuh"
+#include "cuda/sm80/product.cuh"
+#include "cuda/softmax.cuh"
+
+namespace braid::sm80::forward {
+
+template <typename Config>
+struct Shared {
+  using Element = typename Config::Element;
+
+  cuda::SwizzledTile<Element, Config::kTileRows, Config::kChannels> queries;
+  cuda::SwizzledTile<Element, Config::kStepKeys, Config::kChannels> keys;
+  cuda::SwizzledTile<Element, Config::kStepKeys, Config::kChannels> values;
+  cuda::Desk<Element> desks[kWarps];
+  Guide<Element, plan::Side::kQueries, Config::kTileRows, Config::kStepKeys> guide;
+  cuda::QueryAssignment assignment;
+  cuda::RowSource query_rows;
+};
+
+template <typename Config>
+class Mainloop {
+ public:
+  __device__ Mainloop(const Params& params, Shared<Config>& shared)
+      : params_(params), shared_(shared), warp_(cuda::warp_index()) {}
+
+  __device__ __forceinline__ void run(int index) {
+    if (warp_ == 0) take_tile(params_.plan.work(index));
+    __syncthreads();
+    if (!cuda::any_lane(assignment().live.any())) return;
+#pragma unroll
+    for (auto& softmax : softmaxes_) softmax.reset();
+    for (int leg = 0; leg < params_.plan.legs.size(); ++leg) {
+      begin_leg(leg);
+      for (int slot = 0; shared_.guide.step(slot).exists(); slot ^= 1) step(slot);
+      await_fetches();
+    }
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) store_block(block);
+  }
+
+ private:
+  using Element = typename Config::Element;
+  static constexpr int kChannels = Config::kChannels;
+  static constexpr int kStepKeys = Config::kStepKeys;
+  static constexpr int kBlocks = Config::kRowBlocks;
+  using Scores = cuda::Accumulator<kStepKeys>[kBlocks];
+
+  __device__ __forceinline__ void step(int slot) {
+    const Step& step = shared_.guide.step(slot);
+    await_fetches();
+    fetch<kWarps>(shared_.values, step.sources[1], step.seen, {first_channel(), params_.value_dim});
+    if (warp_ == 0) shared_.guide.post(slot ^ 1);
+    Scores scores{};
+    make_scores(scores, slot);
+
+    await_fetches();
+    fetch_keys(slot ^ 1, 0);
+    apply_masks(scores, step);
+    follow_scores(scores);
+    cuda::Operand<Element, kStepKeys> weights[kBlocks];
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      typename cuda::Softmax<Element>::Sums sums;
+      softmaxes_[block].template exponentiate<0, kStepKeys>(scores[block], params_.scale, weights[block],
+                                                            sums);
+      softmaxes_[block].count(sums);
+    }
+    multiply_add<Element, kStepKeys>(output_, operand(weights),
+                                     operand<Side::kRight, Depth::kRows>(shared_.values));
+  }
+
+  __device__ __forceinline__ void make_scores(Scores& scores, int slot) {
+#pragma unroll 1
+    for (int turn = 1;; ++turn) {
+      multiply_add<Element, kChannels>(scores,
+                                       operand<Side::kLeft, Depth::kChannels>(shared_.queries, first_row(0)),
+                                       operand<Side::kRight, Depth::kChannels>(shared_.keys));
+      if (turn == depth_slices()) return;
+      __syncthreads();
+      fetch_queries(depth_slice(slot, turn));
+      fetch_keys(slot, turn);
+      await_fetches();
+    }
+  }
+
+  __device__ __forceinline__ void apply_masks(Scores& scores, const Step& step) const {
+    if (!cuda::any_lane(params_.scales_first || step.dense || step.mask != Step::kNoMask)) return;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      if (params_.scales_first) scores[block].scale_rows({params_.logit_scale, params_.logit_scale});
+      if (step.is_dense()) {
+        const Input& mask = params_.plan.dense_mask;
+        desk().slab.add_to(scores[block], mask,
+                           cuda::DenseBlock::of(mask, assignment().tile, first_row(block), step.first,
+                                                min(step.remaining, kStepKeys)));
+      }
+      if (step.is_masked()) cuda::hide_scores(scores[block], shared_.guide.mask_of(step, first_row(block)));
+    }
+  }
+
+  /// Moves the references, if they must. Asking first lets the exponentials mingle with the next product.
+  __device__ __forceinline__ void follow_scores(Scores& scores) {
+    bool moves = false;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      moves |= !softmaxes_[block].is_settled();
+      moves |= softmaxes_[block].is_outgrown(scores[block], params_.scale);
+    }
+    if (!cuda::any_lane(moves)) return;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block)
+      output_[block].scale_rows(softmaxes_[block].rebase(scores[block], params_.scale).values);
+  }
+
+  __device__ void take_tile(const plan::Tile& tile) {
+    const QuerySource& source = params_.queries[tile.rows.piece];
+    cuda::QueryAssignment& taken = shared_.assignment;
+    taken.describe<Element>(params_, source.facts, tile, 0);
+    if (ptx::elect_one()) {
+      shared_.query_rows = cuda::RowSource::of<Element>(source.q, tile.first_site());
+      taken.out.first += first_channel() * sizeof(Element);
+      if (first_channel() > 0) taken.lse = nullptr;
+    }
+    __syncwarp();
+    taken.hide_rows<Element, kChannels>(own_channels());
+  }
+
+  __device__ __forceinline__ void begin_leg(int leg) {
+    fetch_queries(depth_slice(0, 0));
+    if (warp_ == 0) {
+      const plan::Tile& tile = assignment().tile;
+      if (ptx::elect_one()) shared_.assignment.leg = leg;
+      shared_.guide.begin({&params_.plan, params_.keys.data(), tile.sample, assignment().key_head}, tile,
+                          params_.plan.legs[leg], assignment().live);
+    }
+    await_fetches();
+    fetch_keys(0, 0);
+    if (const cuda::QueryPreparation preparation(params_, assignment(), shared_.queries);
+        preparation.changes_rows())
+      preparation.template run<2>({warp_, kWarps});
+  }
+
+  __device__ __forceinline__ void store_block(int block) {
+    cuda::RowTotals totals = softmaxes_[block].finish(params_.scale);
+    output_[block].scale_rows(totals.normalizers.values);
+    if (!params_.round.is_only()) {
+      const std::int64_t tile =
+          std::int64_t{params_.plan.index_of(assignment().tile)} * gridDim.y + blockIdx.y;
+      const cuda::Carry<kChannels> carry(params_.round, (tile * kWarps + warp_) * kBlocks + block,
+                                         desk().ledger);
+      carry.fetch_rows();
+      desk().ledger.enter(totals.tallies);
+      carry.settle(output_[block], totals.lse, params_.scale);
+      if (!params_.round.is_last) return;
+    }
+    cuda::store_lse(assignment(), first_row(block), 0, totals.lse);
+    if (params_.keeps_remainders) cuda::store_lse(assignment(), first_row(block), 1, totals.remainders);
+    cuda::store_output(assignment(), first_row(block), own_channels(), output_[block], desk().outbox);
+  }
+
+  __device__ void fetch_queries(Slice slice) {
+    fetch<kWarps>(shared_.queries, shared_.query_rows, assignment().live, slice);
+  }
+
+  /// After the last step, this fetches no row.
+  __device__ void fetch_keys(int slot, int turn) {
+    const Step& step = shared_.guide.step(slot);
+    fetch<kWarps>(shared_.keys, step.sources[0], step.seen, depth_slice(slot, turn));
+  }
+
+  [[nodiscard]] __device__ int depth_slices() const {
+    return Config::kSlices ? ceil_div(params_.head_dim, kChannels) : 1;
+  }
+
+  /// Steps go through the slices forth and back, so each begins with the queries that the last one left.
+  [[nodiscard]] __device__ Slice depth_slice(int slot, int turn) const {
+    return {(slot == 0 ? turn : depth_slices() - 1 - turn) * kChannels, params_.head_dim};
+  }
+
+  // Of the block's slice of the output.
+  [[nodiscard]] __device__ static int first_channel() {
+    return Config::kSlices ? static_cast<int>(blockIdx.y) * kChannels : 0;
+  }
+  [[nodiscard]] __device__ int own_channels() const { return params_.value_dim - first_channel(); }
+
+  [[nodiscard]] __device__ int first_row(int block) const {
+    return (warp_ * kBlocks + block) * cuda::kWarpRows;
+  }
+  [[nodiscard]] __device__ const cuda::QueryAssignment& assignment() const { return shared_.assignment; }
+  [[nodiscard]] __device__ auto& desk() const { return shared_.desks[warp_]; }
+
+  const Params& params_;
+  Shared<Config>& shared_;
+  int warp_;
+  cuda::Accumulator<kChannels> output_[kBlocks]{};
+  cuda::Softmax<Element> softmaxes_[kBlocks];
+};
+
+}  // namespace braid::sm80::forward

@@ -1,0 +1,26 @@
+// The arguments of the mma.sync forward kernel.
+#pragma once
+
+#include "common/table.h"
+#include "cuda/forward/params.h"
+#include "cuda/sm80/attention.h"
+#include "cuda/sm80/forward/config.h"
+
+namespace braid::sm80::forward {
+
+struct QuerySource {
+  Input q{};
+  cuda::QueryFacts facts{};
+};
+
+struct Params : cuda::ForwardParams {
+  Table<QuerySource, 3> queries;
+  Table<RowPair, 8> keys;
+};
+
+static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");
+
+/// The grid has a block for each tile, and along y for each slice of the output.
+void launch_kernel(const Params& params, const Signature& signature, dim3 blocks, const cuda::Queue& queue);
+
+}  // namespace braid::sm80::forward
