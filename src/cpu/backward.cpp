@@ -50,14 +50,14 @@ QueryTerms measure_query(const Backward& problem, std::size_t index, Site site) 
   const ResultGradients& gradients = problem.results[index];
   const float* lse = piece.lse.at<float>(site);
   if (*lse == -kInfinity) return {};
+  const int channels = problem.forward.signature.value_dim;
   Row out;
   Row gradient;
-  load_row(piece.out.as_input(), site, piece.extent.channels, out.data());
-  load_row(gradients.out, site, piece.extent.channels, gradient.data());
+  load_row(piece.out.as_input(), site, channels, out.data());
+  load_row(gradients.out, site, channels, gradient.data());
   double delta = gradients.lse.present() ? -*gradients.lse.at<float>(site) : 0;
 #pragma omp simd reduction(+ : delta)
-  for (int channel = 0; channel < piece.extent.channels; ++channel)
-    delta += double{out[channel]} * gradient[channel];
+  for (int channel = 0; channel < channels; ++channel) delta += double{out[channel]} * gradient[channel];
   return {*lse, problem.forward.keeps_remainders ? lse[1] : 0, static_cast<float>(delta)};
 }
 
@@ -88,15 +88,16 @@ class Worker {
         job_(job),
         forward_(job.problem.forward),
         layout_{job.kernel.width, forward_.signature.head_dim},
+        value_layout_{job.kernel.width, forward_.signature.value_dim},
         padded_channels_(round_up(layout_.channels, layout_.width)),
         keys_(kTileRows * layout_.channels),
-        values_(kTileRows * layout_.channels),
+        values_(kTileRows * value_layout_.channels),
         key_rows_(kTileRows * padded_channels_),
         ceilings_(kTileRows),
         key_gradients_(kTileRows * layout_.channels),
-        value_gradients_(kTileRows * layout_.channels),
+        value_gradients_(kTileRows * value_layout_.channels),
         queries_(kStepQueries * layout_.channels),
-        out_gradients_(kStepQueries * layout_.channels),
+        out_gradients_(kStepQueries * value_layout_.channels),
         query_gradients_(kStepQueries * padded_channels_),
         bias_(kStepQueries * layout_.width),
         weights_(kStepQueries * layout_.width),
@@ -146,10 +147,10 @@ class Worker {
       Row value{};
       if (live) {
         load_row(piece().k, site_of(row), channels, key.data());
-        load_row(piece().v, site_of(row), channels, value.data());
+        load_row(piece().v, site_of(row), value_layout_.channels, value.data());
       }
       layout_.scatter(key.data(), keys_.data(), row);
-      layout_.scatter(value.data(), values_.data(), row);
+      value_layout_.scatter(value.data(), values_.data(), row);
       float* target = key_rows_.data() + row / width * width * padded_channels_ + row % width * width;
       for (int first = 0; first < channels; first += width)
         std::copy_n(&key[first], width, target + first * width);
@@ -163,16 +164,16 @@ class Worker {
     const QueryTerms* terms = &job_.terms[job_.first_term(tile_.sample, head_) + step.first_key];
     for (int index = 0; index < step.keys.size(); ++index) {
       float* query = queries_.data() + index * channels;
-      float* gradient = out_gradients_.data() + index * channels;
+      float* gradient = out_gradients_.data() + index * value_layout_.channels;
       terms_[index] = seen.has(index) ? terms[index] : QueryTerms{};
       if (terms_[index].lse == kInfinity) {
         std::fill_n(query, channels, 0.0F);
-        std::fill_n(gradient, channels, 0.0F);
+        std::fill_n(gradient, value_layout_.channels, 0.0F);
         continue;
       }
       const Site site{tile_.sample, step.keys.begin + index, head_};
       load_row(forward_.queries[step.keys.piece].q, site, channels, query);
-      load_row(job_.problem.results[step.keys.piece].out, site, channels, gradient);
+      load_row(job_.problem.results[step.keys.piece].out, site, value_layout_.channels, gradient);
       for (int channel = 0; channel < channels; ++channel) query[channel] *= forward_.scale;
     }
   }
@@ -185,8 +186,9 @@ class Worker {
     for (int first = 0; first < tile_.rows.size(); first += layout_.width) {
       if (biased && !stepper_.load_bias(step, first, layout_.width, bias_.data())) continue;
       const std::ptrdiff_t panel = layout_.offset_of(first);
+      const std::ptrdiff_t value_panel = value_layout_.offset_of(first);
       job_.kernel.step_back({.keys = keys_.data() + panel,
-                             .values = values_.data() + panel,
+                             .values = values_.data() + value_panel,
                              .key_rows = key_rows_.data() + first * padded_channels_,
                              .ceilings = ceilings_.data() + first,
                              .queries = queries_.data(),
@@ -196,10 +198,11 @@ class Worker {
                              .weights = weights_.data(),
                              .logit_gradients = logit_gradients_.data(),
                              .key_gradients = wanted ? key_gradients_.data() + panel : nullptr,
-                             .value_gradients = value_gradients_.data() + panel,
+                             .value_gradients = value_gradients_.data() + value_panel,
                              .query_gradients = query_gradients_.data(),
                              .query_count = step.keys.size(),
-                             .head_dim = layout_.channels});
+                             .head_dim = layout_.channels,
+                             .value_dim = value_layout_.channels});
     }
   }
 
@@ -214,13 +217,13 @@ class Worker {
 
   void store_gradients() {
     for (int row = 0; row < tile_.rows.size(); ++row) {
-      const auto store = [&](Buffer& panels, const Output& target) {
+      const auto store = [&](const PanelLayout& layout, Buffer& panels, const Output& target) {
         Row gradient{};
-        if (row_is_live(row)) layout_.gather(panels.data(), row, gradient.data());
-        store_row(target, site_of(row), layout_.channels, gradient.data());
+        if (row_is_live(row)) layout.gather(panels.data(), row, gradient.data());
+        store_row(target, site_of(row), layout.channels, gradient.data());
       };
-      store(key_gradients_, targets().k);
-      store(value_gradients_, targets().v);
+      store(layout_, key_gradients_, targets().k);
+      store(value_layout_, value_gradients_, targets().v);
     }
   }
 
@@ -228,6 +231,7 @@ class Worker {
   Job& job_;
   const Forward& forward_;
   PanelLayout layout_;
+  PanelLayout value_layout_;
   int padded_channels_;
   plan::Tile tile_;
   int head_ = 0;  ///< Of the queries.

@@ -19,7 +19,7 @@ namespace braid::cpu {
 namespace {
 
 /// A tile's carry is its output, its largest logits and its sums, just as a worker holds them.
-std::size_t carried_floats(int head_dim) { return std::size_t{kTileRows} * (head_dim + 2); }
+std::size_t carried_floats(int value_dim) { return std::size_t{kTileRows} * (value_dim + 2); }
 
 /// One thread's buffers, and the work that it does with them.
 class Worker {
@@ -30,14 +30,16 @@ class Worker {
         plan_(plan),
         kernel_(kernel),
         head_dim_(problem.signature.head_dim),
-        layout_{kernel.width, head_dim_},
+        value_dim_(problem.signature.value_dim),
+        query_layout_{kernel.width, head_dim_},
+        output_layout_{kernel.width, value_dim_},
         peak_exponent_(problem.round.is_only() ? safe_weight_exponent(problem) : kSafestWeightExponent),
         queries_(kTileRows * head_dim_),
         keys_(kStepKeys * head_dim_),
-        values_(kStepKeys * head_dim_),
+        values_(kStepKeys * value_dim_),
         bias_(kStepKeys * kernel.width),
         scores_(kStepKeys * kernel.width),
-        output_(kTileRows * head_dim_),
+        output_(kTileRows * value_dim_),
         max_(kTileRows),
         sum_(kTileRows) {}
 
@@ -70,10 +72,10 @@ class Worker {
   template <typename Visit>
   void for_each_carried(Visit visit) {
     auto* const carry =
-        static_cast<float*>(problem_.round.carry) + plan_.index_of(tile_) * carried_floats(head_dim_);
+        static_cast<float*>(problem_.round.carry) + plan_.index_of(tile_) * carried_floats(value_dim_);
     visit(max_.data(), carry, kTileRows);
     visit(sum_.data(), carry + kTileRows, kTileRows);
-    visit(output_.data(), carry + std::ptrdiff_t{2} * kTileRows, kTileRows * head_dim_);
+    visit(output_.data(), carry + std::ptrdiff_t{2} * kTileRows, kTileRows * value_dim_);
   }
 
   [[nodiscard]] const QueryOperand& piece() const { return problem_.queries[tile_.rows.piece]; }
@@ -95,7 +97,7 @@ class Worker {
                     row_.data());
       rotate_back(shift, {tile_.sample, 0, key_head()}, row_.data());
       for (int channel = 0; channel < head_dim_; ++channel) row_[channel] *= problem_.scale;
-      layout_.scatter(row_.data(), queries_.data(), row);
+      query_layout_.scatter(row_.data(), queries_.data(), row);
     }
   }
 
@@ -104,16 +106,17 @@ class Worker {
     for (int first = 0; first < tile_.rows.size(); first += kernel_.width) {
       const bool biased = step.hides || step.dense;
       if (biased && !stepper_.load_bias(step, first, kernel_.width, bias_.data())) continue;
-      kernel_.step({.queries = queries_.data() + layout_.offset_of(first),
+      kernel_.step({.queries = queries_.data() + query_layout_.offset_of(first),
                     .keys = keys_.data(),
                     .values = values_.data(),
                     .bias = biased ? bias_.data() : nullptr,
                     .scores = scores_.data(),
-                    .output = output_.data() + layout_.offset_of(first),
+                    .output = output_.data() + output_layout_.offset_of(first),
                     .max = max_.data() + first,
                     .sum = sum_.data() + first,
                     .key_count = step.keys.size(),
                     .head_dim = head_dim_,
+                    .value_dim = value_dim_,
                     .peak_exponent = peak_exponent_});
     }
   }
@@ -124,12 +127,12 @@ class Worker {
     const int head = key_head();
     for (int key = 0; key < keys.size(); ++key) {
       const Site site{tile_.sample, keys.begin + key, head};
-      const std::ptrdiff_t offset = std::ptrdiff_t{key} * head_dim_;
+      float* const value = values_.data() + key * value_dim_;
       if (seen.has(key)) {
-        load_row(source.k, site, head_dim_, keys_.data() + offset);
-        load_row(source.v, site, head_dim_, values_.data() + offset);
+        load_row(source.k, site, head_dim_, keys_.data() + key * head_dim_);
+        load_row(source.v, site, value_dim_, value);
       } else {
-        std::fill_n(values_.data() + offset, head_dim_, 0.0F);
+        std::fill_n(value, value_dim_, 0.0F);
       }
     }
   }
@@ -138,13 +141,13 @@ class Worker {
     constexpr float kLargest = std::numeric_limits<float>::max();
     for (int row = 0; row < tile_.rows.size(); ++row) {
       const float sum = row_is_live(row) ? sum_.data()[row] : 0;
-      const float* total = output_.data() + layout_.offset_of(row);
-      for (int channel = 0; channel < head_dim_; ++channel, total += kernel_.width) {
+      const float* total = output_.data() + output_layout_.offset_of(row);
+      for (int channel = 0; channel < value_dim_; ++channel, total += kernel_.width) {
         const float mean = sum == 0 ? 0 : *total / sum;
         // A mean of finite values can only leave their range by rounding.
         row_[channel] = std::isfinite(*total) ? std::clamp(mean, -kLargest, kLargest) : mean;
       }
-      store_row(piece().out, site_of(row), head_dim_, row_.data());
+      store_row(piece().out, site_of(row), value_dim_, row_.data());
       if (!piece().lse.present()) continue;
       float* const lse = piece().lse.at<float>(site_of(row));
       const float log_sum = std::log(std::ldexp(sum, -peak_exponent_));
@@ -158,7 +161,9 @@ class Worker {
   const plan::Plan& plan_;
   const PanelKernel& kernel_;
   int head_dim_;
-  PanelLayout layout_;
+  int value_dim_;
+  PanelLayout query_layout_;
+  PanelLayout output_layout_;
   int peak_exponent_;
   plan::Tile tile_;
   Buffer queries_;

@@ -135,7 +135,7 @@ void add_bias(float* scores, const float* biases, int rows) {
   for (int vector = 0; vector < kVectors; ++vector) factors[vector] = update_softmax(step, vector);
 
   // Each step is summed from zero and then added, which keeps the rounding error of long rows small.
-  multiply({step.values, 1, step.head_dim}, step.head_dim, step.scores, step.key_count,
+  multiply({step.values, 1, step.value_dim}, step.value_dim, step.scores, step.key_count,
            [&](int channel, int vector, Vector update) {
              float* const output = step.output + channel * kWidth + vector * kLanes;
              store(output, load(output) * factors[vector] + update);
@@ -172,7 +172,7 @@ void weigh_scores(const PanelStepBack& step) {
            });
   if (step.bias != nullptr) add_bias(step.weights, step.bias, queries);
   weigh_scores(step);
-  multiply({step.out_gradients, step.head_dim, 1}, queries, step.values, step.head_dim,
+  multiply({step.out_gradients, step.value_dim, 1}, queries, step.values, step.value_dim,
            [&](int query, int vector, Vector weight_gradient) {
              const std::ptrdiff_t at = query * kWidth + vector * kLanes;
              store(step.logit_gradients + at,
@@ -180,7 +180,7 @@ void weigh_scores(const PanelStepBack& step) {
            });
 
   if (step.key_gradients != nullptr) {
-    multiply({step.out_gradients, 1, step.head_dim}, step.head_dim, step.weights, queries,
+    multiply({step.out_gradients, 1, step.value_dim}, step.value_dim, step.weights, queries,
              add_to(step.value_gradients, kWidth));
     multiply({step.queries, 1, step.head_dim}, step.head_dim, step.logit_gradients, queries,
              add_to(step.key_gradients, kWidth));

@@ -13,34 +13,36 @@ namespace braid::cpu {
 struct PanelStep {
   const float* queries;  ///< [head_dim][width], already scaled.
   const float* keys;     ///< [key_count][head_dim]
-  const float* values;   ///< [key_count][head_dim]
+  const float* values;   ///< [key_count][value_dim]
   const float* bias;     ///< [key_count][width], added to the logits; -inf hides even a NaN. May be null.
   float* scores;         ///< [key_count][width], scratch.
-  float* output;         ///< [head_dim][width], not yet divided by `sum`.
+  float* output;         ///< [value_dim][width], not yet divided by `sum`.
   float* max;            ///< [width], the largest logit so far.
   float* sum;            ///< [width], of the weights so far.
   int key_count;
   int head_dim;
+  int value_dim;
   int peak_exponent;  ///< The largest logit weighs 2 to this power.
 };
 
 /// Arrays marked [n][width] hold a panel's keys side by side. P is the head dim, rounded up to the width.
 struct PanelStepBack {
   const float* keys;           ///< [head_dim][width]
-  const float* values;         ///< [head_dim][width]
+  const float* values;         ///< [value_dim][width]
   const float* key_rows;       ///< [P / width][key][width]: the keys again, with their channels side by side.
   const float* ceilings;       ///< [width], of the log of a weight: 0, or -inf for a dead key.
   const float* queries;        ///< [query_count][head_dim], already scaled.
-  const float* out_gradients;  ///< [query_count][head_dim]
+  const float* out_gradients;  ///< [query_count][value_dim]
   const QueryTerms* terms;     ///< [query_count]
   const float* bias;           ///< [query_count][width], as in a PanelStep.
   float* weights;              ///< [query_count][width], scratch.
   float* logit_gradients;      ///< [query_count][width], scratch.
   float* key_gradients;        ///< [head_dim][width], added to. If it is null, the next is left alone too.
-  float* value_gradients;      ///< [head_dim][width], added to.
+  float* value_gradients;      ///< [value_dim][width], added to.
   float* query_gradients;      ///< [query_count][P], added to, less the scale.
   int query_count;
   int head_dim;
+  int value_dim;
 };
 
 struct PanelKernel {
