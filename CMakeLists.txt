@@ -35,9 +35,11 @@ add_library(braid STATIC
   src/core/lower_modulation.cpp
   src/core/lower_problem.cpp
   src/core/lower_transform.cpp
+  src/core/postpass.cpp
   src/core/prepass.cpp
   src/core/range_mask.cpp
   src/core/shard.cpp
+  src/core/workspace.cpp
   src/plan/blocks.cpp
   src/plan/excerpt.cpp
   src/plan/planner.cpp

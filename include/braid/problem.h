@@ -1,7 +1,8 @@
 // The one description that every kind of attention lowers to: query pieces attend to key/value pieces where
 // they lie, under a mask, with norm and RoPE applied on the way in.
 //
-// Axes are named B (samples), S (rows), H (heads), D (channels) and P (rotated pairs of channels).
+// Axes are named B (samples), S (rows), H (heads), D (channels of queries and keys), Dv (channels of values
+// and outputs) and P (rotated pairs of channels). D and Dv run from 1 to 512, and all pieces share them.
 #pragma once
 
 #include <cstdint>
@@ -46,7 +47,7 @@ struct Transform {
 struct QueryPiece {
   TensorView q{};  ///< [B,S,H,D]
   Transform transform{};
-  MutableView out{};                 ///< [B,S,H,D] in the dtype of q.
+  MutableView out{};                 ///< [B,S,H,Dv] in the dtype of q.
   std::optional<MutableView> lse{};  ///< [B,H,S] in fp32: the natural log of each softmax denominator.
   std::optional<TensorView> mask{};  ///< [B,S] or [1,S], bool or integer. A query sees nothing where it is 0.
 };
@@ -59,7 +60,7 @@ struct KeptPiece {
 
 struct KeyPiece {
   TensorView k{};                    ///< [B,S,Hkv,D], where Hkv divides H.
-  TensorView v{};                    ///< [B,S,Hkv,D]
+  TensorView v{};                    ///< [B,S,Hkv,Dv]
   Transform transform{};             ///< Applies to k.
   std::optional<TensorView> mask{};  ///< [B,S] or [1,S], bool or integer. A key is never seen where it is 0.
 
@@ -94,7 +95,7 @@ struct Problem {
 
 /// Attention over some of the keys, as `merge` takes it.
 struct Partial {
-  TensorView out{};  ///< [B,S,H,D]
+  TensorView out{};  ///< [B,S,H,Dv]
   TensorView lse{};  ///< [B,H,S] in fp32.
 };
 

@@ -51,10 +51,18 @@ inline void py_check(const PyProblem& problem, const PyContext& py_context) {
   run(py_context, std::bind_front(check, to_problem(problem)));
 }
 
-inline std::size_t py_carry_bytes(const PyView& q, const PyContext& py_context) {
+inline std::size_t py_carry_bytes(const PyView& py_q, const PyView& py_v, const PyContext& py_context) {
+  const TensorView q = to_view(py_q);
+  const TensorView v = to_view(py_v);
   std::size_t bytes = 0;
-  const Extent extent = extent_of(to_view(q));
-  run(py_context, [&](const Context& context) { bytes = carry_bytes(extent, context); });
+  run(py_context, [&](const Context& context) { bytes = carry_bytes(q, v, context); });
+  return bytes;
+}
+
+inline std::size_t py_backward_carry_bytes(const PyView& py_q, const PyContext& py_context) {
+  const TensorView q = to_view(py_q);
+  std::size_t bytes = 0;
+  run(py_context, [&](const Context& context) { bytes = backward_carry_bytes(q, context); });
   return bytes;
 }
 
@@ -88,6 +96,7 @@ inline void py_unpack(const std::vector<PyCargo>& cargo, const PyContext& py_con
 inline void bind_shard(nb::module_& module) {
   module.def("check_attention", shard::py_check);
   module.def("carry_bytes", shard::py_carry_bytes);
+  module.def("backward_carry_bytes", shard::py_backward_carry_bytes);
   module.def("attend_round", shard::py_attend);
   module.def("attend_round_backward", shard::py_attend_backward);
   module.def("head_bytes", shard::py_head_bytes);

@@ -52,7 +52,7 @@ struct Rewrite {
 };
 
 struct QueryOperand {
-  Extent extent{};
+  Extent extent{};  ///< Of `q`.
   Input q{};
   RowTransform transform{};
   Output out{};
@@ -62,7 +62,7 @@ struct QueryOperand {
 
 /// Keys that have had their norm and RoPE, and their values.
 struct KeyOperand {
-  Extent extent{};
+  Extent extent{};  ///< Of `k`.
   Input k{};
   Input v{};
   Input mask{};
@@ -177,7 +177,12 @@ struct ModulationBackward;
 
 struct Parcel;  // parcel.h
 
-/// A device, for the length of one call.
+/// A device, for the length of one call. Every back end runs every signature.
+///
+/// The row-wise operations take any layout. For `attend` and `attend_backward`, the core sees to it that each
+/// q, k, v and out that has elements, each gradient of the last three, and the sums for q pass
+/// `addresses_directly`, and that their rows may be read or written up to the next multiple of
+/// `channel_multiple`. In what is read, that padding holds zeros. Extents and signatures do not count it.
 class Backend {
  public:
   Backend() = default;
@@ -185,12 +190,16 @@ class Backend {
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
-  /// Throws Unsupported unless `attend` can run problems like this.
-  virtual void require_support(const Signature& signature) const = 0;
   [[nodiscard]] virtual std::string describe(const Signature& signature) const = 0;
 
   /// Whether `attend` can use a tensor of this layout where it lies.
   [[nodiscard]] virtual bool addresses_directly(const Input& tensor) const = 0;
+
+  /// The attention kernels move this many channels at a time.
+  [[nodiscard]] virtual int channel_multiple() const = 0;
+
+  /// Whether `attend` applies the queries' transforms and the keys' shifts. If not, it is given none.
+  [[nodiscard]] virtual bool prepares_queries(const Signature& signature) const = 0;
 
   /// What queries in `dtype` are rounded to after their transform, and before they meet the keys.
   [[nodiscard]] virtual DType working_dtype(DType dtype) const = 0;
@@ -200,6 +209,7 @@ class Backend {
 
   /// Scratch memory that lasts until the call's work is done.
   virtual void* allocate(std::size_t bytes) = 0;
+  virtual void clear(void* memory, std::size_t bytes) = 0;
 
   virtual void rewrite(std::span<const Rewrite> jobs) = 0;
   virtual void attend(const Forward& problem) = 0;

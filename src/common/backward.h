@@ -27,8 +27,8 @@ struct Backward {
   std::vector<ResultGradients> results{};
   std::vector<KeyValueGradients> keys{};
 
-  /// Receives the gradient of all the queries, less the scale. It is fp32, and packed as [B,H,S,D]. Rounds
-  /// after the first add to it.
+  /// Receives the gradient of all the queries, less the scale. It is fp32, and packed as [B,H,S,D], with
+  /// padded rows. Rounds after the first add to it.
   Output query_sums{};
   bool deterministic = false;
 };

@@ -2,49 +2,60 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <utility>
 
 #include "core/lower.h"
+#include "core/postpass.h"
 #include "core/prepass.h"
 
 namespace braid {
 namespace {
 
-void check_outputs(const Backend& backend, const Problem& problem) {
-  for (int index = 0; index < std::ssize(problem.queries); ++index) {
-    require_addressable(backend, problem.queries[index].out, {"out", {"stream", index}});
+/// Writes the kept pieces, and if the kernel `is_needed`, gives it inputs that it can use.
+void prepare_inputs(Backend& backend, const Problem& problem, LoweredProblem& lowered, bool is_needed) {
+  auto& [forward, key_transforms] = lowered;
+  const Signature& signature = forward.signature;
+  const bool kernel_prepares = backend.prepares_queries(signature);
+
+  Prepass prepass(backend);
+  for (QueryOperand& piece : forward.queries) {
+    const RowTransform transform = kernel_prepares ? RowTransform{} : std::exchange(piece.transform, {});
+    prepass.consider(piece.q, piece.extent, transform, {.dtype = backend.working_dtype(signature.dtype)});
   }
-  for (int index = 0; index < std::ssize(problem.keys); ++index) {
+  for (std::size_t index = 0; index < forward.keys.size(); ++index) {
+    KeyOperand& piece = forward.keys[index];
+    const RowTransform& transform = key_transforms[index];
     if (const auto& kept = problem.keys[index].kept) {
-      require_addressable(backend, kept->k, {"kept k", {"key piece", index}});
-      require_addressable(backend, kept->v, {"kept v", {"key piece", index}});
+      prepass.keep(piece.k, piece.extent, transform, strided(kept->k));
+      prepass.keep(piece.v, signature.of_values(piece.extent), {}, strided(kept->v));
+    } else if (is_needed) {
+      if (kernel_prepares || !lacks_only_shift(piece, transform))
+        prepass.consider(piece.k, piece.extent, transform);
+      prepass.consider(piece.v, signature.of_values(piece.extent));
     }
   }
+  prepass.run();
+  if (is_needed && !kernel_prepares) apply_shifts(backend, forward);
 }
 
 }  // namespace
 
 void attention_on(Backend& backend, const Problem& problem, const Round& round) {
-  auto [forward, key_transforms] = lower_problem(problem);
+  LoweredProblem lowered = lower_problem(problem);
+  Forward& forward = lowered.forward;
   forward.round = round;
-  backend.require_support(forward.signature);
-  check_outputs(backend, problem);
   const bool has_queries = std::ranges::any_of(
       forward.queries, [](const QueryOperand& piece) { return piece.extent.elements() > 0; });
+  prepare_inputs(backend, problem, lowered, has_queries);
+  if (!has_queries) return;
 
-  Prepass prepass(backend);
-  for (QueryOperand& piece : forward.queries) prepass.consider(piece.q, piece.extent);
-  for (std::size_t index = 0; index < forward.keys.size(); ++index) {
-    KeyOperand& piece = forward.keys[index];
-    if (const auto& kept = problem.keys[index].kept) {
-      prepass.add(piece.k, piece.extent, key_transforms[index], strided(kept->k));
-      prepass.add(piece.v, piece.extent, {}, strided(kept->v));
-    } else if (has_queries) {
-      prepass.consider(piece.k, piece.extent, key_transforms[index]);
-      prepass.consider(piece.v, piece.extent);
-    }
-  }
-  prepass.run();
-  if (has_queries) backend.attend(forward);
+  // Only the last round has results, but a kernel may write hidden rows in any.
+  Postpass postpass(backend);
+  for (QueryOperand& piece : forward.queries)
+    postpass.consider(piece.out, forward.signature.of_values(piece.extent));
+  postpass.divert();
+  backend.attend(forward);
+  if (round.is_last) postpass.run();
 }
 
 }  // namespace braid

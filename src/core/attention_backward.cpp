@@ -7,7 +7,9 @@
 #include "common/message.h"
 #include "core/attention.h"
 #include "core/lower.h"
+#include "core/postpass.h"
 #include "core/prepass.h"
+#include "core/workspace.h"
 
 namespace braid {
 namespace {
@@ -18,7 +20,6 @@ class Differentiation {
                   const Round& round)
       : backend_(backend), job_{.deterministic = gradients.deterministic} {
     const auto [forward, key_transforms] = lower_problem(problem);
-    backend.require_support(forward.signature);
     job_.forward = forward;
     job_.forward.round = round;
     key_transforms_ = key_transforms;
@@ -35,12 +36,16 @@ class Differentiation {
 
   void run() {
     const Round& round = job_.forward.round;
-    job_.query_sums = reserve_floats(job_.forward.signature.head_dim, round.carry);
-    transform_inputs();
-    shift_keys();
     const Signature& signature = job_.forward.signature;
+    job_.query_sums = reserve(DType::kFloat32, padded_channels(backend_, signature.head_dim), round.carry);
+    Postpass postpass = divert_gradients();
+    transform_inputs();
+
+    // The forward pass may turn the queries instead, but here each step of queries meets one tile of keys.
+    apply_shifts(backend_, job_.forward);
     if (job_.forward.is_additive() && job_.query_sums.present()) refine_lses();
     if (signature.samples > 0 && signature.key_heads > 0) backend_.attend_backward(job_);
+    postpass.run();
 
     int first_row = 0;
     for (RewriteBackward& piece : queries_) {
@@ -58,8 +63,7 @@ class Differentiation {
     const Owner owner{"stream", index};
     const QueryOperand& operand = job_.forward.queries[index];
     if (!piece.lse) throw InvalidArgument(message("lse of ", owner, ": is missing; its gradient needs it"));
-    require_addressable(backend_, piece.out, {"out", owner});
-    check_like(gradients.out, {"gradient of out", owner}, piece.q.dtype, operand.extent);
+    check_matches(gradients.out, {"gradient of out", owner}, piece.out);
     if (gradients.lse) check_lse(*gradients.lse, {"gradient of lse", owner}, operand.extent);
     job_.results.push_back({strided(gradients.out), gradients.lse ? strided_lse(*gradients.lse) : Input{}});
     queries_.push_back(lower_rewrite_backward(piece.q, piece.transform, operand.transform, gradients.q,
@@ -74,9 +78,7 @@ class Differentiation {
     const KeyOperand& operand = job_.forward.keys[index];
     RewriteBackward back = lower_rewrite_backward(piece.k, piece.transform, key_transforms_[index],
                                                   gradients->k, gradients->norm, {"gradient of k", owner});
-    check_like(gradients->v, {"gradient of v", owner}, piece.v.dtype, operand.extent);
-    require_addressable(backend_, gradients->k, {"gradient of k", owner});
-    require_addressable(backend_, gradients->v, {"gradient of v", owner});
+    check_matches(gradients->v, {"gradient of v", owner}, piece.v);
     targets = {strided(gradients->k), strided(gradients->v)};
 
     back.target_gradient = targets.k.as_input();
@@ -90,46 +92,53 @@ class Differentiation {
     if (!back.transform.is_identity()) keys_.push_back(back);
   }
 
-  /// Transformed rows wait where their gradients will go, which takes no memory.
+  Postpass divert_gradients() {
+    Postpass postpass(backend_);
+    for (std::size_t index = 0; index < job_.keys.size(); ++index) {
+      const Extent& extent = job_.forward.keys[index].extent;
+      postpass.consider(job_.keys[index].k, extent);
+      postpass.consider(job_.keys[index].v, job_.forward.signature.of_values(extent));
+    }
+    postpass.divert();
+    return postpass;
+  }
+
+  /// Transformed rows wait where their gradients will go, if they can, which takes no memory.
   void transform_inputs() {
+    const Signature& signature = job_.forward.signature;
     Prepass prepass(backend_);
     for (std::size_t index = 0; index < queries_.size(); ++index) {
       QueryOperand& piece = job_.forward.queries[index];
       const Output& gradient = queries_[index].source_gradient;
-      const bool has_room =
-          gradient.dtype == working_dtype() && backend_.addresses_directly(gradient.as_input());
       prepass.consider(piece.q, piece.extent, std::exchange(piece.transform, {}),
-                       has_room ? gradient : Output{.dtype = working_dtype()});
-      prepass.consider(job_.results[index].out, piece.extent);
+                       gradient.dtype == working_dtype() ? gradient : Output{.dtype = working_dtype()});
+      prepass.consider(piece.out, signature.of_values(piece.extent));
+      prepass.consider(job_.results[index].out, signature.of_values(piece.extent));
     }
     for (std::size_t index = 0; index < job_.keys.size(); ++index) {
       KeyOperand& piece = job_.forward.keys[index];
       const Output& gradient = job_.keys[index].k;
-      prepass.consider(piece.k, piece.extent, key_transforms_[index],
-                       gradient.present() ? gradient : Output{.dtype = piece.k.dtype});
-      prepass.consider(piece.v, piece.extent);
+      if (!lacks_only_shift(piece, key_transforms_[index])) {
+        prepass.consider(piece.k, piece.extent, key_transforms_[index],
+                         gradient.present() ? gradient : Output{.dtype = piece.k.dtype});
+      }
+      prepass.consider(piece.v, signature.of_values(piece.extent));
     }
-    prepass.run();
-  }
-
-  /// The forward pass turns the queries instead, but here each step of queries meets one tile of keys.
-  void shift_keys() {
-    Prepass prepass(backend_);
-    for (KeyOperand& piece : job_.forward.keys)
-      prepass.consider(piece.k, piece.extent, std::exchange(piece.shift, {}), {.dtype = working_dtype()});
     prepass.run();
   }
 
   /// A bias can be so large that the LSE of its row loses the sum altogether, as when all the keys are hidden
   /// with finfo.min. The forward pass runs again to keep that. Its output is not needed, and lands in the
-  /// sums.
+  /// sums if it fits.
   void refine_lses() {
     Forward& forward = job_.forward;
     forward.keeps_remainders = true;
     Forward again = forward;
-    Output outs = job_.query_sums;
-    outs.dtype = forward.signature.dtype;
-    Output lses = reserve_floats(2);
+    const DType dtype = forward.signature.dtype;
+    const std::int64_t channels = padded_channels(backend_, forward.signature.value_dim);
+    const bool fits = channels * size_of(dtype) <= job_.query_sums.row_stride * size_of(DType::kFloat32);
+    Output outs = reserve(dtype, channels, fits ? job_.query_sums.data : nullptr);
+    Output lses = reserve(DType::kFloat32, 2);
     for (std::size_t index = 0; index < forward.queries.size(); ++index) {
       QueryOperand& piece = again.queries[index];
       piece.out = std::exchange(outs, outs.from_row(piece.extent.rows));
@@ -140,13 +149,13 @@ class Differentiation {
 
   /// For each head of all the queries, packed as [B,H,S,channels], in `memory` unless that is null. Absent if
   /// there are none.
-  Output reserve_floats(int channels, void* memory = nullptr) {
+  Output reserve(DType dtype, std::int64_t channels, void* memory = nullptr) {
     const Signature& signature = job_.forward.signature;
-    const std::int64_t head_stride = std::int64_t{total_rows(job_.forward.queries)} * channels;
-    const std::size_t bytes = head_stride * signature.heads * signature.samples * sizeof(float);
+    const std::int64_t head_stride = total_rows(job_.forward.queries) * channels;
+    const std::size_t bytes = head_stride * signature.heads * signature.samples * size_of(dtype);
     if (bytes == 0) return {};
     if (memory == nullptr) memory = backend_.allocate(bytes);
-    return {memory, DType::kFloat32, signature.heads * head_stride, channels, head_stride, 1};
+    return {memory, dtype, signature.heads * head_stride, channels, head_stride, 1};
   }
 
   [[nodiscard]] DType working_dtype() const { return backend_.working_dtype(job_.forward.signature.dtype); }
@@ -163,6 +172,10 @@ class Differentiation {
 void attention_backward_on(Backend& backend, const Problem& problem, const AttentionGradients& gradients,
                            const Round& round) {
   Differentiation(backend, problem, gradients, round).run();
+}
+
+std::size_t query_sums_bytes(const Backend& backend, const Extent& queries) {
+  return sizeof(float) * queries.positions() * queries.heads * padded_channels(backend, queries.channels);
 }
 
 }  // namespace braid

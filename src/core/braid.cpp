@@ -1,8 +1,6 @@
 // The public entry points.
 #include "braid/braid.h"
 
-#include <memory>
-
 #include "common/message.h"
 #include "core/attention.h"
 #include "core/device.h"
@@ -87,9 +85,7 @@ std::string describe_kernel(Device device, DType dtype, int head_dim) {
   }
   const Context context{.device = device};
   const Signature signature{.dtype = dtype, .head_dim = head_dim, .value_dim = head_dim};
-  const std::unique_ptr<Backend> backend = open_backend(context);
-  backend->require_support(signature);
-  return backend->describe(signature);
+  return open_backend(context)->describe(signature);
 }
 
 BuildInfo build_info() {

@@ -31,17 +31,20 @@ Signature find_signature(const Problem& problem) {
   const Argument k_name{"k", key_owner(problem, first)};
   const Extent q = check_activations(problem.queries[0].q, {"q", query_owner(0)});
   const Extent k = check_activations(problem.keys[first].k, k_name);
+  const Argument v_name{"v", k_name.owner};
+  const Extent v = check_activations(problem.keys[first].v, v_name);
   if (q.heads > 0 && (k.heads == 0 || q.heads % k.heads != 0)) {
     throw InvalidArgument(message(k_name, ": has ", k.heads, " heads, which must divide the ", q.heads,
                                   " heads of q (tensors are [B, S, H, D])"));
   }
   if (q.channels == 0) throw InvalidArgument("q: has head dim 0; expected 1 or more");
+  if (v.channels == 0) throw InvalidArgument(message(v_name, ": has head dim 0; expected 1 or more"));
   return {.dtype = problem.queries[0].q.dtype,
           .samples = q.samples,
           .heads = q.heads,
           .key_heads = k.heads,
           .head_dim = q.channels,
-          .value_dim = q.channels};
+          .value_dim = v.channels};
 }
 
 float find_scale(const Problem& problem, const Signature& signature) {
@@ -56,7 +59,7 @@ QueryOperand lower_queries(const QueryPiece& piece, const Signature& signature, 
   const int rows = check_activations(piece.q, {"q", owner}).rows;
   const Extent extent{signature.samples, rows, signature.heads, signature.head_dim};
   check_like(piece.q, {"q", owner}, signature.dtype, extent);
-  check_like(piece.out, {"out", owner}, signature.dtype, extent);
+  check_like(piece.out, {"out", owner}, signature.dtype, signature.of_values(extent));
   if (piece.lse) check_lse(*piece.lse, {"lse", owner}, extent);
   return {.extent = extent,
           .q = strided(piece.q),
@@ -70,14 +73,10 @@ KeyOperand lower_keys(const KeyPiece& piece, const Signature& signature, const O
   const int rows = check_activations(piece.k, {"k", owner}).rows;
   const Extent extent{signature.samples, rows, signature.key_heads, signature.head_dim};
   check_like(piece.k, {"k", owner}, signature.dtype, extent);
-  if (const int width = check_activations(piece.v, {"v", owner}).channels; width != extent.channels) {
-    throw Unsupported(
-        message("v of ", owner, ": has head dim ", width, "; it must be that of k, ", extent.channels));
-  }
-  check_like(piece.v, {"v", owner}, signature.dtype, extent);
+  check_like(piece.v, {"v", owner}, signature.dtype, signature.of_values(extent));
   if (piece.kept) {
     check_like(piece.kept->k, {"kept k", owner}, signature.dtype, extent);
-    check_like(piece.kept->v, {"kept v", owner}, signature.dtype, extent);
+    check_like(piece.kept->v, {"kept v", owner}, signature.dtype, signature.of_values(extent));
   }
   return {.extent = extent,
           .k = strided(piece.k),

@@ -1,51 +1,61 @@
 #include "core/prepass.h"
 
 #include <cstddef>
+#include <utility>
 
-#include "common/message.h"
+#include "core/workspace.h"
 
 namespace braid {
-namespace {
-
-std::size_t workspace_bytes(const Rewrite& job) {
-  return job.target.present() ? 0 : job.extent.elements() * size_of(job.target.dtype);
-}
-
-}  // namespace
 
 void Prepass::consider(Input& tensor, const Extent& extent, const RowTransform& transform,
-                       const Output& target) {
-  if (!transform.is_identity() || !backend_.addresses_directly(tensor))
-    add(tensor, extent, transform, target);
+                       const Output& room) {
+  if (transform.is_identity() && is_usable(backend_, tensor, extent)) return;
+  const bool has_room = room.present() && is_usable(backend_, room.as_input(), extent);
+  add({extent, tensor, transform, has_room ? room : Output{.dtype = room.dtype}}, &tensor);
 }
 
-void Prepass::add(Input& tensor, const Extent& extent, const RowTransform& transform, const Output& target) {
-  if (extent.elements() == 0) return;
-  jobs_.push_back({extent, tensor, transform, target});
-  tensors_.push_back(&tensor);
+void Prepass::consider(Output& tensor, const Extent& extent) {
+  if (!is_usable(backend_, tensor.as_input(), extent))
+    add({.extent = extent, .source = tensor.as_input(), .target = {.dtype = tensor.dtype}}, &tensor);
+}
+
+void Prepass::keep(Input& tensor, const Extent& extent, const RowTransform& transform, const Output& copy) {
+  const bool serves_kernel = is_usable(backend_, copy.as_input(), extent);
+  add({extent, tensor, transform, copy}, serves_kernel ? &tensor : Reader{});
+  if (!serves_kernel) consider(tensor, extent, transform);
+}
+
+void Prepass::add(const Rewrite& job, Reader reader) {
+  if (job.extent.elements() == 0) return;
+  jobs_.push_back(job);
+  readers_.push_back(reader);
 }
 
 void Prepass::run() {
   if (jobs_.empty()) return;
-  std::size_t total = 0;
-  for (const Rewrite& job : jobs_) total += workspace_bytes(job);
-  auto* next = static_cast<std::byte*>(total > 0 ? backend_.allocate(total) : nullptr);
+  Workspace workspace(backend_);
+  for (const Rewrite& job : jobs_) {
+    if (!job.target.present()) workspace.reserve(job.target.dtype, job.extent);
+  }
+  workspace.allocate();
+  workspace.clear_padding();
   for (std::size_t index = 0; index < jobs_.size(); ++index) {
     Rewrite& job = jobs_[index];
-    if (const std::size_t bytes = workspace_bytes(job); bytes > 0) {
-      const auto [samples, rows, heads, channels] = job.extent;
-      job.target = strided(MutableView::contiguous(next, job.target.dtype, {samples, rows, heads, channels}));
-      next += bytes;
-    }
-    *tensors_[index] = job.target.as_input();
+    if (!job.target.present()) job.target = workspace.take(job.target.dtype, job.extent);
+    if (const auto* input = std::get_if<Input*>(&readers_[index])) **input = job.target.as_input();
+    if (const auto* output = std::get_if<Output*>(&readers_[index])) **output = job.target;
   }
   backend_.rewrite(jobs_);
 }
 
-void require_addressable(const Backend& backend, const TensorView& out, const Argument& argument) {
-  if (extent_of(out).elements() > 0 && !backend.addresses_directly(strided(out))) {
-    throw InvalidArgument(message(argument, ": needs unit stride in D and 16-byte alignment on this device"));
+void apply_shifts(Backend& backend, Forward& forward) {
+  const Output workspace{.dtype = backend.working_dtype(forward.signature.dtype)};
+  Prepass prepass(backend);
+  for (KeyOperand& piece : forward.keys) {
+    if (!piece.shift.is_identity())
+      prepass.consider(piece.k, piece.extent, std::exchange(piece.shift, {}), workspace);
   }
+  prepass.run();
 }
 
 }  // namespace braid

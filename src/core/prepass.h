@@ -1,37 +1,50 @@
-// Rewrites the tensors that an attention kernel cannot use as they are: those that need a norm or a rotation,
-// and anything in a layout that the back end cannot address.
+// Rewrites the inputs that an attention kernel cannot use as they are: those that need a norm or a rotation,
+// and anything in a layout or of a width that the back end cannot address.
 #pragma once
 
+#include <variant>
 #include <vector>
 
 #include "common/backend.h"
-#include "core/check.h"
 
 namespace braid {
 
-/// Tensors that are given no target share one workspace.
 class Prepass {
  public:
   explicit Prepass(Backend& backend) : backend_(backend) {}
 
-  /// If `tensor` has to be rewritten, `run` points it at the result. `target` is as for `add`.
+  /// If `tensor` has to be rewritten, `run` points it at the result. That goes to `room` if it is present and
+  /// the kernel can read it there, and otherwise to a workspace, in the dtype of `room`.
+  void consider(Input& tensor, const Extent& extent, const RowTransform& transform, const Output& room);
   void consider(Input& tensor, const Extent& extent, const RowTransform& transform = {}) {
     consider(tensor, extent, transform, {.dtype = tensor.dtype});
   }
-  void consider(Input& tensor, const Extent& extent, const RowTransform& transform, const Output& target);
 
-  /// Rewrites `tensor` in any case: to `target`, or if that is absent, to the workspace in its dtype.
-  void add(Input& tensor, const Extent& extent, const RowTransform& transform, const Output& target);
+  /// The same for a result of the forward pass, which the backward pass only reads.
+  void consider(Output& tensor, const Extent& extent);
+
+  /// Like `consider`, but `copy` receives the transformed tensor in any case.
+  void keep(Input& tensor, const Extent& extent, const RowTransform& transform, const Output& copy);
 
   void run();
 
  private:
+  /// What is to point at a job's result, if anything.
+  using Reader = std::variant<std::monostate, Input*, Output*>;
+
+  void add(const Rewrite& job, Reader reader);
+
   Backend& backend_;
   std::vector<Rewrite> jobs_;
-  std::vector<Input*> tensors_;
+  std::vector<Reader> readers_;
 };
 
-/// What a kernel writes cannot be repacked.
-void require_addressable(const Backend& backend, const TensorView& out, const Argument& argument);
+/// Points each piece that has a shift at a turned copy of its keys, in the working dtype.
+void apply_shifts(Backend& backend, Forward& forward);
+
+/// `apply_shifts` reads any layout, so such keys need no rewrite before it.
+inline bool lacks_only_shift(const KeyOperand& piece, const RowTransform& transform) {
+  return transform.is_identity() && !piece.shift.is_identity();
+}
 
 }  // namespace braid

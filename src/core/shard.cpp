@@ -44,7 +44,8 @@ std::vector<Parcel> lower_cargo(std::span<const Cargo> cargo, bool is_packing) {
 }  // namespace
 
 void check(const Problem& problem, const Context& context) {
-  open_backend(context)->require_support(lower_problem(problem).forward.signature);
+  open_backend(context);
+  lower_problem(problem);
 }
 
 void localize_masks(Problem& problem, const Placement& placement) {
@@ -65,12 +66,20 @@ void localize_masks(Problem& problem, const Placement& placement) {
   for (const plan::Ranges& mask : masks) problem.ranges.push_back(RangeMask::from_table(mask.encode()));
 }
 
-std::size_t carry_bytes(const Extent& queries, const Context& context) {
-  const Signature signature{.samples = queries.samples,
+std::size_t carry_bytes(const TensorView& q, const TensorView& v, const Context& context) {
+  const Extent queries = extent_of(q);
+  const Extent values = extent_of(v);
+  const Signature signature{.dtype = q.dtype,
+                            .samples = queries.samples,
                             .heads = queries.heads,
+                            .key_heads = values.heads,
                             .head_dim = queries.channels,
-                            .value_dim = queries.channels};
+                            .value_dim = values.channels};
   return open_backend(context)->carry_bytes(signature, queries.rows);
+}
+
+std::size_t backward_carry_bytes(const TensorView& q, const Context& context) {
+  return query_sums_bytes(*open_backend(context), extent_of(q));
 }
 
 void attend(const Problem& problem, const Round& round, const Context& context) {

@@ -28,11 +28,13 @@ struct Placement {
 /// Turns `ranges` and `causal`, which number the rows of all ranks, into masks of the problem's own rows.
 void localize_masks(Problem& problem, const Placement& placement);
 
-std::size_t carry_bytes(const Extent& queries, const Context& context);
+/// The sizes of the carries. Only dtypes and shapes count, and `v` may be that of any round.
+std::size_t carry_bytes(const TensorView& q, const TensorView& v, const Context& context);
+std::size_t backward_carry_bytes(const TensorView& q, const Context& context);
+
 void attend(const Problem& problem, const Round& round, const Context& context);
 
-/// `out` and `lse` are those of all rounds together. The carry has the size of q in fp32, and only the last
-/// round writes the gradient of q.
+/// `out` and `lse` are those of all rounds together. Only the last round writes the gradient of q.
 void attend_backward(const Problem& problem, const AttentionGradients& gradients, const Round& round,
                      const Context& context);
 

@@ -42,13 +42,13 @@ class CpuBackend final : public Backend {
         kernel_(kernel),
         threads_(context.threads > 0 ? context.threads : omp_get_max_threads()) {}
 
-  void require_support(const Signature& /*signature*/) const override {}
-
   [[nodiscard]] std::string describe(const Signature& /*signature*/) const override {
     return message("cpu ", kernel_.isa, ", panels of ", kernel_.width, " queries");
   }
 
   [[nodiscard]] bool addresses_directly(const Input& /*tensor*/) const override { return true; }
+  [[nodiscard]] int channel_multiple() const override { return 1; }
+  [[nodiscard]] bool prepares_queries(const Signature& /*signature*/) const override { return true; }
   [[nodiscard]] DType working_dtype(DType /*dtype*/) const override { return DType::kFloat32; }
 
   [[nodiscard]] std::size_t carry_bytes(const Signature& signature, int rows) const override {
@@ -56,6 +56,7 @@ class CpuBackend final : public Backend {
   }
 
   void* allocate(std::size_t bytes) override { return memory_.allocate(bytes); }
+  void clear(void* memory, std::size_t bytes) override { std::memset(memory, 0, bytes); }
 
   void rewrite(std::span<const Rewrite> jobs) override {
     for (const Rewrite& job : jobs) cpu::rewrite(job, threads_);

@@ -72,8 +72,14 @@ TEST_F(Gpu, AttendsToMorePiecesThanFitInTheKernelsArguments) {
   ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
   EXPECT_LT(test::relative_error(out.read(), test::reference(q, k, v, kDim)), 4e-3);
 
-  problem.queries[0].out.strides[1] += 1;
-  EXPECT_THROW(attention(problem, {.device = kGpu}), InvalidArgument);
+  // An output that the kernel cannot address gets the same bits.
+  std::vector<float> longer(q.size() + kDim);
+  const SharedRows misaligned(longer);
+  problem.queries[0].out.data = static_cast<std::uint16_t*>(misaligned.view(0, 200).data) + 1;
+  attention(problem, {.device = kGpu});
+  ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+  std::ranges::copy(out.read(), longer.begin() + 1);
+  EXPECT_EQ(misaligned.read(), longer);
 }
 
 }  // namespace

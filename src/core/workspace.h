@@ -1,0 +1,43 @@
+// Scratch tensors in a layout that an attention kernel can address, for the tensors that have another.
+#pragma once
+
+#include <cstddef>
+
+#include "common/backend.h"
+
+namespace braid {
+
+/// Whether an attention kernel can read or write `tensor` where it lies.
+inline bool is_usable(const Backend& backend, const Input& tensor, const Extent& extent) {
+  return extent.channels % backend.channel_multiple() == 0 && backend.addresses_directly(tensor);
+}
+
+/// How far an attention kernel may go in a row of `channels`.
+inline int padded_channels(const Backend& backend, int channels) {
+  return round_up(channels, backend.channel_multiple());
+}
+
+/// Several tensors in one allocation: `reserve` each, `allocate`, and then `take` each.
+class Workspace {
+ public:
+  explicit Workspace(Backend& backend) : backend_(backend) {}
+
+  void reserve(DType dtype, const Extent& extent);
+  void allocate();
+
+  /// For tensors that a kernel will read.
+  void clear_padding();
+
+  [[nodiscard]] Output take(DType dtype, const Extent& extent);
+
+ private:
+  [[nodiscard]] std::size_t bytes_of(DType dtype, const Extent& extent) const;
+
+  Backend& backend_;
+  std::byte* memory_ = nullptr;
+  std::size_t reserved_ = 0;
+  std::size_t taken_ = 0;
+  bool is_padded_ = false;
+};
+
+}  // namespace braid

@@ -1,0 +1,141 @@
+// The CPU's kernels behind the demands of a GPU's, so that the core's side of that contract is tested
+// anywhere.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include "common/backward.h"
+#include "common/parcel.h"
+#include "cpu/backend.h"
+
+namespace braid::test {
+
+/// For fp32. Its attention really reads and writes the padding, and its scratch memory begins as NaN.
+class StrictBackend final : public Backend {
+ public:
+  ~StrictBackend() override {
+    for (const std::vector<std::byte>& block : blocks_)
+      EXPECT_EQ(std::count(block.end() - kGuardBytes, block.end(), kPoison), kGuardBytes) << "an overrun";
+  }
+
+  // What the core has asked for.
+  int allocations = 0;
+  int clears = 0;
+  int rewrites = 0;
+
+  [[nodiscard]] std::string describe(const Signature& signature) const override {
+    return cpu_->describe(signature);
+  }
+
+  [[nodiscard]] bool addresses_directly(const Input& tensor) const override { return is_aligned(tensor, 16); }
+  [[nodiscard]] int channel_multiple() const override { return kMultiple; }
+  [[nodiscard]] bool prepares_queries(const Signature& /*signature*/) const override { return false; }
+  [[nodiscard]] DType working_dtype(DType dtype) const override { return dtype; }
+
+  [[nodiscard]] std::size_t carry_bytes(const Signature& signature, int rows) const override {
+    return cpu_->carry_bytes(widened(signature), rows);
+  }
+
+  void* allocate(std::size_t bytes) override {
+    ++allocations;
+    return blocks_.emplace_back(bytes + kGuardBytes, kPoison).data();
+  }
+
+  void clear(void* memory, std::size_t bytes) override {
+    ++clears;
+    cpu_->clear(memory, bytes);
+  }
+
+  void rewrite(std::span<const Rewrite> jobs) override {
+    ++rewrites;
+    cpu_->rewrite(jobs);
+  }
+
+  void attend(const Forward& problem) override {
+    check(problem);
+    cpu_->attend(widened(problem));
+  }
+
+  void attend_backward(const Backward& problem) override {
+    const Forward& forward = problem.forward;
+    check(forward);
+    check_output(problem.query_sums, "sums");
+    for (std::size_t index = 0; index < forward.queries.size(); ++index) {
+      const Extent extent = forward.signature.of_values(forward.queries[index].extent);
+      check_input(forward.queries[index].out.as_input(), extent, "out");
+      check_input(problem.results[index].out, extent, "gradient of out");
+    }
+    for (const auto& [k, v] : problem.keys) {
+      check_output(k, "gradient of k");
+      check_output(v, "gradient of v");
+    }
+    Backward wide = problem;
+    wide.forward = widened(forward);
+    cpu_->attend_backward(wide);
+  }
+
+  void merge(const Merge& job) override { cpu_->merge(job); }
+  void modulate(const Modulation& job) override { cpu_->modulate(job); }
+  void pack(std::span<const Parcel> parcels) override { cpu_->pack(parcels); }
+  void unpack(std::span<const Parcel> parcels) override { cpu_->unpack(parcels); }
+  void rewrite_backward(std::span<const RewriteBackward> jobs) override { cpu_->rewrite_backward(jobs); }
+  void merge_backward(const MergeBackward& job) override { cpu_->merge_backward(job); }
+  void modulate_backward(const ModulationBackward& job) override { cpu_->modulate_backward(job); }
+
+ private:
+  static constexpr int kMultiple = 8;
+  static constexpr int kGuardBytes = 1 << 16;
+  static constexpr std::byte kPoison{0xFF};
+
+  static Signature widened(Signature signature) {
+    signature.head_dim = round_up(signature.head_dim, kMultiple);
+    signature.value_dim = round_up(signature.value_dim, kMultiple);
+    return signature;
+  }
+
+  static Forward widened(Forward problem) {
+    problem.signature = widened(problem.signature);
+    for (QueryOperand& piece : problem.queries) piece.extent.channels = problem.signature.head_dim;
+    for (KeyOperand& piece : problem.keys) piece.extent.channels = problem.signature.head_dim;
+    return problem;
+  }
+
+  void check(const Forward& problem) const {
+    for (const QueryOperand& piece : problem.queries) {
+      EXPECT_TRUE(piece.transform.is_identity());
+      check_input(piece.q, piece.extent, "q");
+      check_output(piece.out, "out");
+    }
+    for (const KeyOperand& piece : problem.keys) {
+      EXPECT_TRUE(piece.shift.is_identity());
+      check_input(piece.k, piece.extent, "k");
+      check_input(piece.v, problem.signature.of_values(piece.extent), "v");
+    }
+  }
+
+  void check_input(const Input& tensor, const Extent& extent, const char* name) const {
+    EXPECT_TRUE(addresses_directly(tensor)) << name;
+    int dirty_rows = 0;
+    for (int index = 0; index < extent.positions() * extent.heads; ++index) {
+      const float* row = tensor.at<float>(extent.head_at(index));
+      const float* end = row + round_up(extent.channels, kMultiple);
+      if (std::any_of(row + extent.channels, end, [](float value) { return value != 0; })) ++dirty_rows;
+    }
+    EXPECT_EQ(dirty_rows, 0) << name;
+  }
+
+  void check_output(const Output& tensor, const char* name) const {
+    EXPECT_TRUE(!tensor.present() || addresses_directly(tensor.as_input())) << name;
+  }
+
+  Context context_;
+  std::unique_ptr<Backend> cpu_ = cpu::open_backend(context_, cpu::usable_kernels().front());
+  std::vector<std::vector<std::byte>> blocks_;
+};
+
+}  // namespace braid::test
