@@ -136,7 +136,7 @@ def joint_attention(
     keys that all the masks allow.
 
     Args:
-        streams: They share their batch, heads, head dim, dtype and device.
+        streams: They share their batch, heads, head dims, dtype and device.
         mask: A `RangeMask`, a list of one for each sample, or a bool or additive tensor that broadcasts to
             ``[B, H, Sq, Sk]``, as in ``scaled_dot_product_attention``.
         causal: Hides the keys after each query, with the last query facing the last key.
@@ -147,7 +147,7 @@ def joint_attention(
         precision: Only ``"exact"``.
 
     Returns:
-        One contiguous ``[B, Sq, H, D]`` output for each stream. With ``return_lse``, those and one fp32
+        One contiguous ``[B, Sq, H, Dv]`` output for each stream. With ``return_lse``, those and one fp32
         ``[B, H, Sq]`` LSE for each stream. A row with no key gives 0 and -inf.
     """
     streams = require_some("streams", streams, Stream)
@@ -210,7 +210,7 @@ def attention(
     """``softmax(q @ k.T * scale) @ v`` for each head: a `joint_attention` of one `Stream`.
 
     Returns:
-        The ``[B, Sq, H, D]`` output. With ``return_lse``, that and the fp32 ``[B, H, Sq]`` LSE.
+        The ``[B, Sq, H, Dv]`` output. With ``return_lse``, that and the fp32 ``[B, H, Sq]`` LSE.
     """
     streams = [Stream(q, k, v, key_mask=key_mask, query_mask=query_mask)]
     if not return_lse:

@@ -20,7 +20,7 @@ class KV:
 
     Attributes:
         k: ``[B, S, Hkv, D]``, after norm and RoPE, with any strides.
-        v: The shape of ``k``.
+        v: ``[B, S, Hkv, Dv]``.
         shift: A rotation that ``k`` still lacks, with tables of one position that serve all its rows.
         key_mask: ``[B, S]``, bool or integer. No query sees a key where it is 0.
     """
@@ -122,6 +122,10 @@ class KVCache:
             first = (self._pinned + self._rolling + pieces)[0]
             if _kind_of(piece.k) != _kind_of(first.k):
                 raise ValueError(f"kv: is {_describe(piece.k)}, but the cache holds {_describe(first.k)}")
+            if piece.v.shape[3] != first.v.shape[3]:
+                raise ValueError(
+                    f"v: has head dim {piece.v.shape[3]}, but the cache holds values of {first.v.shape[3]}"
+                )
 
 
 def require_store(store: object) -> None:
@@ -145,10 +149,10 @@ def _describe(x: Tensor) -> str:
 
 def _require_sound(piece: KV) -> None:
     k, v, mask = piece.k, piece.v, piece.key_mask
-    if _kind_of(v) != _kind_of(k) or v.shape[1] != k.shape[1]:
+    if (v.shape[:3], v.dtype, v.device) != (k.shape[:3], k.dtype, k.device):
         raise ValueError(
             f"v: is {_describe(v)} with S = {v.shape[1]}; "
-            f"expected {_describe(k)} with S = {k.shape[1]}, like k"
+            f"expected {_describe(k)} with S = {k.shape[1]}, like k, in all but the head dim"
         )
     if mask is not None:
         if mask.is_floating_point() or mask.dtype not in DTYPES:

@@ -17,7 +17,7 @@ class Stream:
     Attributes:
         q: ``[B, Sq, H, D]``.
         k: ``[B, Sk, Hkv, D]``, where ``Hkv`` divides ``H``. ``Sq`` and ``Sk`` may differ, or be 0.
-        v: The shape of ``k``.
+        v: ``[B, Sk, Hkv, Dv]``. ``Dv`` need not be ``D``.
         q_norm: Applied to ``q`` before the rotation.
         k_norm: Applied to ``k`` before the rotation.
         rope: One rotation for both ``q`` and ``k``, or a pair ``(q_rope, k_rope)``.

@@ -48,13 +48,14 @@ def varlen_attention(
 
     Args:
         q: ``[total_q, H, D]``.
-        k, v: ``[total_k, Hkv, D]``.
+        k: ``[total_k, Hkv, D]``.
+        v: ``[total_k, Hkv, Dv]``.
         cu_seqlens_q, cu_seqlens_k: The ``N + 1`` boundaries of the segments, as integers on the same device.
             The host never reads them, so any that are out of range or out of order are clamped.
         causal: Hides the keys after each query, with a segment's last query facing its last key.
 
     Returns:
-        The ``[total_q, H, D]`` output. With ``return_lse``, that and the fp32 ``[H, total_q]`` LSE. A row
+        The ``[total_q, H, Dv]`` output. With ``return_lse``, that and the fp32 ``[H, total_q]`` LSE. A row
         outside every segment gives 0 and -inf.
     """
     for name, tensor in (("q", q), ("k", k), ("v", v)):

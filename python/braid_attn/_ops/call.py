@@ -95,6 +95,13 @@ class Call:
         return tensor
 
 
+def new_output(q: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """The rows and heads of ``q``, in the width of ``v``."""
+    shape = list(q.shape)
+    shape[-1] = v.shape[-1]
+    return q.new_empty(shape)
+
+
 def new_lse(like: torch.Tensor) -> torch.Tensor:
     """For ``[..., S, H, D]``."""
     *samples, rows, heads, _ = like.shape

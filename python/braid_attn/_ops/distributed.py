@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .call import new_output
 from .registration import define_op
 
 
@@ -21,6 +22,6 @@ distributed_attention = define_op(
     "Tensor?[] row_masks, bool[] replicated, float? scale, bool causal, str? ring_group, str? ulysses_group, "
     "SymInt[]? shard_lengths, str transport, Tensor[] ranges) -> Tensor[]",
     _run,
-    lambda q, *_: [x.new_empty(x.shape) for x in q],
+    lambda q, _k, v, *_: [new_output(x, v[0]) for x in q],
     ends_on_host=True,
 )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .call import Call, new_lse
+from .call import Call, new_lse, new_output
 from .joint_backward import JointDerivative
 from .joint_problem import KEEP_IN_CACHE, MASKED, PLAIN, RANGED, JointArguments
 from .registration import define_op
@@ -22,7 +22,8 @@ def refuse_recomputation() -> None:
 
 def _allocate(given: JointArguments) -> list[Tensor]:
     """The outputs of the query pieces, their LSEs if asked for, and k and v of each piece to keep."""
-    results = [piece.new_empty(piece.shape) for piece in given.q]
+    values = given.leading_values()
+    results = [new_output(piece, values) for piece in given.q]
     if given.return_lse:
         results += [new_lse(piece) for piece in given.q]
     for index, kept in enumerate(given.keep):

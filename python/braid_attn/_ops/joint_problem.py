@@ -47,6 +47,10 @@ class JointArguments(NamedTuple):
     mask: Tensor | None = None
     ranges: Sequence[Tensor] = ()
 
+    def leading_values(self) -> Tensor:
+        """Those of the first stream, which set the width of all values and outputs."""
+        return self.v[max(len(self.v) - len(self.q), 0)]
+
     def problem(
         self, call: Call, outs: Sequence[Tensor], lses: Sequence[Tensor], kept: Iterator[Tensor] | None
     ) -> Problem:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _native
 from .autograd import Arguments, Derivative, Gradients, or_zeros
-from .call import Call, new_lse
+from .call import Call, new_lse, new_output
 from .registration import define_op
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class _Packed(NamedTuple):
 
 def _allocate(*arguments: Any) -> list[Tensor]:
     given = _Packed(*arguments)
-    out = given.q.new_empty(given.q.shape)
+    out = new_output(given.q, given.v)
     return [out, new_lse(given.q)] if given.return_lse else [out]
 
 

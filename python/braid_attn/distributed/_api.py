@@ -85,7 +85,7 @@ def joint_attention(
         transport: ``"8bit"`` has Ulysses send queries, values and outputs in 8 bits, which is not exact.
 
     Returns:
-        One contiguous output for each stream, in the shape of its ``q``.
+        One contiguous output for each stream, with the rows and heads of its ``q`` and the width of ``v``.
     """
     mesh = Mesh.of(ring_group, ulysses_group)
     return tuple(

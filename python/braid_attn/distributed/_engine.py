@@ -15,24 +15,20 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import _native
-from .._ops.call import range_table
+from .._ops.call import new_output, range_table
 from .._rowwise import norm_rope
 from .._stream import Stream, ropes_of
 from ._header import Consensus
-from ._layout import Geometry, Layout, layout_of
+from ._layout import Geometry, Layout, Lengths, layout_of
 from ._request import Request
 from ._ring import Resident, Results, Ring
 from ._rows import cut_mask, cut_rope, divide, gather, gather_backward, gather_within, rows_of
 from ._team import Mesh
-from ._ulysses import Consignment, Source, collect, own_buffer, scatter
+from ._ulysses import Consignment, Source, collect, new_buffer, own_buffer, scatter
 
 
 def _applied(source: Source) -> Source:
     return source if source.norm is None and source.rope is None else Source(norm_rope(*source))
-
-
-def _new_like(tensors: Sequence[Tensor]) -> list[Source]:
-    return [Source(x.new_empty(x.shape)) for x in tensors]
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,8 @@ class _Pass:
     ) -> tuple[list[Tensor], Results]:
         """``fields`` are q, k and v."""
         layout, team = self.ring.layout, self.mesh.ulysses
-        device, outs = fields[0][0].x.device, _new_like([source.x for source in fields[0]])
+        device = fields[0][0].x.device
+        outs = [Source(new_output(q.x, fields[2][0].x)) for q in fields[0]]
         queries = own_buffer(team, layout.queries, fields[0])
         shard = Consignment(layout.keys, fields[1:], self.ring.capacity)
         if queries is None:
@@ -57,12 +54,11 @@ class _Pass:
             [keys] = scatter(team, [shard], device)
 
         # Saving a view of its own output would tie an autograd node to itself.
-        out = None if keeps_lse else own_buffer(team, layout.queries, outs)
-        results = self.ring.attend(
-            queries, keys, residents, torch.empty_like(queries) if out is None else out, keeps_lse
-        )
+        out = None if keeps_lse else own_buffer(team, layout.outs, outs)
+        buffer = new_buffer(layout.outs.working.away_bytes, device) if out is None else out
+        results = self.ring.attend(queries, keys, residents, buffer, keeps_lse)
         if out is None:
-            collect(team, [Consignment(layout.queries, [outs])], [results.out])
+            collect(team, [Consignment(layout.outs, [outs])], [results.out])
         return self._if_replicated(gather, [out.x for out in outs]), results
 
     def backward(
@@ -70,16 +66,18 @@ class _Pass:
     ) -> list[Tensor]:
         layout, team, device = self.ring.layout, self.mesh.ulysses, results.out.device
         gradients = self._if_replicated(gather_backward, gradients)
-        [out_gradient] = scatter(team, [Consignment(layout.queries, [list(map(Source, gradients))])], device)
+        [out_gradient] = scatter(team, [Consignment(layout.outs, [list(map(Source, gradients))])], device)
         *buffers, of_residents = self.ring.differentiate(results, out_gradient, residents)
 
         geometry = layout.geometry
-        shapes = [
-            (geometry.samples, rows[geometry.shard], geometry.key_heads, geometry.head_dim)
-            for rows in geometry.key_lengths
-        ]
-        q = _new_like(gradients)
-        k, v = ([Source(gradients[0].new_empty(shape)) for shape in shapes] for _ in range(2))
+
+        def new_field(lengths: Lengths, heads: int, head_dim: int) -> list[Source]:
+            shapes = [(geometry.samples, rows[geometry.shard], heads, head_dim) for rows in lengths]
+            return [Source(gradients[0].new_empty(shape)) for shape in shapes]
+
+        q = new_field(geometry.query_lengths, geometry.heads, geometry.head_dim)
+        k = new_field(geometry.key_lengths, geometry.key_heads, geometry.head_dim)
+        v = new_field(geometry.key_lengths, geometry.key_heads, geometry.value_dim)
         collect(team, [Consignment(layout.queries, [q]), Consignment(layout.keys, [k, v])], buffers)
         return [source.x for source in q + k + v] + [x for k, v, _ in of_residents for x in (k, v)]
 
@@ -147,6 +145,7 @@ def _layout_for(request: Request, mesh: Mesh, consensus: Consensus) -> Layout:
             heads,
             first.k.shape[2],
             head_dim,
+            first.v.shape[3],
             tuple(queries),
             tuple(keys),
             tuple(residents),
@@ -181,11 +180,9 @@ class _Travellers(NamedTuple):
         if own_rows is None:
             q, k = Source(stream.q, stream.q_norm, q_rope), Source(stream.k, stream.k_norm, k_rope)
             return cls(q, k, Source(stream.v), stream.query_mask, stream.key_mask)
-        q, no_keys = (
-            Source(stream.q[:, own_rows], stream.q_norm, cut_rope(q_rope, own_rows)),
-            Source(stream.k[:, :0].detach()),
-        )
-        return cls(q, no_keys, no_keys, cut_mask(stream.query_mask, own_rows), None)
+        q = Source(stream.q[:, own_rows], stream.q_norm, cut_rope(q_rope, own_rows))
+        no_keys, no_values = (Source(x[:, :0].detach()) for x in (stream.k, stream.v))
+        return cls(q, no_keys, no_values, cut_mask(stream.query_mask, own_rows), None)
 
 
 def _resident_of(stream: Stream, is_held: bool) -> Resident:

@@ -48,6 +48,7 @@ def _facts(request: Request, differentiates: bool) -> dict[str, Any]:
         "q: the device": first.q.device.type,
         "q: [B, H, D]": [first.q.shape[0], *first.q.shape[2:]],
         "k: the number of heads": first.k.shape[2],
+        "v: the head dim": first.v.shape[3],
         "streams: the number": len(kinds),
         "replicated: the list": [index for index, (_, replicated) in enumerate(kinds) if replicated],
         "replicated: [Sq, Sk]": [[s.q.shape[1], s.k.shape[1]] for s, replicated in kinds if replicated],

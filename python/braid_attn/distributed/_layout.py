@@ -24,6 +24,7 @@ class Geometry(NamedTuple):
     heads: int
     key_heads: int
     head_dim: int
+    value_dim: int
     query_lengths: Lengths
     key_lengths: Lengths  # All 0 for a replicated stream.
     resident_keys: tuple[int, ...]  # For each stream, the keys that all ranks have, and that are never sent.
@@ -33,7 +34,7 @@ class Geometry(NamedTuple):
 
 
 class Freight(NamedTuple):
-    """Queries, or anything shaped like them; or keys and values."""
+    """Queries, or outputs, or keys and values; or their gradients."""
 
     wire: Shipment  # As they travel.
     working: Shipment  # As attention takes them. It is `wire` itself, unless that is compressed.
@@ -79,11 +80,16 @@ class Layout:
         self._key_shares = [[Block(heads_of(blocks), range(size))] if blocks else [] for blocks in shares]
 
         coding = EIGHT_BIT if geometry.is_compressed else EXACT
-        query_format = Format(geometry.dtype, geometry.samples, geometry.head_dim, group, (coding,))
-        key_format = query_format._replace(group=1, codings=(EXACT, coding))
+        query_format = Format(geometry.dtype, geometry.samples, group, (geometry.head_dim,), (coding,))
+        out_format = query_format._replace(head_dims=(geometry.value_dim,))
+        key_format = query_format._replace(
+            group=1, head_dims=(geometry.head_dim, geometry.value_dim), codings=(EXACT, coding)
+        )
         self.queries = self._freight(query_format, shares, geometry.query_lengths)
+        self.outs = self._freight(out_format, shares, geometry.query_lengths)
         self.keys = self._freight(key_format, self._key_shares, geometry.key_lengths)
         self.query_views = [self.queries.working.away_view(lane, 0) for lane in range(len(self.blocks))]
+        self.out_views = [self.outs.working.away_view(lane, 0) for lane in range(len(self.blocks))]
         self.ring_shards = [self._ring_shard(ring_rank) for ring_rank in range(ring_size)]
         self.ring_bytes = max(shard.size for shard in self.ring_shards)
 

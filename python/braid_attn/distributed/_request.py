@@ -57,6 +57,11 @@ def require_transport(transport: object, mesh: Mesh) -> None:
         raise ValueError("transport: '8bit' is for Ulysses, and there is only a ring; expected 'exact'")
 
 
+def _stand_in_for_output(q: Tensor, width: int) -> Tensor:
+    """A check needs the shape of an output, but not its memory."""
+    return q if q.shape[3] == width else q.new_empty(()).expand(*q.shape[:3], width)
+
+
 def check_alone(request: Request, mesh: Mesh) -> bool:
     """Raises what a later step could, while no transfer is under way. Says if gradients are needed."""
     given = request.arguments()
@@ -64,7 +69,9 @@ def check_alone(request: Request, mesh: Mesh) -> bool:
     if device.type not in ("cpu", "cuda"):
         raise NotImplementedError(f"q: is on {device}; expected the CPU or a CUDA device")
     call = Call(device)
-    _native.check_attention(given.problem(call, given.q, [], None), call.context())
+    width = given.leading_values().shape[3]
+    outs = [_stand_in_for_output(q, width) for q in given.q]
+    _native.check_attention(given.problem(call, outs, [], None), call.context())
     mesh.ring.require_transport("ring_group", device)
     mesh.ulysses.require_transport("ulysses_group", device)
     require_transport(request.transport, mesh)

@@ -7,7 +7,6 @@ the kernels themselves read and write.
 from __future__ import annotations
 
 import functools
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -85,7 +84,8 @@ class Ring:
         lses = [queries.new_empty(shape, dtype=torch.float32) if keeps_lse else None for shape in shapes]
         results = Results(queries, out, keys, lses)
         carries = [
-            new_buffer(_native.carry_bytes(view, context) if rounds > 1 else 0, device) for view in views
+            new_buffer(_native.carry_bytes(view, meeting.v, context) if rounds > 1 else 0, device)
+            for view, meeting in zip(views, self._shard(0).meetings, strict=True)
         ]
         spare = new_buffer(self.capacity if rounds > 1 else 0, device)
 
@@ -112,9 +112,9 @@ class Ring:
         of the keys goes straight to their owner during the next round, and the last round's stays here.
         """
         device, dtype, rounds = out_gradient.device, self.layout.geometry.dtype, self.team.size
-        size = self._shard(0).size
-        carries = [new_buffer(4 * math.prod(view[2]), device) for view in self.layout.query_views]
-        query_gradient = torch.empty_like(out_gradient)
+        size, views, context = self._shard(0).size, self.layout.query_views, Call(device).context()
+        carries = [new_buffer(_native.backward_carry_bytes(view, context), device) for view in views]
+        query_gradient = torch.empty_like(results.queries)
         resident_gradients = [
             Resident(k.new_zeros(k.shape), v.new_zeros(v.shape), None) for k, v, _ in residents
         ]
@@ -133,12 +133,12 @@ class Ring:
 
             call = Call(device)
             for block, carry in enumerate(carries):
-                view = self.layout.query_views[block]
+                of_out = view_in(out_gradient, self.layout.out_views[block])
                 _native.attend_round_backward(
                     self._problem(call, block, step, results, keys, residents),
                     self._shard(step).meetings[block].placement,
                     self._round(carry, turn, bool(moves)),
-                    [(view_in(out_gradient, view), None, view_in(query_gradient, view), _NO_GRADIENTS)],
+                    [(of_out, None, view_in(query_gradient, views[block]), _NO_GRADIENTS)],
                     self._key_gradients(call, block, step, parts[turn % 2], resident_gradients),
                     torch.are_deterministic_algorithms_enabled(),
                     call.context(),
@@ -185,11 +185,10 @@ class Ring:
     def _problem(
         self, call: Call, block: int, step: int, results: Results, keys: Tensor, residents: Sequence[Resident]
     ) -> Problem:
-        view = self.layout.query_views[block]
         queries = (
-            view_in(results.queries, view),
+            view_in(results.queries, self.layout.query_views[block]),
             NO_TRANSFORM,
-            view_in(results.out, view),
+            view_in(results.out, self.layout.out_views[block]),
             call.optional_view("lse", results.lses[block]),
             call.optional_view("query_mask", self.query_masks[block]),
         )

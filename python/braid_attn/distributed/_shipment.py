@@ -25,11 +25,13 @@ ALIGNMENT = 16
 
 
 class Format(NamedTuple):
+    """The tensors that travel together are called fields."""
+
     dtype: torch.dtype
     samples: int
-    head_dim: int
     group: int  # How many heads a tensor has for each key head.
-    codings: tuple[int, ...]  # One for each of the tensors that travel together, which are called fields.
+    head_dims: tuple[int, ...]  # One for each field.
+    codings: tuple[int, ...]  # One for each field.
 
 
 class Shipment:
@@ -42,7 +44,8 @@ class Shipment:
         self.format = form
         self.blocks = blocks[rank]
         self._head_bytes = [
-            _native.head_bytes(coding, DTYPES[form.dtype], form.head_dim) for coding in form.codings
+            _native.head_bytes(coding, DTYPES[form.dtype], head_dim)
+            for coding, head_dim in zip(form.codings, form.head_dims, strict=True)
         ]
         self._messages: list[tuple[range, int]] = []  # At home: the heads, and where they begin.
         self.outward: list[Lane] = []
@@ -82,7 +85,8 @@ class Shipment:
 
     def away_view(self, lane: int, field: int, heads: range | None = None) -> View:
         """Some or all of the heads in an exact field, as ``[B, S, H, D]``, if the buffer is at address 0."""
-        dtype, samples, head_dim, group, _ = self.format
+        dtype, samples, group, head_dims, _ = self.format
+        head_dim = head_dims[field]
         [(start, position, _, _)] = self.away_routes(lane, field)
         heads = heads or self.blocks[lane].heads
         start += (heads.start - self.blocks[lane].heads.start) * group * self._head_bytes[field]
