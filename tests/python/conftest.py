@@ -18,8 +18,9 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-NEEDS_HOPPER = pytest.mark.skipif(not HAS_HOPPER, reason="needs an H100 or H200")
+HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+NEEDS_GPU = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU of compute capability 8.0 or more")
+DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Backend:
     def randn(self, *shape, std=1.0, mean=0.0):
         return (torch.randn(shape, device=self.device) * std + mean).to(self.dtype)
 
-    def qkv(self, batch, queries, keys, heads, dim, *, key_heads=None, logit_std=1.0):
-        k, v = (self.randn(batch, keys, key_heads or heads, dim) for _ in range(2))
+    def qkv(self, batch, queries, keys, heads, dim, *, key_heads=None, value_dim=None, logit_std=1.0):
+        k, v = (self.randn(batch, keys, key_heads or heads, width) for width in (dim, value_dim or dim))
         return self.randn(batch, queries, heads, dim, std=logit_std), k, v
 
     def weight(self, size):
@@ -59,25 +60,27 @@ class Backend:
         live[1, :300] = live[1, 450:777] = live[2, 130:] = live[3] = False
         return live
 
-    def stream(self, rows, *, batch=2, heads=3, dim=64):
+    def stream(self, rows, *, batch=2, heads=3, dim=64, value_dim=None):
         """With a norm and a rotation, as most models have them."""
         norms = {name: braid.RMSNorm(self.weight(dim), 1e-6) for name in ("q_norm", "k_norm")}
-        return braid.Stream(*self.qkv(batch, rows, rows, heads, dim), **norms, rope=self.rope(rows, dim // 2))
+        tensors = self.qkv(batch, rows, rows, heads, dim, value_dim=value_dim)
+        return braid.Stream(*tensors, **norms, rope=self.rope(rows, dim // 2))
 
 
 def _choice(device, dtype):
     name = f"{device}-{str(dtype).removeprefix('torch.')}"
-    return pytest.param(Backend(device, dtype), id=name, marks=[NEEDS_HOPPER] if device == "cuda" else [])
+    return pytest.param(Backend(device, dtype), id=name, marks=[NEEDS_GPU] if device == "cuda" else [])
 
 
-@pytest.fixture(
-    params=[
-        *(_choice("cpu", dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)),
-        *(_choice("cuda", dtype) for dtype in (torch.bfloat16, torch.float16)),
-    ]
-)
+@pytest.fixture(params=[_choice(device, dtype) for device in ("cpu", "cuda") for dtype in DTYPES])
 def backend(request):
-    """Every device in every dtype that it runs."""
+    """Every device in every dtype."""
+    return request.param
+
+
+@pytest.fixture(params=[_choice("cpu", torch.float32), *(_choice("cuda", dtype) for dtype in DTYPES)])
+def each_kernel(request):
+    """The same for costly tests, less the dtypes that the CPU only widens to fp32."""
     return request.param
 
 

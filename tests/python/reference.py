@@ -115,6 +115,10 @@ def bias_of(streams, *, mask=None, causal=False, past=()):
     return torch.where(visible, 0.0 if mask is None else mask.double(), -torch.inf).double()
 
 
+def out_shape(stream):
+    return *stream.q.shape[:3], stream.v.shape[3]
+
+
 def join(streams, dtype=torch.float64, past=()):
     """The q, k and v that a model would concatenate."""
     parts = [(streams[0].q[:, :0].to(dtype), norm_rope(kv.k, None, kv.shift, dtype), kv.v) for kv in past]
@@ -127,16 +131,19 @@ def join(streams, dtype=torch.float64, past=()):
 def sdpa(q, k, v, *, scale=None, bias=None):
     """Torch's flash attention, which the looser bounds are tied to.
 
-    It takes no mask on a GPU. With one, its two roundings are done here: of the weights, and of the output.
+    On a GPU it takes no fp32, which the CPU's runs instead. Nor does it take masks, wide heads or values of
+    another width. For those, its two roundings are done here: of the weights, and of the output.
     """
-    if bias is not None:
+    if bias is not None or q.shape[-1] > 256 or v.shape[-1] != q.shape[-1]:
         group = q.shape[2] // k.shape[2]
         k, v = (t.double().repeat_interleave(group, 2) for t in (k, v))
         scale = q.shape[-1] ** -0.5 if scale is None else scale
-        logits = torch.einsum("bqhd,bkhd->bhqk", q.double(), k) * scale + bias
+        logits = torch.einsum("bqhd,bkhd->bhqk", q.double(), k) * scale + (0 if bias is None else bias)
         weights = (logits - logits.amax(-1, keepdim=True)).exp().nan_to_num(0)
         weights = weights.to(q.dtype).double() / weights.sum(-1, keepdim=True).clamp(min=1)
         return torch.einsum("bhqk,bkhd->bqhd", weights, v).to(q.dtype)
+    if q.is_cuda and q.dtype == torch.float32:
+        return sdpa(q.cpu(), k.cpu(), v.cpu(), scale=scale).to(q.device)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
         group = q.shape[2] // k.shape[2]
         k, v = (t.repeat_interleave(group, 2) for t in (k, v))
@@ -179,7 +186,7 @@ def assert_joins(streams, *, scale=None, **options):
     """The contract when anything is fused: 1.25 times the error of the unfused steps, or the plain bound."""
     dtype, past = streams[0].q.dtype, list(options.get("past", ()))
     outs, lses = braid.joint_attention(streams, scale=scale, return_lse=True, **options)
-    assert [out.shape for out in outs] == [s.q.shape for s in streams]
+    assert [out.shape for out in outs] == [out_shape(s) for s in streams]
     assert all(out.is_contiguous() and out.dtype == dtype for out in outs)
     out, lse = torch.cat(outs, 1), torch.cat(lses, 2)
 

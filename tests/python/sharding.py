@@ -55,7 +55,9 @@ class Case:
     def __post_init__(self):
         # Each rank's copy of a replicated output gets a gradient of its own.
         self.seeds = [
-            torch.randn(1 if lengths else self.shards, *s.q.shape, device=s.q.device).to(s.q.dtype)
+            torch.randn(1 if lengths else self.shards, *reference.out_shape(s), device=s.q.device).to(
+                s.q.dtype
+            )
             for s, lengths in zip(self.streams, self.lengths, strict=True)
         ]
 

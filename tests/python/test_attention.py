@@ -30,11 +30,6 @@ def test_head_dims_between_tile_sizes(backend, dim):
     assert_attends(*backend.qkv(1, 150, 140, 3, dim))
 
 
-@pytest.mark.parametrize("dim", [1, 7, 130, 512])
-def test_any_head_dim_on_the_cpu(dim):
-    assert_attends(*(torch.randn(1, 70, 2, dim) for _ in range(3)))
-
-
 @pytest.mark.parametrize("key_heads", [1, 2, 3])
 def test_grouped_heads(backend, key_heads):
     assert_attends(*backend.qkv(2, 140, 200, 6, 64, key_heads=key_heads))

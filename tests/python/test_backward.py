@@ -22,13 +22,8 @@ def test_lengths(backend, queries, keys, dim):
 
 
 @pytest.mark.parametrize("dim", [8, 40, 72, 96])
-def test_head_dims(backend, dim):
+def test_head_dims_between_tile_sizes(backend, dim):
     assert_attention_gradients(*backend.qkv(1, 200, 300, 2, dim), return_lse=True)
-
-
-@pytest.mark.parametrize("dim", [1, 7, 130, 512])
-def test_any_head_dim_on_the_cpu(dim):
-    assert_attention_gradients(*torch.randn(3, 1, 200, 2, dim))
 
 
 @pytest.mark.parametrize("key_heads", [1, 2, 3])

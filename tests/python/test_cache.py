@@ -167,6 +167,12 @@ REFUSALS = {
     "v of past piece 2: has shape [2, 3, 3, 64]": lambda b, c: attend(
         b, c, extra=[changed(b, v=lambda x: x[:, :3])]
     ),
+    "v of past piece 2: has shape [2, 4, 3, 32]; expected [2, 4, 3, 64]": lambda b, c: attend(
+        b, c, extra=[changed(b, v=lambda x: x[..., :32])]
+    ),
+    "v: has head dim 32, but the cache holds values of 64": lambda b, c: braid.joint_attention(
+        [b.stream(5, value_dim=32)], store=c
+    ),
     "k of past piece 2: is float16": lambda b, c: attend(b, c, extra=[changed(b, k=torch.Tensor.half)]),
     "shift of past piece 2: has tables of shape [4, 32]": lambda b, c: attend(
         b, c, extra=[piece(b, 4, shift=b.rope(4, 32))]

@@ -12,7 +12,7 @@ import braid_attn as braid
 import ranks
 import reference
 from braid_attn.distributed import _heads, _layout
-from conftest import NEEDS_HOPPER, Backend
+from conftest import NEEDS_GPU, Backend
 from sharding import Case, even, rows_of, shard_of
 
 MESHES = {2: [(2, 1), (1, 2)], 3: [(3, 1), (1, 3)], 4: [(4, 1), (1, 4), (2, 2)]}
@@ -22,7 +22,7 @@ CPU = Backend("cpu", torch.float32)
 @pytest.fixture(
     params=[
         pytest.param(CPU, id="gloo"),
-        pytest.param(Backend("cuda", torch.bfloat16), id="nccl", marks=NEEDS_HOPPER),
+        pytest.param(Backend("cuda", torch.bfloat16), id="nccl", marks=NEEDS_GPU),
     ]
 )
 def wired(request):
@@ -133,6 +133,7 @@ def faults(backend):
             "[B, H, D] is",
         ),
         ({"k": stream.k[:, :, :1], "v": stream.v[:, :, :1]}, ValueError, "k: the number of heads"),
+        ({"v": stream.v[..., :40]}, ValueError, "v: the head dim is"),
         ({"q": stream.q.clone().requires_grad_()}, ValueError, "the need for a gradient"),
         ({"rope": backend.rope(5, 32)}, ValueError, "rope: table has 5 positions"),
         ({"key_mask": torch.ones(2, 6, device=backend.device)}, TypeError, "key_mask"),
@@ -208,7 +209,7 @@ def check_compiled(backend):
         options = {"replicated": [0], "mask": mask, "causal": True, "shard_lengths": lengths}
         return torch.cat(braid.distributed.joint_attention([text, image], **groups, **options), 1) * 2
 
-    case = Case([backend.stream(7), backend.stream(41)], [None, even(41, 4)], 4)
+    case = Case([backend.stream(rows, value_dim=40) for rows in (7, 41)], [None, even(41, 4)], 4)
     text, image = (shard_of(*pair, dist.get_rank()) for pair in zip(case.streams, case.lengths, strict=True))
     for lengths in (None, even(41, 4)):
         whole = torch.compile(layer, fullgraph=True, dynamic=lengths is not None, backend="aot_eager")

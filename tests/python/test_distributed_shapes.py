@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import braid_attn as braid
 import gradients
 import reference
-from braid_attn.distributed import _heads, _layout, _ring, _ulysses
+from braid_attn.distributed import _engine, _heads, _layout, _ring, _ulysses
 from sharding import Case, as_threads, even, rows_of
 
 MESHES = [(3, 1), (1, 3), (2, 2)]
@@ -32,7 +32,7 @@ def heads(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _poisoned_buffers(monkeypatch):
     """All ones is NaN in every dtype, so reading what nothing wrote shows."""
-    for module in (_ring, _ulysses):
+    for module in (_engine, _ring, _ulysses):
         monkeypatch.setattr(
             module,
             "new_buffer",
@@ -57,7 +57,9 @@ def cases(draw, backend):
     torch.manual_seed(draw(st.integers(0, 1000)))
     ring, ulysses = draw(st.sampled_from([(2, 1), (4, 1), (1, 2), (1, 5), (3, 2), (2, 3)]))
     batch, key_heads, group = (draw(st.integers(1, most)) for most in (2, 7, 2))
-    dim = draw(st.sampled_from([8, 72, 128] if backend.device == "cuda" else [6, 9, 32]))
+    dims = st.sampled_from([6, 9, 32, 72, 128] if backend.device == "cuda" else [6, 9, 32])
+    dim = draw(dims)
+    value_dim = draw(st.one_of(st.just(dim), dims))
     size = st.sampled_from([0, 1, 5, 17, 40, 131])
     streams, lengths = [], []
     for _ in range(draw(st.integers(1, 3))):
@@ -79,7 +81,9 @@ def cases(draw, backend):
             options["rope"] = tuple(
                 backend.rope(batch, rows, dim // 3, layout=layout) for rows in (queries, keys)
             )
-        tensors = backend.qkv(batch, queries, keys, key_heads * group, dim, key_heads=key_heads)
+        tensors = backend.qkv(
+            batch, queries, keys, key_heads * group, dim, key_heads=key_heads, value_dim=value_dim
+        )
         streams.append(braid.Stream(*tensors, **options))
         lengths.append(None if is_replicated else pairs)
     totals = (sum(getattr(stream, name).shape[1] for stream in streams) for name in "qk")

@@ -58,6 +58,9 @@ BAD_VALUES = {
     "has 3 heads, which must divide the 4": lambda x: braid.attention(x, x[:, :, :3], x[:, :, :3]),
     "q of stream 1: has shape [2, 10, 2, 64]": lambda x: joint(x, q=x[:, :, :2]),
     "q: has head dim 0": lambda x: braid.attention(*[x[..., :0]] * 3),
+    "v of stream 0: has head dim 0": lambda x: braid.attention(x, x, x[..., :0]),
+    "v of stream 0: has head dim 576; at most 512": lambda x: braid.attention(x, x, x.repeat(1, 1, 1, 9)),
+    "v of stream 1: has shape [2, 10, 4, 32]; expected [2, 10, 4, 64]": lambda x: joint(x, v=x[..., :32]),
     "has head dim 640; at most 512": lambda x: braid.attention(*[x.repeat(1, 1, 1, 10)] * 3),
     "B * S may be at most": lambda x: braid.attention(x, *[huge(x, 2, 2**31, 4)] * 2),
     "all streams together": lambda x: braid.joint_attention(
@@ -121,7 +124,6 @@ BAD_TYPES = {
 
 NOT_IMPLEMENTED = {
     "precision": lambda x: braid.attention(x, x, x, precision="8bit"),
-    "v of stream 0: has head dim 32": lambda x: braid.attention(x, x, x[..., :32]),
 }
 
 REFUSALS = [
@@ -141,20 +143,6 @@ def test_refusal(bf16, error, text, call):
     with pytest.raises(error, match=re.escape(text)):
         call(x)
     assert_attends(x, x, x)
-
-
-@pytest.mark.parametrize(
-    ("text", "change"),
-    [
-        ("float32", lambda x: x.float()),
-        ("head dim 60", lambda x: x[..., :60]),
-        ("head dim 256", lambda x: x.repeat(1, 1, 1, 4)),
-    ],
-)
-def test_what_the_gpu_lacks(gpu, text, change):
-    x = change(gpu.randn(2, 10, 4, 64))
-    with pytest.raises(NotImplementedError, match=text):
-        braid.attention(x, x, x)
 
 
 def test_tensors_on_two_devices(gpu):
