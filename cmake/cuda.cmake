@@ -1,5 +1,5 @@
 # The CUDA back end. It links the static runtime and nothing else, so it loads where there is no driver.
-set(CMAKE_CUDA_ARCHITECTURES OFF) # Not every CMake knows sm_90a; the flag is given below.
+set(CMAKE_CUDA_ARCHITECTURES OFF) # Each group of kernels gets its own flags below.
 enable_language(CUDA)
 find_package(CUDAToolkit 12.4 REQUIRED)
 if(CMAKE_VERSION VERSION_LESS 3.25.2)
@@ -7,9 +7,58 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)
 endif()
 set(CMAKE_CUDA_STANDARD 20)
 
-add_library(braid_cuda OBJECT
+include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
+braid_find_architectures(architectures "${BRAID_CUDA_ARCHITECTURES}")
+list(JOIN architectures "," BRAID_BUILT_ARCHITECTURES)
+
+# The mma.sync kernels are the same PTX on every GPU. The small kernels use Hopper's instructions if they can.
+foreach(architecture IN LISTS architectures)
+  if(architecture STREQUAL "ptx")
+    list(APPEND mma_code -gencode=arch=compute_80,code=compute_80)
+    list(APPEND small_code -gencode=arch=compute_80,code=compute_80)
+    continue()
+  endif()
+  set(level 80)
+  if(architecture GREATER_EQUAL 90)
+    set(level 90)
+  endif()
+  list(APPEND mma_code -gencode=arch=compute_80,code=sm_${architecture})
+  list(APPEND small_code -gencode=arch=compute_${level},code=sm_${architecture})
+endforeach()
+
+function(braid_kernels name code)
+  add_library(braid_${name} OBJECT ${ARGN})
+  target_link_libraries(braid_${name} PRIVATE braid_internal CUDA::cudart_static)
+  set(flags --expt-relaxed-constexpr ${code})
+  if(BRAID_STRICT)
+    list(APPEND flags -Werror=all-warnings -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+    set_target_properties(braid_${name} PROPERTIES
+      CUDA_COMPILER_LAUNCHER ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/strict_nvcc.sh)
+  endif()
+  target_compile_options(braid_${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+  target_sources(braid PRIVATE $<TARGET_OBJECTS:braid_${name}>)
+endfunction()
+
+if(90 IN_LIST architectures)
+  braid_kernels(attention_sm90 -gencode=arch=compute_90a,code=sm_90a
+    src/cuda/sm90/attention.cpp
+    src/cuda/sm90/backward/kernel.cu
+    src/cuda/sm90/backward/launch.cpp
+    src/cuda/sm90/forward/kernel.cu
+    src/cuda/sm90/forward/launch.cpp
+    src/cuda/sm90/placeholder.cu)
+endif()
+
+braid_kernels(attention_sm80 "${mma_code}"
+  src/cuda/sm80/backward/kernel.cu
+  src/cuda/sm80/backward/launch.cpp
+  src/cuda/sm80/forward/kernel.cu
+  src/cuda/sm80/forward/launch.cpp)
+
+braid_kernels(cuda "${small_code}"
   src/cuda/backend.cpp
-  src/cuda/placeholder.cu
+  src/cuda/backward/params.cpp
+  src/cuda/forward/params.cpp
   src/cuda/runtime.cu
   src/cuda/survey.cu
   src/cuda/rowwise/merge.cu
@@ -20,21 +69,9 @@ add_library(braid_cuda OBJECT
   src/cuda/rowwise/query_terms.cu
   src/cuda/rowwise/rewrite.cu
   src/cuda/rowwise/rewrite_backward.cu
-  src/cuda/rowwise/summation.cu
-  src/cuda/sm90/attention.cpp
-  src/cuda/sm90/backward/kernel.cu
-  src/cuda/sm90/backward/launch.cpp
-  src/cuda/sm90/forward/kernel.cu
-  src/cuda/sm90/forward/launch.cpp)
-target_link_libraries(braid_cuda PRIVATE braid_internal CUDA::cudart_static)
+  src/cuda/rowwise/summation.cu)
+set_source_files_properties(src/cuda/backend.cpp PROPERTIES COMPILE_DEFINITIONS
+  "BRAID_ARCHITECTURES=\"${BRAID_BUILT_ARCHITECTURES}\";BRAID_HOPPER=$<TARGET_EXISTS:braid_attention_sm90>")
 
-set(flags --expt-relaxed-constexpr -gencode=arch=compute_90a,code=sm_90a)
-if(BRAID_STRICT)
-  list(APPEND flags -Werror=all-warnings -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
-  set_target_properties(braid_cuda PROPERTIES CUDA_COMPILER_LAUNCHER ${CMAKE_CURRENT_LIST_DIR}/strict_nvcc.sh)
-endif()
-target_compile_options(braid_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
-
-target_sources(braid PRIVATE $<TARGET_OBJECTS:braid_cuda>)
 target_link_libraries(braid PRIVATE CUDA::cudart_static)
 target_compile_definitions(braid PRIVATE BRAID_CUDA_VERSION="${CUDAToolkit_VERSION}")

@@ -6,6 +6,7 @@
 #include "core/device.h"
 #include "core/lower.h"
 #include "cpu/backend.h"
+#include "cuda/backend.h"
 
 namespace braid {
 
@@ -96,7 +97,7 @@ BuildInfo build_info() {
     info.cpu_instruction_sets.emplace_back(kernel.isa);
 #ifdef BRAID_CUDA_VERSION
   info.cuda_version = BRAID_CUDA_VERSION;
-  info.gpu_architectures = {"sm_90a"};
+  info.gpu_architectures = cuda::built_architectures();
 #endif
   return info;
 }

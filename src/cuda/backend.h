@@ -2,11 +2,16 @@
 #pragma once
 
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "braid/context.h"
 #include "common/backend.h"
 
 namespace braid::cuda {
+
+/// Such as sm_80, sm_90a and ptx.
+std::vector<std::string> built_architectures();
 
 /// Throws Unsupported if this build has no code for the device. `context` must outlive the result.
 std::unique_ptr<Backend> open_backend(const Context& context);

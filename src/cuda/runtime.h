@@ -11,6 +11,7 @@
 
 #include "braid/context.h"
 #include "common/memory.h"
+#include "cuda/gpu.h"
 
 namespace braid::cuda {
 
@@ -32,14 +33,6 @@ class DeviceGuard {
  private:
   decltype(&cuCtxSetCurrent) set_current_;
   CUcontext previous_ = nullptr;
-};
-
-struct Gpu {
-  int capability = 0;  ///< 90 for sm_90.
-  int processors = 0;
-
-  /// The capability that Braid's code for it was written for. 0 if the build has none.
-  int code = 0;
 };
 
 /// The stream and scratch memory of one call.

@@ -84,4 +84,5 @@ def peers(device: torch.device) -> list[Peer]:
         _sdpa("cuDNN", SDPBackend.CUDNN_ATTENTION),
         _flash("FlashAttention-2", "flash_attn"),
         torch_flash,
+        _sdpa("torch memory-efficient", SDPBackend.EFFICIENT_ATTENTION),
     ]

@@ -28,15 +28,8 @@ __device__ __forceinline__ void copy_or_clear_async(std::uint32_t target, const 
 /// Waits for all this thread's copies.
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-__device__ __forceinline__ void add_to_global(float* sum, float more, bool wanted = true) {
-  asm volatile(
-      "{\n"
-      ".reg .pred wanted;\n"
-      "setp.ne.b32 wanted, %2, 0;\n"
-      "@wanted red.global.add.f32 [%0], %1;\n"
-      "}" ::"l"(sum),
-      "f"(more), "r"(static_cast<int>(wanted))
-      : "memory");
+__device__ __forceinline__ void add_to_global(float* sum, float more) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(more) : "memory");
 }
 
 __device__ __forceinline__ void add_to_global(float4& sum, float4 more) {

@@ -277,7 +277,7 @@ void launch(const ModulationBackward& job, Queue& queue) {
   const Extent& extent = job.forward.extent;
   const int positions = static_cast<int>(extent.positions());
   const int blocks_across = ceil_div(extent.channels, kColumnThreads * Column<kAccess>::kChannels);
-  const int runs = count_runs(job, blocks_across, queue.attribute(cudaDevAttrMultiProcessorCount));
+  const int runs = count_runs(job, blocks_across, queue.gpu().processors);
   BackwardParams params{.job = job, .run_length = std::max(ceil_div(positions, runs), 1)};
 
   params.tables_vary_by_row =
