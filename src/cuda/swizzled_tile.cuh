@@ -33,18 +33,26 @@ class alignas(1024) SwizzledTile {
   /// A warp stores a fragment of an accumulator.
   __device__ void store(const ptx::Fragment& fragment, int lane, int row, int channel) {
     const auto [a, b, c, d] = fragment.registers;
-    const auto pair_at = [&](int rows, int channels) {
-      return &at(row + rows + lane / kQuadLanes, channel + channels + lane % kQuadLanes * 2);
-    };
     if constexpr (sizeof(Element) == sizeof(float)) {
-      *reinterpret_cast<uint2*>(pair_at(0, 0)) = {a, c};
-      *reinterpret_cast<uint2*>(pair_at(8, 0)) = {b, d};
+      *reinterpret_cast<uint2*>(pair_at(lane, row, channel)) = {a, c};
+      *reinterpret_cast<uint2*>(pair_at(lane, row + 8, channel)) = {b, d};
     } else if constexpr (ptx::kHasHopperInstructions) {
       ptx::store_fragment(fragment_at(lane, row, channel), fragment);
     } else {
 #pragma unroll
       for (int part = 0; part < 4; ++part)
-        *reinterpret_cast<std::uint32_t*>(pair_at(part % 2 * 8, part / 2 * 8)) = fragment.registers[part];
+        *reinterpret_cast<std::uint32_t*>(pair_at(lane, row + part % 2 * 8, channel + part / 2 * 8)) = fragment.registers[part];
+    }
+  }
+
+  /// And takes it back, in the same registers.
+  __device__ ptx::Fragment load(int lane, int row, int channel) {
+    if constexpr (sizeof(Element) == sizeof(float)) {
+      const auto [a, c] = *reinterpret_cast<const uint2*>(pair_at(lane, row, channel));
+      const auto [b, d] = *reinterpret_cast<const uint2*>(pair_at(lane, row + 8, channel));
+      return {a, b, c, d};
+    } else {
+      return ptx::load_fragment(ptx::shared_address(fragment_at(lane, row, channel)));
     }
   }
 
@@ -64,6 +72,12 @@ class alignas(1024) SwizzledTile {
 
  protected:
   Element boxes_[kBoxes][kRows][kBoxWidth];
+
+ private:
+  /// A lane's two neighbours, of an accumulator's 8 x 8 that begin here.
+  __device__ Element* pair_at(int lane, int row, int channel) {
+    return &at(row + lane / kQuadLanes, channel + lane % kQuadLanes * 2);
+  }
 };
 
 /// Some rows of one head, in global memory.

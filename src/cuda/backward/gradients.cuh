@@ -6,12 +6,19 @@
 
 namespace braid::cuda {
 
+enum class GradientOf : std::uint8_t { kKeys, kValues };
+
+/// What a block of 16 rows is.
+struct BlockRole {
+  GradientOf tensor;
+  int first_row;
+};
+
 template <typename Element, int kChannels>
 struct TileGradients {
   using Rows = Accumulator<kChannels>;
 
-  Rows keys;  ///< Less the scale.
-  Rows values;
+  Rows blocks[2];  ///< Those of keys lack the scale.
 
   __device__ void clear() {
     for_each_four([](float4& four, int /*index*/) { four = {}; });
@@ -46,31 +53,31 @@ struct TileGradients {
 
   /// A gradient that overflows fp16 becomes infinite, which is what a loss scaler looks for.
   __device__ __forceinline__ void store(const BackwardParams& params, const KeyAssignment& assignment,
-                                        int first_row, int first_channel, Outbox<Element>& outbox) {
-    const bool upper = assignment.live.has(first_row + warp_row(0));
-    const bool lower = assignment.live.has(first_row + warp_row(1));
-    for_each_four([&](float4& four, int /*index*/) {
-      four = {upper ? four.x : 0, upper ? four.y : 0, lower ? four.z : 0, lower ? four.w : 0};
-    });
-    keys.scale_rows({params.scale, params.scale});
-    const auto store_slice = [&](RowTarget target, int channels, const Rows& rows) {
+                                        const BlockRole (&roles)[2], int first_channel, Outbox<Element>& outbox) {
+#pragma unroll
+    for (int block = 0; block < 2; ++block) {
+      const auto [tensor, first_row] = roles[block];
+      const bool of_keys = tensor == GradientOf::kKeys;
+      const float scale = of_keys ? params.scale : 1;
+      const bool live[] = {assignment.live.has(first_row + warp_row(0)), assignment.live.has(first_row + warp_row(1))};
+      blocks[block].for_each([&](float& sum, int row, int /*index*/) { sum = live[row] ? sum * scale : 0; });
+
+      RowTarget target = of_keys ? assignment.key_gradient : assignment.value_gradient;
       target.first += first_channel * sizeof(Element);
-      store_rows<Rounding::kNearest>(target, assignment.rows, first_row, channels - first_channel, rows,
-                                     outbox);
-    };
-    store_slice(assignment.key_gradient, params.head_dim, keys);
-    store_slice(assignment.value_gradient, params.value_dim, values);
+      const int channels = (of_keys ? params.head_dim : params.value_dim) - first_channel;
+      store_rows<Rounding::kNearest>(target, assignment.rows, first_row, channels, blocks[block], outbox);
+    }
   }
 
  private:
   static constexpr int kFours = kLaneRows * Rows::kPerRow / 4;
 
-  /// Calls `visit(four registers, their number)`. The first two are of the lane's upper row.
+  /// Calls `visit(four registers, their number)`.
   template <typename Visit>
   __device__ __forceinline__ void for_each_four(Visit visit) {
 #pragma unroll
     for (int index = 0; index < 2 * kFours; ++index)
-      (index < kFours ? keys : values).with_four(index % kFours, [&](float4& four) { visit(four, index); });
+      blocks[index / kFours].with_four(index % kFours, [&](float4& four) { visit(four, index); });
   }
 };
 

@@ -1,8 +1,9 @@
-// A block's work on its tiles of keys. Each warp keeps 16 values in registers, and their gradients and those
-// of their keys.
+// A block's work on its tiles of keys.
 //
-// Queries and the gradients of their output have one buffer each. The products are so ordered that each
-// buffer is refilled under those that no longer need it.
+// Each warp keeps 16 values in registers, and makes their weights and the gradients of their logits. Reads of
+// shared memory bound the speed, so two warps then trade: one sums the gradients of all their 32 keys, and the
+// other those of their 32 values, and each reads only one of the step's two tiles. Those are refilled under the
+// product for the queries.
 #pragma once
 
 #include "cuda/backward/gradients.cuh"
@@ -34,6 +35,7 @@ class Mainloop {
   using Element = typename Config::Element;
   static constexpr int kChannels = Config::kChannels;
   static constexpr int kStepQueries = Config::kStepQueries;
+  static constexpr int kDepth = cuda::kFragmentDepth<Element>;
   using Weigher = cuda::Weigher<Element, kStepQueries>;
   using Scores = typename Weigher::Scores;
   using Rounded = typename Weigher::Rounded;
@@ -70,25 +72,18 @@ class Mainloop {
     const Rounded weights = weigh(scores, step, head);
     if constexpr (!Config::kSlices) add_weight_gradients(weight_gradients);
     const Rounded logit_gradients = Weigher::differentiate(weight_gradients, weights, shared_.terms);
-    share(logit_gradients);
+    share(logit_gradients, first_row());
+    if (assignment().is_wanted()) add_tile_gradients(weights, logit_gradients);
 
-    const bool is_wanted = assignment().is_wanted();
-    if (is_wanted)
-      multiply_add<Element, kStepQueries>(gradients_.keys, operand(&logit_gradients),
-                                          operand<Side::kRight, Depth::kRows>(shared_.queries));
-    __syncthreads();
-    fetch_queries(next, first_slice());
-    const QueryTerms terms = read_terms(next, head);
-
-    if (is_wanted)
-      multiply_add<Element, kStepQueries>(gradients_.values, operand(&weights),
-                                          operand<Side::kRight, Depth::kRows>(shared_.out_gradients));
     if (runs_relay()) shared_.relay.enter(params_.position_of(head, step.first), end_position(step, head));
     __syncthreads();
+    fetch_queries(next, first_slice());
     fetch_out_gradients(next, first_slice());
-    post_terms(terms);
-
+    const QueryTerms terms = read_terms(next, head);
+#ifndef XNOQ
     add_query_gradients(params_, shared_, step, head, warp_);
+#endif
+    post_terms(terms);
     if (params_.posts != nullptr) {
       const int end = end_position(step, head);
       __syncthreads();
@@ -139,12 +134,28 @@ class Mainloop {
     return weigher_.exponentiate(scores);
   }
 
-  __device__ void share(const Rounded& logit_gradients) const {
-    constexpr int kDepth = cuda::kFragmentDepth<Element>;
+  __device__ void share(const Rounded& block, int row) const {
     const int lane = ptx::fresh_lane_index();
 #pragma unroll
     for (int query = 0; query < kStepQueries; query += kDepth)
-      shared_.logit_gradients.store(logit_gradients.fragments[query / kDepth], lane, first_row(), query);
+      shared_.exchange.store(block.fragments[query / kDepth], lane, row, query);
+  }
+
+  __device__ __forceinline__ void add_tile_gradients(const Rounded& weights, const Rounded& logit_gradients) {
+    const int pair = warp_ / 2;
+    const int weights_row = kTileKeys + pair * cuda::kWarpRows;
+    Rounded blocks[2] = {weights};
+    if (sums_keys()) {
+      share(weights, weights_row);
+      blocks[0] = logit_gradients;
+    }
+    ptx::sync_threads<2 * cuda::kWarpSize>(1 + pair);
+    const int lane = ptx::fresh_lane_index();
+#pragma unroll
+    for (int query = 0; query < kStepQueries; query += kDepth)
+      blocks[1].fragments[query / kDepth] = shared_.exchange.load(lane, sums_keys() ? partner_row() : weights_row, query);
+    multiply_add<Element, kStepQueries>(gradients_.blocks, operand(blocks),
+        operand<Side::kRight, Depth::kRows>(sums_keys() ? shared_.queries : shared_.out_gradients));
   }
 
   __device__ void take_tile() const {
@@ -169,7 +180,8 @@ class Mainloop {
     if (cuda::any_lane(assignment().shared_tile >= 0) &&
         !gradients_.pool(params_.sharing, assignment(), warp_))
       return;
-    gradients_.store(params_, assignment(), first_row(), params_.first_channel, shared_.outboxes[warp_]);
+    const auto tensor = sums_keys() ? cuda::GradientOf::kKeys : cuda::GradientOf::kValues;
+    gradients_.store(params_, assignment(), {{tensor, first_row()}, {tensor, partner_row()}}, params_.first_channel, shared_.outboxes[warp_]);
   }
 
   __device__ __forceinline__ void fetch_keys_and_values(int channel) {
@@ -218,7 +230,9 @@ class Mainloop {
     return channel + kChannels < slice_count() * kChannels ? channel + kChannels : 0;
   }
 
+  [[nodiscard]] __device__ bool sums_keys() const { return warp_ % 2 == 0; }
   [[nodiscard]] __device__ int first_row() const { return warp_ * cuda::kWarpRows; }
+  [[nodiscard]] __device__ int partner_row() const { return first_row() ^ cuda::kWarpRows; }
   [[nodiscard]] __device__ const cuda::KeyAssignment& assignment() const { return shared_.assignment; }
 
   const Params& params_;

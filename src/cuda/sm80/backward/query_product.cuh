@@ -23,7 +23,7 @@ __device__ __forceinline__ void add_query_gradients(const Params& params, Shared
   Product products[kBlocks]{};
   multiply_add<typename Config::Element, kTileKeys, kPitch>(
       products, operand<Side::kLeft, Depth::kRows>(shared.keys, 0, first_channel),
-      operand<Side::kRight, Depth::kRows>(shared.logit_gradients, 0, first_query));
+      operand<Side::kRight, Depth::kRows>(shared.exchange, 0, first_query));
 
   const int query = first_query + Product::first_column();
   const int channel = params.first_channel + first_channel;
@@ -38,6 +38,9 @@ __device__ __forceinline__ void add_query_gradients(const Params& params, Shared
 #pragma unroll
       for (int index = 0; index < Product::kPerRow; ++index) {
         const int offset = Product::column_offset(index);
+#ifdef XNORED
+        if (products[part / 2].at(part % 2, index) == 1234.5F)
+#endif
         if ((wanted >> offset & 1) != 0)
           ptx::add_to_global(sums + offset * row_stride + distance, products[part / 2].at(part % 2, index));
       }

@@ -70,15 +70,15 @@ class Mainloop {
     const auto& out_gradients = shared_.out_gradients[step_cursor_.stage];
     Scores gradients;  // Of the weights, and then of the logits.
     out_gradients.multiply_by_transpose(gradients, shared_.values, group_row());
-    if constexpr (kAll) out_gradients.multiply(tile_.values, weights, true);
+    if constexpr (kAll) out_gradients.multiply(value_gradients(), weights, true);
 
     await<kAll ? 1 : 0>(gradients);
     const Operand logit_gradients = Weigher::differentiate(gradients, weights, terms());
     share(logit_gradients);
 
-    if constexpr (kAll) shared_.queries[step_cursor_.stage].multiply(tile_.keys, logit_gradients, true);
-    await<0>(tile_.keys);
-    ptx::pin(tile_.values.values);
+    if constexpr (kAll) shared_.queries[step_cursor_.stage].multiply(key_gradients(), logit_gradients, true);
+    await<0>(key_gradients());
+    ptx::pin(value_gradients().values);
   }
 
   __device__ void share(const Operand& logit_gradients) {
@@ -108,10 +108,12 @@ class Mainloop {
     if (cuda::any_lane(assignment.shared_tile >= 0) && !tile_.pool(params_.sharing, assignment, warp_))
       return;
     shared_.exchange_ring.acquire(exchange_cursor_);
-    tile_.store(params_, assignment, first_row(), 0,
+    tile_.store(params_, assignment, {{cuda::GradientOf::kKeys, first_row()}, {cuda::GradientOf::kValues, first_row()}}, 0,
                 shared_.exchanges[exchange_cursor_.stage].outboxes[warp_]);
   }
 
+  __device__ auto& key_gradients() { return tile_.blocks[0]; }
+  __device__ auto& value_gradients() { return tile_.blocks[1]; }
   [[nodiscard]] __device__ const auto& terms() const { return shared_.terms[step_cursor_.stage]; }
   [[nodiscard]] __device__ int first_row() const { return warp_ * kWarpRows; }
   [[nodiscard]] __device__ int group() const { return warp_ < kGroupWarps ? 0 : 1; }
