@@ -201,6 +201,9 @@ class Backend {
   /// Whether `attend` applies the queries' transforms and the keys' shifts. If not, it is given none.
   [[nodiscard]] virtual bool prepares_queries(const Signature& signature) const = 0;
 
+  /// Whether `attend_backward` reads keys after it has begun to write their gradient.
+  [[nodiscard]] virtual bool rereads_keys(const Signature& signature) const = 0;
+
   /// What queries in `dtype` are rounded to after their transform, and before they meet the keys.
   [[nodiscard]] virtual DType working_dtype(DType dtype) const = 0;
 

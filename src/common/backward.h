@@ -21,8 +21,8 @@ struct KeyValueGradients {
 };
 
 struct Backward {
-  /// Its queries and keys have had their transforms and shifts, and its results are written. The gradient of
-  /// some keys may take their place in memory.
+  /// Its queries and keys have had their transforms and shifts, and its results are written. Unless the back
+  /// end `rereads_keys`, the gradient of some keys may take their place in memory.
   Forward forward{};
   std::vector<ResultGradients> results{};
   std::vector<KeyValueGradients> keys{};

@@ -118,9 +118,10 @@ class Differentiation {
     for (std::size_t index = 0; index < job_.keys.size(); ++index) {
       KeyOperand& piece = job_.forward.keys[index];
       const Output& gradient = job_.keys[index].k;
+      const bool has_room = gradient.present() && !backend_.rereads_keys(signature);
       if (!lacks_only_shift(piece, key_transforms_[index])) {
         prepass.consider(piece.k, piece.extent, key_transforms_[index],
-                         gradient.present() ? gradient : Output{.dtype = piece.k.dtype});
+                         has_room ? gradient : Output{.dtype = piece.k.dtype});
       }
       prepass.consider(piece.v, signature.of_values(piece.extent));
     }

@@ -49,6 +49,7 @@ class CpuBackend final : public Backend {
   [[nodiscard]] bool addresses_directly(const Input& /*tensor*/) const override { return true; }
   [[nodiscard]] int channel_multiple() const override { return 1; }
   [[nodiscard]] bool prepares_queries(const Signature& /*signature*/) const override { return true; }
+  [[nodiscard]] bool rereads_keys(const Signature& /*signature*/) const override { return false; }
   [[nodiscard]] DType working_dtype(DType /*dtype*/) const override { return DType::kFloat32; }
 
   [[nodiscard]] std::size_t carry_bytes(const Signature& signature, int rows) const override {

@@ -47,6 +47,9 @@ class CudaBackend final : public Backend {
   [[nodiscard]] bool prepares_queries(const Signature& signature) const override {
     return cuda::prepares_queries(signature);
   }
+  [[nodiscard]] bool rereads_keys(const Signature& signature) const override {
+    return sm80::backward::takes_slices(signature);
+  }
   [[nodiscard]] DType working_dtype(DType dtype) const override { return dtype; }
 
   [[nodiscard]] std::size_t carry_bytes(const Signature& signature, int rows) const override {

@@ -78,12 +78,14 @@ class Softmax {
   /// Whether the next step may do without a `rebase`. The same in all lanes.
   [[nodiscard]] __device__ bool is_settled() const { return settled_; }
 
-  /// Whether this lane has a score whose weight would be too large to use. After `rebase` it never has.
+  /// For a kernel that asks before it exponentiates: whether this lane has a score whose weight would be too
+  /// large to use, or a row whose reference is large or absent.
   template <int kColumns>
-  [[nodiscard]] __device__ bool is_outgrown(const Accumulator<kColumns>& scores,
+  [[nodiscard]] __device__ bool must_rebase(const Accumulator<kColumns>& scores,
                                             const SoftmaxScale& scale) const {
-    return Sums{{weight_of(scores.row_max(0), 0, scale), weight_of(scores.row_max(1), 1, scale)}}.overflow(
-        scale);
+    const Sums peaks{{weight_of(scores.row_max(0), 0, scale), weight_of(scores.row_max(1), 1, scale)}};
+    return peaks.overflow(scale) ||
+           is_large(fmaxf(fabsf(rows_[0].reference), fabsf(rows_[1].reference)), scale);
   }
 
   /// Turns columns [kBegin, kEnd) of the scores into weights. Column 0 starts the sums afresh.
@@ -122,7 +124,7 @@ class Softmax {
       const float factor = ptx::exp2((row.reference - origin) * scale.log2);
 
       // A large reference is subtracted from the scores, on every step. That is exact for those that matter.
-      const bool large = fabsf(origin * scale.log2) > kLargestOffset;
+      const bool large = is_large(origin, scale);
       const bool leapt = row.reference > -kInfinity && factor < kLeap;
       unsettled |= !seen || large || leapt;
       shifts[index] = large ? origin : 0;
@@ -166,6 +168,10 @@ class Softmax {
     float offset;     ///< The exponent of a weight is score * scale + offset.
     Total sum;        ///< Of this lane's weights only, until the end.
   };
+
+  [[nodiscard]] __device__ static bool is_large(float reference, const SoftmaxScale& scale) {
+    return fabsf(reference * scale.log2) > kLargestOffset;
+  }
 
   [[nodiscard]] __device__ float weight_of(float score, int row, const SoftmaxScale& scale) const {
     return ptx::exp2(fmaf(score, scale.log2, rows_[row].offset));

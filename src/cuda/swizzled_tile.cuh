@@ -41,7 +41,8 @@ class alignas(1024) SwizzledTile {
     } else {
 #pragma unroll
       for (int part = 0; part < 4; ++part)
-        *reinterpret_cast<std::uint32_t*>(pair_at(lane, row + part % 2 * 8, channel + part / 2 * 8)) = fragment.registers[part];
+        *reinterpret_cast<std::uint32_t*>(pair_at(lane, row + part % 2 * 8, channel + part / 2 * 8)) =
+            fragment.registers[part];
     }
   }
 

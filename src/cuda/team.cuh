@@ -2,13 +2,17 @@
 #pragma once
 
 #include "cuda/element.cuh"
+#include "cuda/ptx/warp.cuh"
 
 namespace braid::cuda {
 
 struct WarpTeam {
   static constexpr int kSize = kWarpSize;
 
-  __device__ static int rank() { return lane_index(); }
+  /// In the mma.sync kernels the warp that plans also does math, and has no register to keep this in.
+  __device__ static int rank() {
+    return ptx::kHasHopperInstructions ? lane_index() : ptx::fresh_lane_index();
+  }
   __device__ static bool agree(bool condition) { return any_lane(condition); }
   __device__ static int min(int value) { return __reduce_min_sync(kAllLanes, value); }
   __device__ static std::uint32_t unite(std::uint32_t bits) { return __reduce_or_sync(kAllLanes, bits); }

@@ -35,6 +35,7 @@ class StrictBackend final : public Backend {
   [[nodiscard]] bool addresses_directly(const Input& tensor) const override { return is_aligned(tensor, 16); }
   [[nodiscard]] int channel_multiple() const override { return kMultiple; }
   [[nodiscard]] bool prepares_queries(const Signature& /*signature*/) const override { return false; }
+  [[nodiscard]] bool rereads_keys(const Signature& /*signature*/) const override { return true; }
   [[nodiscard]] DType working_dtype(DType dtype) const override { return dtype; }
 
   [[nodiscard]] std::size_t carry_bytes(const Signature& signature, int rows) const override {
@@ -70,7 +71,9 @@ class StrictBackend final : public Backend {
       check_input(forward.queries[index].out.as_input(), extent, "out");
       check_input(problem.results[index].out, extent, "gradient of out");
     }
-    for (const auto& [k, v] : problem.keys) {
+    for (std::size_t index = 0; index < problem.keys.size(); ++index) {
+      const auto& [k, v] = problem.keys[index];
+      EXPECT_TRUE(!k.present() || k.data != forward.keys[index].k.data) << "keys lie in their gradient";
       check_output(k, "gradient of k");
       check_output(v, "gradient of v");
     }

@@ -8,6 +8,8 @@ import torch
 
 import braid_attn as braid
 
+pytest.register_assert_rewrite("gradients", "reference", "sharding")
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

@@ -53,13 +53,15 @@ struct TileGradients {
 
   /// A gradient that overflows fp16 becomes infinite, which is what a loss scaler looks for.
   __device__ __forceinline__ void store(const BackwardParams& params, const KeyAssignment& assignment,
-                                        const BlockRole (&roles)[2], int first_channel, Outbox<Element>& outbox) {
+                                        const BlockRole (&roles)[2], int first_channel,
+                                        Outbox<Element>& outbox) {
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
       const auto [tensor, first_row] = roles[block];
       const bool of_keys = tensor == GradientOf::kKeys;
       const float scale = of_keys ? params.scale : 1;
-      const bool live[] = {assignment.live.has(first_row + warp_row(0)), assignment.live.has(first_row + warp_row(1))};
+      const bool live[] = {assignment.live.has(first_row + warp_row(0)),
+                           assignment.live.has(first_row + warp_row(1))};
       blocks[block].for_each([&](float& sum, int row, int /*index*/) { sum = live[row] ? sum * scale : 0; });
 
       RowTarget target = of_keys ? assignment.key_gradient : assignment.value_gradient;

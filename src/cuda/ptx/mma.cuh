@@ -10,23 +10,20 @@
 
 namespace braid::ptx {
 
-#define BRAID_MMA(shape, type)                                                                          \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                           \
+#define BRAID_MMA(type)                                                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                            \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                            \
       : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)                                          \
       : "r"(left.registers[0]), "r"(left.registers[1]), "r"(left.registers[2]), "r"(left.registers[3]), \
         "r"(right.x), "r"(right.y))
 
-/// sums += left * right: 16 rows, 8 columns, and a depth of 32 bytes. Of a float, only the 19 bits of TF32
-/// count.
+/// sums += left * right: 16 rows, 8 columns, and a depth of 16.
 template <typename Element>
 __device__ __forceinline__ void mma(float4& sums, const Fragment& left, uint2 right) {
-  if constexpr (std::is_same_v<Element, float>) {  // NOLINT(bugprone-branch-clone): the instructions differ.
-    BRAID_MMA("m16n8k8", "tf32");
-  } else if constexpr (std::is_same_v<Element, __half>) {
-    BRAID_MMA("m16n8k16", "f16");
+  if constexpr (std::is_same_v<Element, __half>) {  // NOLINT(bugprone-branch-clone): the instructions differ.
+    BRAID_MMA("f16");
   } else {
-    BRAID_MMA("m16n8k16", "bf16");
+    BRAID_MMA("bf16");
   }
 }
 

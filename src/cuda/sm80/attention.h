@@ -24,6 +24,9 @@ void run(const Forward& problem, cuda::Queue& queue);
 }  // namespace forward
 
 namespace backward {
+/// Whether a head takes several launches, each of which reads all its channels and writes some.
+bool takes_slices(const Signature& signature);
+
 void run(const Backward& problem, cuda::Queue& queue);
 }  // namespace backward
 

@@ -69,11 +69,17 @@ __device__ __forceinline__ auto operand(Tile& tile, int first_row = 0, int first
   return SharedOperand<kSide, kDepth, Tile>(tile, first_row, first_channel);
 }
 
-/// Blocks of 16 rows that are in registers already.
+/// Blocks of 16 rows that are in registers already. Those cannot be indexed, so they are selected.
 template <typename Element, int kColumns>
 __device__ __forceinline__ auto operand(const cuda::Operand<Element, kColumns>* blocks) {
   return [blocks](int row, int depth) {
-    return blocks[row / cuda::kWarpRows].fragments[depth / cuda::kFragmentDepth<Element>];
+    const auto& fragments = blocks[row / cuda::kWarpRows].fragments;
+    ptx::Fragment chosen = fragments[0];
+#pragma unroll
+    for (int index = 1; index < kColumns / cuda::kFragmentDepth<Element>; ++index) {
+      if (depth == index * cuda::kFragmentDepth<Element>) chosen = fragments[index];
+    }
+    return chosen;
   };
 }
 

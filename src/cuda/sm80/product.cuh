@@ -10,59 +10,60 @@ __device__ __forceinline__ uint2 half_of(const ptx::Fragment& right, int half) {
   return {right.registers[2 * half], right.registers[2 * half + 1]};
 }
 
-/// A short run of an operand's depth, with each float as the sum of two TF32 numbers. Tensor cores truncate as
-/// they accumulate, so they sum only a run, and ordinary additions the runs.
-struct SplitRun {
-  static constexpr int kFragments = 2;
-  static constexpr int kDepth = kFragments * cuda::kFragmentDepth<float>;
+/// Two fragments of floats, as three of bf16 that add up to them exactly.
+struct SplitFloats {
+  static constexpr int kParts = 3;
+  static constexpr int kDepth = 2 * cuda::kFragmentDepth<float>;
 
-  ptx::Fragment high[kFragments];  ///< Cut off, since rounding could overflow.
-  ptx::Fragment low[kFragments];
+  ptx::Fragment parts[kParts];  ///< The largest first. They are cut off, since rounding could overflow.
 
   template <typename Source>
-  __device__ __forceinline__ static SplitRun of(Source source, int outer, int depth) {
-    constexpr std::uint32_t kLastBit = 1 << 13;
-    SplitRun run;
+  __device__ __forceinline__ static SplitFloats of(Source source, int outer, int depth) {
+    constexpr std::uint32_t kUpperHalves = 0x7632;
+    const auto rest_of = [](std::uint32_t bits) {
+      return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xFFFF0000));
+    };
+    ptx::Fragment first = source(outer, depth);
+    ptx::Fragment second = source(outer, depth + cuda::kFragmentDepth<float>);
+    SplitFloats split;
 #pragma unroll
-    for (int index = 0; index < kFragments; ++index) {
-      const ptx::Fragment floats = source(outer, depth + index * cuda::kFragmentDepth<float>);
+    for (ptx::Fragment& part : split.parts) {
 #pragma unroll
-      for (int part = 0; part < 4; ++part) {
-        const std::uint32_t high = floats.registers[part] & ~(kLastBit - 1);
-        run.high[index].registers[part] = high;
-        run.low[index].registers[part] =
-            __float_as_uint(__uint_as_float(floats.registers[part]) - __uint_as_float(high));
+      for (int index = 0; index < 4; ++index) {
+        part.registers[index] = __byte_perm(first.registers[index], second.registers[index], kUpperHalves);
+        first.registers[index] = rest_of(first.registers[index]);
+        second.registers[index] = rest_of(second.registers[index]);
       }
     }
-    return run;
+    return split;
   }
 
-  /// Three TF32 products make one of floats. The small ones come first.
-  [[nodiscard]] __device__ __forceinline__ float4 times(const SplitRun& right, int half) const {
+  /// Six of the nine products of parts, from the smallest up. The others are as small as a float's rounding.
+  [[nodiscard]] __device__ __forceinline__ float4 times(const SplitFloats& right, int half) const {
     float4 sums{};
 #pragma unroll
-    for (int index = 0; index < kFragments; ++index) {
-      ptx::mma<float>(sums, low[index], half_of(right.high[index], half));
-      ptx::mma<float>(sums, high[index], half_of(right.low[index], half));
-    }
+    for (int order = kParts - 1; order >= 0; --order) {
 #pragma unroll
-    for (int index = 0; index < kFragments; ++index)
-      ptx::mma<float>(sums, high[index], half_of(right.high[index], half));
+      for (int own = 0; own <= order; ++own)
+        ptx::mma<__nv_bfloat16>(sums, parts[own], half_of(right.parts[order - own], half));
+    }
     return sums;
   }
 };
 
+/// Tensor cores truncate as they accumulate, so they sum only one fragment's depth, and ordinary additions
+/// the rest.
 template <int kDepth, int kPitch, int kBlocks, int kColumns, typename Left, typename Right>
 __device__ __forceinline__ void multiply_add_floats(cuda::Accumulator<kColumns> (&sums)[kBlocks], Left left,
                                                     Right right) {
+#pragma unroll 1  // Or ptxas splits so far ahead that it spills.
+  for (int depth = 0; depth < kDepth; depth += SplitFloats::kDepth) {
+    SplitFloats lefts[kBlocks];
 #pragma unroll
-  for (int depth = 0; depth < kDepth; depth += SplitRun::kDepth) {
-    SplitRun lefts[kBlocks];
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) lefts[block] = SplitRun::of(left, block * kPitch, depth);
+    for (int block = 0; block < kBlocks; ++block) lefts[block] = SplitFloats::of(left, block * kPitch, depth);
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      const SplitRun columns = SplitRun::of(right, column, depth);
+      const SplitFloats columns = SplitFloats::of(right, column, depth);
 #pragma unroll
       for (int part = 0; part < 2 * kBlocks; ++part) {
         const float4 run = lefts[part / 2].times(columns, part % 2);

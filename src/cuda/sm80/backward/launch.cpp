@@ -4,12 +4,23 @@
 #include "cuda/sm80/shapes.h"
 
 namespace braid::sm80::backward {
+namespace {
+
+Shape shape_for(const Signature& signature) {
+  Shape shape{};
+  visit_shape<kHalfShapes, kFloatShapes>(signature, [&]<typename, Shape kShape>() { shape = kShape; });
+  return shape;
+}
+
+}  // namespace
+
+bool takes_slices(const Signature& signature) {
+  return cuda::widest_dim(signature) > shape_for(signature).channels;
+}
 
 void run(const Backward& problem, cuda::Queue& queue) {
   const Forward& forward = problem.forward;
-  Shape shape{};
-  visit_shape<kHalfShapes, kFloatShapes>(forward.signature,
-                                         [&]<typename, Shape kShape>() { shape = kShape; });
+  const Shape shape = shape_for(forward.signature);
   const cuda::BackwardLaunch launch = cuda::prepare_backward(
       problem, {shape.step_queries, shape.channels, queue.usable_processors(forward.round.spare_processors)},
       queue);

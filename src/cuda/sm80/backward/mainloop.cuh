@@ -1,9 +1,9 @@
 // A block's work on its tiles of keys.
 //
 // Each warp keeps 16 values in registers, and makes their weights and the gradients of their logits. Reads of
-// shared memory bound the speed, so two warps then trade: one sums the gradients of all their 32 keys, and the
-// other those of their 32 values, and each reads only one of the step's two tiles. Those are refilled under the
-// product for the queries.
+// shared memory bound the speed, so two warps then trade: one sums the gradients of all their 32 keys, and
+// the other those of their 32 values, and each reads only one of the step's two tiles. Those are refilled
+// under the product for the queries.
 #pragma once
 
 #include "cuda/backward/gradients.cuh"
@@ -12,6 +12,10 @@
 #include "cuda/sm80/fetch.cuh"
 
 namespace braid::sm80::backward {
+#ifndef XBIT
+#define XBIT 1
+#endif
+#define XPAIR (XBIT == 1 ? warp() / 2 : warp() % 4)
 
 template <typename Config>
 class Mainloop {
@@ -21,7 +25,7 @@ class Mainloop {
 
   __device__ __forceinline__ void run() {
     for (;; __syncthreads()) {
-      if (warp_ == 0) take_tile();
+      if (warp() == 0) take_tile();
       __syncthreads();
       if (assignment().ends_work()) return;
       gradients_.clear();
@@ -36,16 +40,16 @@ class Mainloop {
   static constexpr int kChannels = Config::kChannels;
   static constexpr int kStepQueries = Config::kStepQueries;
   static constexpr int kDepth = cuda::kFragmentDepth<Element>;
+  using GradientOf = cuda::GradientOf;
   using Weigher = cuda::Weigher<Element, kStepQueries>;
   using Scores = typename Weigher::Scores;
   using Rounded = typename Weigher::Rounded;
 
   __device__ __forceinline__ void run_tile() {
-    weigher_.begin_tile(assignment(), first_row());
     if (slice_count() == 1) fetch_keys_and_values(0);
     for (int member = 0; member < params_.heads_per_key_head; ++member) {
       const int head = cuda::uniform(assignment().tile.head) * params_.heads_per_key_head + member;
-      if (warp_ == 0) begin_walk(head);
+      if (warp() == 0) begin_walk(head);
       __syncthreads();
       const Step& first = shared_.guide.step(0);
       fetch_queries(first, first_slice());
@@ -60,7 +64,11 @@ class Mainloop {
     const Step& step = shared_.guide.step(slot);
     const Step& next = shared_.guide.step(slot ^ 1);
     await_fetches();
-    if (warp_ == 0) shared_.guide.post(slot ^ 1);
+    if (warp() == 0) shared_.guide.post(slot ^ 1);
+
+#ifndef XNOPF
+    prefetch_after(step);
+#endif
 
     Scores scores{};
     Scores weight_gradients{};
@@ -69,20 +77,19 @@ class Mainloop {
     } else {
       add_scores(scores);
     }
-    const Rounded weights = weigh(scores, step, head);
-    if constexpr (!Config::kSlices) add_weight_gradients(weight_gradients);
-    const Rounded logit_gradients = Weigher::differentiate(weight_gradients, weights, shared_.terms);
-    share(logit_gradients, first_row());
-    if (assignment().is_wanted()) add_tile_gradients(weights, logit_gradients);
+    make_exponents(scores, step, head);
+    if (sums_keys()) {
+      differentiate<GradientOf::kKeys>(scores, weight_gradients);
+    } else {
+      differentiate<GradientOf::kValues>(scores, weight_gradients);
+    }
 
     if (runs_relay()) shared_.relay.enter(params_.position_of(head, step.first), end_position(step, head));
     __syncthreads();
     fetch_queries(next, first_slice());
     fetch_out_gradients(next, first_slice());
     const QueryTerms terms = read_terms(next, head);
-#ifndef XNOQ
-    add_query_gradients(params_, shared_, step, head, warp_);
-#endif
+    add_query_gradients(params_, shared_, step, head, warp());
     post_terms(terms);
     if (params_.posts != nullptr) {
       const int end = end_position(step, head);
@@ -121,7 +128,7 @@ class Mainloop {
     }
   }
 
-  __device__ __forceinline__ Rounded weigh(Scores& scores, const Step& step, int head) const {
+  __device__ __forceinline__ void make_exponents(Scores& scores, const Step& step, int head) const {
     if (step.is_dense()) {
       Weigher::make_biased_exponents(scores, params_, shared_.terms, assignment(), first_row(),
                                      {step.first, min(step.remaining, kStepQueries), head});
@@ -131,7 +138,6 @@ class Mainloop {
       Weigher::make_exponents(scores, params_, offsets);
     }
     if (step.is_masked()) cuda::hide_scores(scores, shared_.guide.mask_of(step, first_row()));
-    return weigher_.exponentiate(scores);
   }
 
   __device__ void share(const Rounded& block, int row) const {
@@ -141,21 +147,48 @@ class Mainloop {
       shared_.exchange.store(block.fragments[query / kDepth], lane, row, query);
   }
 
-  __device__ __forceinline__ void add_tile_gradients(const Rounded& weights, const Rounded& logit_gradients) {
-    const int pair = warp_ / 2;
+  /// Makes the gradients of the warp's logits, and adds to those of the pair's keys or values.
+  template <GradientOf kTensor>
+  __device__ __forceinline__ void differentiate(Scores& exponents, Scores& weight_gradients) {
+    constexpr bool kOfKeys = kTensor == GradientOf::kKeys;
+    const int pair = XPAIR;
     const int weights_row = kTileKeys + pair * cuda::kWarpRows;
-    Rounded blocks[2] = {weights};
-    if (sums_keys()) {
-      share(weights, weights_row);
-      blocks[0] = logit_gradients;
-    }
-    ptx::sync_threads<2 * cuda::kWarpSize>(1 + pair);
+    Weigher weigher;  // Made anew, since there are no registers to keep it in.
+    weigher.begin_tile(assignment(), first_row());
+#if !defined(XEARLY) && !defined(XMIX)
+    constexpr bool kEarly = false;
+#elif defined(XEARLY)
+    constexpr bool kEarly = true;
+#else
+    constexpr bool kEarly = kOfKeys;
+#endif
+    if constexpr (!Config::kSlices && !kEarly) add_weight_gradients(weight_gradients);
+    const Rounded weights = weigher.exponentiate(exponents);
+    if constexpr (kOfKeys) share(weights, weights_row);
+    if constexpr (!Config::kSlices && kEarly) add_weight_gradients(weight_gradients);
+    const Rounded logit_gradients = Weigher::differentiate(weight_gradients, weights, shared_.terms);
+    share(logit_gradients, first_row());
+    if (!assignment().is_wanted()) return;
+
     const int lane = ptx::fresh_lane_index();
+    const auto rows = operand<Side::kRight, Depth::kRows>(kOfKeys ? shared_.queries : shared_.out_gradients);
+    ptx::sync_threads<2 * cuda::kWarpSize>(1 + pair);
+    Rounded blocks[2] = {kOfKeys ? logit_gradients : weights};
 #pragma unroll
     for (int query = 0; query < kStepQueries; query += kDepth)
-      blocks[1].fragments[query / kDepth] = shared_.exchange.load(lane, sums_keys() ? partner_row() : weights_row, query);
-    multiply_add<Element, kStepQueries>(gradients_.blocks, operand(blocks),
-        operand<Side::kRight, Depth::kRows>(sums_keys() ? shared_.queries : shared_.out_gradients));
+      blocks[1].fragments[query / kDepth] =
+          shared_.exchange.load(lane, kOfKeys ? partner_row() : weights_row, query);
+    multiply_add<Element, kStepQueries>(gradients_.blocks, operand(blocks), rows);
+  }
+
+  /// The next step's rows are fetched late, so they should at least be in L2. Each thread asks for one line.
+  __device__ void prefetch_after(const Step& step) const {
+    const unsigned thread = ptx::fresh_thread_index();
+    const int row = kStepQueries + static_cast<int>(thread / 4);
+    const int channel = static_cast<int>(thread % 2) * ptx::kLineBytes / sizeof(Element);
+    const cuda::RowSource& source = step.sources[thread / 2 % 2];
+    if (row < step.remaining && channel < min(params_.head_dim, params_.value_dim))
+      ptx::prefetch(source.first + row * source.row_bytes + channel * sizeof(Element));
   }
 
   __device__ void take_tile() const {
@@ -178,10 +211,11 @@ class Mainloop {
 
   __device__ __forceinline__ void store_tile() {
     if (cuda::any_lane(assignment().shared_tile >= 0) &&
-        !gradients_.pool(params_.sharing, assignment(), warp_))
+        !gradients_.pool(params_.sharing, assignment(), warp()))
       return;
-    const auto tensor = sums_keys() ? cuda::GradientOf::kKeys : cuda::GradientOf::kValues;
-    gradients_.store(params_, assignment(), {{tensor, first_row()}, {tensor, partner_row()}}, params_.first_channel, shared_.outboxes[warp_]);
+    const auto tensor = sums_keys() ? GradientOf::kKeys : GradientOf::kValues;
+    gradients_.store(params_, assignment(), {{tensor, first_row()}, {tensor, partner_row()}},
+                     params_.first_channel, shared_.outboxes[warp()]);
   }
 
   __device__ __forceinline__ void fetch_keys_and_values(int channel) {
@@ -212,7 +246,9 @@ class Mainloop {
     if (own_query() < kStepQueries) shared_.terms.set(own_query(), terms);
   }
 
-  [[nodiscard]] __device__ bool runs_relay() const { return params_.posts != nullptr && threadIdx.x == 0; }
+  [[nodiscard]] __device__ bool runs_relay() const {
+    return params_.posts != nullptr && ptx::fresh_thread_index() == 0;
+  }
 
   [[nodiscard]] __device__ int end_position(const Step& step, int head) const {
     return params_.position_of(head, step.first + min(step.remaining, kStepQueries));
@@ -230,15 +266,20 @@ class Mainloop {
     return channel + kChannels < slice_count() * kChannels ? channel + kChannels : 0;
   }
 
-  [[nodiscard]] __device__ bool sums_keys() const { return warp_ % 2 == 0; }
-  [[nodiscard]] __device__ int first_row() const { return warp_ * cuda::kWarpRows; }
-  [[nodiscard]] __device__ int partner_row() const { return first_row() ^ cuda::kWarpRows; }
+  [[nodiscard]] __device__ int warp() const {
+    const int warp = ptx::fresh(warp_);
+    __builtin_assume(warp >= 0 && warp < kKeyWarps);
+    return warp;
+  }
+
+  [[nodiscard]] __device__ bool sums_keys() const { return (warp() & XBIT) == 0; }
+  [[nodiscard]] __device__ int first_row() const { return warp() * cuda::kWarpRows; }
+  [[nodiscard]] __device__ int partner_row() const { return first_row() ^ XBIT * cuda::kWarpRows; }
   [[nodiscard]] __device__ const cuda::KeyAssignment& assignment() const { return shared_.assignment; }
 
   const Params& params_;
   Shared<Config>& shared_;
   int warp_;
-  Weigher weigher_;
   cuda::Operand<Element, kChannels> values_;
   cuda::TileGradients<Element, kChannels> gradients_;
 };

@@ -8,6 +8,7 @@
 #include "cuda/forward/epilogue.cuh"
 #include "cuda/forward/query_preparation.cuh"
 #include "cuda/sm80/fetch.cuh"
+#include "cuda/sm80/forward/bank.cuh"
 #include "cuda/sm80/forward/params.h"
 #include "cuda/sm80/guide.cuh"
 #include "cuda/sm80/product.cuh"
@@ -32,7 +33,9 @@ template <typename Config>
 class Mainloop {
  public:
   __device__ Mainloop(const Params& params, Shared<Config>& shared)
-      : params_(params), shared_(shared), warp_(cuda::warp_index()) {}
+      : params_(params), shared_(shared), warp_(cuda::warp_index()) {
+    __builtin_assume(warp_ >= 0 && warp_ < kWarps);
+  }
 
   __device__ __forceinline__ void run(int index) {
     if (warp_ == 0) take_tile(params_.plan.work(index));
@@ -54,6 +57,8 @@ class Mainloop {
   static constexpr int kChannels = Config::kChannels;
   static constexpr int kStepKeys = Config::kStepKeys;
   static constexpr int kBlocks = Config::kRowBlocks;
+  static constexpr bool kBanks = std::is_same_v<Element, float>;
+  static_assert(!kBanks || kBlocks == 1);
   using Scores = cuda::Accumulator<kStepKeys>[kBlocks];
 
   __device__ __forceinline__ void step(int slot) {
@@ -78,6 +83,7 @@ class Mainloop {
     }
     multiply_add<Element, kStepKeys>(output_, operand(weights),
                                      operand<Side::kRight, Depth::kRows>(shared_.values));
+    if constexpr (kBanks) bank_.end_step(output_[0]);
   }
 
   __device__ __forceinline__ void make_scores(Scores& scores, int slot) {
@@ -113,11 +119,10 @@ class Mainloop {
   __device__ __forceinline__ void follow_scores(Scores& scores) {
     bool moves = false;
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      moves |= !softmaxes_[block].is_settled();
-      moves |= softmaxes_[block].is_outgrown(scores[block], params_.scale);
-    }
+    for (int block = 0; block < kBlocks; ++block)
+      moves |= softmaxes_[block].must_rebase(scores[block], params_.scale);
     if (!cuda::any_lane(moves)) return;
+    if constexpr (kBanks) bank_.pay_into(output_[0]);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
       output_[block].scale_rows(softmaxes_[block].rebase(scores[block], params_.scale).values);
@@ -148,11 +153,13 @@ class Mainloop {
     fetch_keys(0, 0);
     if (const cuda::QueryPreparation preparation(params_, assignment(), shared_.queries);
         preparation.changes_rows())
-      preparation.template run<2>({warp_, kWarps});
+      preparation.template run<2>({static_cast<int>(ptx::fresh_thread_index() / cuda::kWarpSize), kWarps});
   }
 
   __device__ __forceinline__ void store_block(int block) {
     cuda::RowTotals totals = softmaxes_[block].finish(params_.scale);
+    if (params_.keeps_remainders) cuda::store_lse(assignment(), first_row(block), 1, totals.remainders);
+    if constexpr (kBanks) bank_.pay_into(output_[block]);
     output_[block].scale_rows(totals.normalizers.values);
     if (!params_.round.is_only()) {
       const std::int64_t tile =
@@ -165,7 +172,6 @@ class Mainloop {
       if (!params_.round.is_last) return;
     }
     cuda::store_lse(assignment(), first_row(block), 0, totals.lse);
-    if (params_.keeps_remainders) cuda::store_lse(assignment(), first_row(block), 1, totals.remainders);
     cuda::store_output(assignment(), first_row(block), own_channels(), output_[block], desk().outbox);
   }
 
@@ -204,6 +210,7 @@ class Mainloop {
   Shared<Config>& shared_;
   int warp_;
   cuda::Accumulator<kChannels> output_[kBlocks]{};
+  Bank<kChannels> bank_;
   cuda::Softmax<Element> softmaxes_[kBlocks];
 };
 

@@ -46,8 +46,9 @@ void run(const Backward& problem, cuda::Queue& queue) {
   if (launch.blocks == 0) return;
 
   const Extent all_queries{signature.samples, launch.params.query_count, signature.heads, signature.head_dim};
-  const Params params{launch.params, make_map(problem.query_sums.as_input(), all_queries, kStepQueries),
-                      query_table(problem, queue), key_table(problem, queue)};
+  const Params params{{make_map(problem.query_sums.as_input(), all_queries, kStepQueries),
+                       query_table(problem, queue), key_table(problem, queue)},
+                      launch.params};
   hold_places(forward.round.spare_processors, queue);
   launch_kernel(params, signature.dtype, channels, launch.blocks, queue);
 }

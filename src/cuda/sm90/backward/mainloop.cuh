@@ -108,7 +108,8 @@ class Mainloop {
     if (cuda::any_lane(assignment.shared_tile >= 0) && !tile_.pool(params_.sharing, assignment, warp_))
       return;
     shared_.exchange_ring.acquire(exchange_cursor_);
-    tile_.store(params_, assignment, {{cuda::GradientOf::kKeys, first_row()}, {cuda::GradientOf::kValues, first_row()}}, 0,
+    tile_.store(params_, assignment,
+                {{cuda::GradientOf::kKeys, first_row()}, {cuda::GradientOf::kValues, first_row()}}, 0,
                 shared_.exchanges[exchange_cursor_.stage].outboxes[warp_]);
   }
 

@@ -19,11 +19,14 @@ struct KeySource {
   cuda::KeyFacts facts{};
 };
 
-struct Params : cuda::BackwardParams {
+struct Tensors {
   CUtensorMap query_sums{};
   Table<QuerySource, 3> queries;
   Table<KeySource, 3> keys;
 };
+
+/// In the other order, ptxas keeps little of the query loader in uniform registers, and it spills.
+struct Params : Tensors, cuda::BackwardParams {};
 
 static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");
 

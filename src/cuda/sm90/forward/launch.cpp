@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "common/message.h"
+#include "cuda/rowwise/rowwise.h"
 #include "cuda/sm90/attention.h"
 #include "cuda/sm90/forward/params.h"
 #include "cuda/sm90/placeholder.h"
@@ -29,13 +30,34 @@ decltype(Params::queries) query_table(const Forward& problem, cuda::Queue& queue
   return {sources, queue};
 }
 
+/// With heads of 72 or 88 channels, rows begin and end inside sectors, and TMA then takes longer than the
+/// math. If enough queries will read them, this orders a copy whose rows begin on lines, and returns that.
+Input aligned(const Forward& problem, const Input& tensor, const Extent& extent, std::vector<Rewrite>& copies,
+              cuda::Queue& queue) {
+  constexpr int kSectorBytes = 32;
+  constexpr int kEnoughQueries = 2048;
+  constexpr int kPitch = 128;
+  const bool is_slow = extent.channels > 64 && extent.channels < 96 && !is_aligned(tensor, kSectorBytes);
+  if (!is_slow || problem.segments || total_rows(problem.queries) < kEnoughQueries || extent.elements() == 0)
+    return tensor;
+  const std::int64_t row = std::int64_t{extent.heads} * kPitch;
+  void* const memory = queue.allocate(extent.positions() * row * size_of(tensor.dtype));
+  const Output copy{memory, tensor.dtype, extent.rows * row, row, kPitch, 1};
+  copies.push_back({.extent = extent, .source = tensor, .target = copy});
+  return copy.as_input();
+}
+
 decltype(Params::keys) key_table(const Forward& problem, int step, cuda::Queue& queue) {
+  std::vector<Rewrite> copies;
+  const auto map_of = [&](const Input& tensor, const Extent& extent) {
+    return make_map(aligned(problem, tensor, extent, copies, queue), extent, step);
+  };
   std::vector<KeySource> sources;
   sources.reserve(problem.keys.size());
-  for (const KeyOperand& piece : problem.keys) {
-    sources.push_back({make_map(piece.k, piece.extent, step),
-                       make_map(piece.v, problem.signature.of_values(piece.extent), step)});
-  }
+  for (const KeyOperand& piece : problem.keys)
+    sources.push_back(
+        {map_of(piece.k, piece.extent), map_of(piece.v, problem.signature.of_values(piece.extent))});
+  cuda::rewrite(copies, queue);
   return {sources, queue};
 }
 
