@@ -48,9 +48,9 @@ add_library(braid STATIC
   src/plan/ranges.cpp
   src/plan/transpose.cpp)
 add_library(braid::braid ALIAS braid)
-target_include_directories(braid PUBLIC include)
+target_include_directories(braid INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(braid INTERFACE cxx_std_20)
-target_link_libraries(braid PRIVATE braid_internal)
+target_link_libraries(braid PRIVATE $<BUILD_INTERFACE:braid_internal>)
 target_compile_definitions(braid PRIVATE
   BRAID_VERSION="${PROJECT_VERSION}" BRAID_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 
@@ -71,6 +71,8 @@ else()
   message(STATUS "Braid: building for the CPU only (BRAID_CUDA is off, or nvcc was not found)")
 endif()
 
+include(cmake/install.cmake)
+
 if(BRAID_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
@@ -81,7 +83,7 @@ if(BRAID_PYTHON)
   target_link_libraries(_native PRIVATE braid braid_internal)
   # Keeps this module's CUDA runtime apart from torch's.
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
-  install(TARGETS _native LIBRARY DESTINATION braid_attn)
+  install(TARGETS _native LIBRARY DESTINATION braid_attn COMPONENT python)
 endif()
 
 if(BRAID_TESTS)

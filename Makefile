@@ -8,7 +8,7 @@ VENV := $(CURDIR)/.venv
 PY := $(VENV)/bin/python
 export PATH := $(VENV)/bin:$(PATH)
 
-CXX_FILES := $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+CXX_FILES := $(shell find examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: demo test bench lint format build compile clean
 .NOTPARALLEL:
@@ -44,7 +44,7 @@ compile: $(VENV)/build.stamp
 	cmake -S . -B build -G Ninja -DBRAID_PYTHON=ON -DPython_EXECUTABLE=$(PY) \
 	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON $(CMAKE_FLAGS)
 	cmake --build build
-	cmake --install build --prefix python
+	cmake --install build --component python --prefix python
 
 clean:
 	rm -rf build $(VENV) python/braid_attn/_native*.so

@@ -40,7 +40,8 @@ def check(command: list[str]) -> bool:
 
 def main(build: Path) -> int:
     entries = {entry["file"]: entry for entry in json.loads((build / "compile_commands.json").read_text())}
-    ours = [entry for file, entry in entries.items() if file.startswith((f"{ROOT}/src/", f"{ROOT}/tests/"))]
+    folders = tuple(f"{ROOT}/{folder}/" for folder in ("examples", "src", "tests"))
+    ours = [entry for file, entry in entries.items() if file.startswith(folders)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(pool.map(check, (command_for(entry, build) for entry in ours)))
     return 0 if passed and all(passed) else 1

@@ -6,8 +6,7 @@
 namespace braid {
 
 std::unique_ptr<Backend> open_backend(const Context& context) {
-  if (context.device.kind == DeviceKind::kCpu)
-    return cpu::open_backend(context, cpu::usable_kernels().front());
+  if (context.device.kind == DeviceKind::kCpu) return cpu::open_backend(context, cpu::chosen_kernel());
 #ifdef BRAID_CUDA_VERSION
   return cuda::open_backend(context);
 #else

@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <cstdlib>
 #include <cstring>
 
 #include "common/message.h"
@@ -124,6 +125,24 @@ const std::vector<PanelKernel>& usable_kernels() {
     return kernels;
   }();
   return kUsable;
+}
+
+const PanelKernel& kernel_named(std::string_view isa) {
+  if (isa.empty() || isa == "auto") return usable_kernels().front();
+  std::string names = "auto";
+  for (const PanelKernel& kernel : usable_kernels()) {
+    if (isa == kernel.isa) return kernel;
+    names += message(", ", kernel.isa);
+  }
+  throw InvalidArgument(message("BRAID_CPU_ISA: is '", isa, "'; on this processor, expected one of ", names));
+}
+
+const PanelKernel& chosen_kernel() {
+  static const PanelKernel& kChosen = []() -> const PanelKernel& {
+    const char* const setting = std::getenv("BRAID_CPU_ISA");
+    return kernel_named(setting == nullptr ? "" : setting);
+  }();
+  return kChosen;
 }
 
 std::unique_ptr<Backend> open_backend(const Context& context, const PanelKernel& kernel) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "braid/context.h"
@@ -13,6 +14,12 @@ namespace braid::cpu {
 /// The kernels in this build, and those of them that this processor can run. The fastest comes first.
 std::vector<PanelKernel> built_kernels();
 const std::vector<PanelKernel>& usable_kernels();
+
+/// The usable kernel of that name, or the fastest for "auto" or "". Throws a braid::Error for any other.
+const PanelKernel& kernel_named(std::string_view isa);
+
+/// The one that BRAID_CPU_ISA names.
+const PanelKernel& chosen_kernel();
 
 /// `context` must outlive the result.
 std::unique_ptr<Backend> open_backend(const Context& context, const PanelKernel& kernel);

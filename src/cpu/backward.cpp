@@ -11,6 +11,7 @@
 
 #include "cpu/buffer.h"
 #include "cpu/rowwise.h"
+#include "cpu/stage.h"
 #include "cpu/tile.h"
 #include "plan/relay.h"
 
@@ -84,7 +85,7 @@ void prepare_queries(Job& job, int threads) {
 class Worker {
  public:
   explicit Worker(Job& job)
-      : stepper_(job.plan),
+      : stepper_(job.plan, job.kernel.width),
         job_(job),
         forward_(job.problem.forward),
         layout_{job.kernel.width, forward_.signature.head_dim},
@@ -96,17 +97,15 @@ class Worker {
         ceilings_(kTileRows),
         key_gradients_(kTileRows * layout_.channels),
         value_gradients_(kTileRows * value_layout_.channels),
-        queries_(kStepQueries * layout_.channels),
-        out_gradients_(kStepQueries * value_layout_.channels),
-        query_gradients_(kStepQueries * padded_channels_),
-        bias_(kStepQueries * layout_.width),
-        weights_(kStepQueries * layout_.width),
-        logit_gradients_(kStepQueries * layout_.width) {}
+        stage_(job.kernel, forward_.signature, forward_.scale),
+        query_gradients_(kStepQueries, padded_channels_),
+        logit_gradients_(kStepQueries, kTileRows),
+        weights_(kStepQueries * layout_.width) {}
 
   void run(const plan::Tile& tile) {
     tile_ = tile;
-    key_gradients_.fill(0);
-    value_gradients_.fill(0);
+    std::fill_n(key_gradients_.data(), padded_rows() * layout_.channels, 0.0F);
+    std::fill_n(value_gradients_.data(), padded_rows() * value_layout_.channels, 0.0F);
     const bool any_live = load_keys();
     plan::Relay<HostPosts> relay(job_.posts.data(), job_.plan, tile);
     const int group = forward_.signature.heads / forward_.signature.key_heads;
@@ -115,7 +114,7 @@ class Worker {
       of_head.head = head_ = tile.head * group + member;
       auto walk = stepper_.begin(of_head, job_.plan.legs[0], [&](int row) { return row_is_live(row); });
       stepper_.for_each_step(walk, [&](const plan::Stride& step, const plan::Bits& seen) {
-        take_step(step, seen);
+        if (!take_step(step, seen)) return;
         const int position = member * job_.query_count + step.first_key;
         relay.enter(position, position + step.keys.size());
         add_query_gradients(step, seen);
@@ -129,6 +128,7 @@ class Worker {
  private:
   [[nodiscard]] const KeyOperand& piece() const { return forward_.keys[tile_.rows.piece]; }
   [[nodiscard]] const KeyValueGradients& targets() const { return job_.problem.keys[tile_.rows.piece]; }
+  [[nodiscard]] int padded_rows() const { return round_up(tile_.rows.size(), layout_.width); }
   [[nodiscard]] Site site_of(int row) const { return {tile_.sample, tile_.rows.begin + row, tile_.head}; }
   [[nodiscard]] bool row_is_live(int row) const {
     return row < tile_.rows.size() && is_live(piece().mask, site_of(row)) &&
@@ -139,77 +139,79 @@ class Worker {
   bool load_keys() {
     const auto [width, channels] = layout_;
     bool any_live = false;
-    for (int row = 0; row < round_up(tile_.rows.size(), width); ++row) {
+    for (int row = 0; row < padded_rows(); ++row) {
       const bool live = row_is_live(row);
       any_live |= live;
       ceilings_.data()[row] = live ? 0 : -kInfinity;
-      Row key{};
-      Row value{};
+      Row key;
+      Row value;
+      std::fill_n(key.data(), padded_channels_, 0.0F);
+      if (!live) std::fill_n(value.data(), value_layout_.channels, 0.0F);
       if (live) {
         load_row(piece().k, site_of(row), channels, key.data());
         load_row(piece().v, site_of(row), value_layout_.channels, value.data());
       }
       layout_.scatter(key.data(), keys_.data(), row);
       value_layout_.scatter(value.data(), values_.data(), row);
-      float* target = key_rows_.data() + row / width * width * padded_channels_ + row % width * width;
       for (int first = 0; first < channels; first += width)
-        std::copy_n(&key[first], width, target + first * width);
+        std::copy_n(&key[first], width, key_rows_.data() + first * kTileRows + row * width);
     }
     return any_live;
   }
 
   /// So are queries that see none of the keys.
   void load_queries(const plan::Stride& step, const plan::Bits& seen) {
-    const int channels = layout_.channels;
+    const QueryOperand& source = forward_.queries[step.keys.piece];
+    stage_.load({{source.q, job_.problem.results[step.keys.piece].out}, source.extent.rows}, tile_.sample,
+                head_, step.keys);
     const QueryTerms* terms = &job_.terms[job_.first_term(tile_.sample, head_) + step.first_key];
     for (int index = 0; index < step.keys.size(); ++index) {
-      float* query = queries_.data() + index * channels;
-      float* gradient = out_gradients_.data() + index * value_layout_.channels;
       terms_[index] = seen.has(index) ? terms[index] : QueryTerms{};
-      if (terms_[index].lse == kInfinity) {
-        std::fill_n(query, channels, 0.0F);
-        std::fill_n(gradient, value_layout_.channels, 0.0F);
-        continue;
-      }
-      const Site site{tile_.sample, step.keys.begin + index, head_};
-      load_row(forward_.queries[step.keys.piece].q, site, channels, query);
-      load_row(job_.problem.results[step.keys.piece].out, site, value_layout_.channels, gradient);
-      for (int channel = 0; channel < channels; ++channel) query[channel] *= forward_.scale;
+      if (terms_[index].lse == kInfinity) stage_.clear(index);
     }
   }
 
-  void take_step(const plan::Stride& step, const plan::Bits& seen) {
+  /// Returns whether any panel saw the step.
+  bool take_step(const plan::Stride& step, const plan::Bits& seen) {
     load_queries(step, seen);
-    query_gradients_.fill(0);
-    const bool biased = step.hides || step.dense;
-    const bool wanted = targets().k.present();
-    for (int first = 0; first < tile_.rows.size(); first += layout_.width) {
-      if (biased && !stepper_.load_bias(step, first, layout_.width, bias_.data())) continue;
-      const std::ptrdiff_t panel = layout_.offset_of(first);
-      const std::ptrdiff_t value_panel = value_layout_.offset_of(first);
-      job_.kernel.step_back({.keys = keys_.data() + panel,
-                             .values = values_.data() + value_panel,
-                             .key_rows = key_rows_.data() + first * padded_channels_,
-                             .ceilings = ceilings_.data() + first,
-                             .queries = queries_.data(),
-                             .out_gradients = out_gradients_.data(),
-                             .terms = terms_.data(),
-                             .bias = biased ? bias_.data() : nullptr,
-                             .weights = weights_.data(),
-                             .logit_gradients = logit_gradients_.data(),
-                             .key_gradients = wanted ? key_gradients_.data() + panel : nullptr,
-                             .value_gradients = value_gradients_.data() + value_panel,
-                             .query_gradients = query_gradients_.data(),
-                             .query_count = step.keys.size(),
-                             .head_dim = layout_.channels,
-                             .value_dim = value_layout_.channels});
+    if (step.hides || step.dense) {  // What no panel touches must count for nothing.
+      for (int index = 0; index < step.keys.size(); ++index) logit_gradients_.clear(index);
     }
+    int begin = kTileRows;
+    int end = 0;
+    for (int first = 0; first < tile_.rows.size(); first += layout_.width) {
+      const PanelMask mask = stepper_.mask_of(step, first);
+      if (mask.begin == mask.end) continue;
+      begin = std::min(begin, first);
+      end = std::min(first + layout_.width, tile_.rows.size());
+      job_.kernel.step_back({.keys = keys_.data() + first * layout_.channels,
+                             .values = values_.data() + first * value_layout_.channels,
+                             .ceilings = ceilings_.data() + first,
+                             .queries = stage_.rows(0),
+                             .out_gradients = stage_.rows(1),
+                             .terms = terms_.data(),
+                             .mask = mask,
+                             .weights = weights_.data(),
+                             .logit_gradients = logit_gradients_.channels(first, end),
+                             .key_gradients = targets().k.present()
+                                                  ? key_gradients_.data() + first * layout_.channels
+                                                  : nullptr,
+                             .value_gradients = value_gradients_.data() + first * value_layout_.channels,
+                             .transfer = stage_.transfer()});
+    }
+    if (end == 0) return false;
+    job_.kernel.query_gradients({.logit_gradients = logit_gradients_.channels(begin, end),
+                                 .keys = key_rows_.data() + begin * layout_.width,
+                                 .group_stride = kTileRows * layout_.width,
+                                 .query_gradients = query_gradients_.all(),
+                                 .query_count = step.keys.size()});
+    return true;
   }
 
   void add_query_gradients(const plan::Stride& step, const plan::Bits& seen) {
     for (int index = 0; index < step.keys.size(); ++index) {
       if (!seen.has(index)) continue;
-      const float* gradient = query_gradients_.data() + index * padded_channels_;
+      const float* gradient = query_gradients_[index];
       float* sum = job_.problem.query_sums.at<float>({tile_.sample, step.first_key + index, head_});
       for (int channel = 0; channel < layout_.channels; ++channel) sum[channel] += gradient[channel];
     }
@@ -218,8 +220,9 @@ class Worker {
   void store_gradients() {
     for (int row = 0; row < tile_.rows.size(); ++row) {
       const auto store = [&](const PanelLayout& layout, Buffer& panels, const Output& target) {
-        Row gradient{};
-        if (row_is_live(row)) layout.gather(panels.data(), row, gradient.data());
+        Row gradient;
+        layout.gather(panels.data(), row, gradient.data());
+        if (!row_is_live(row)) std::fill_n(gradient.data(), layout.channels, 0.0F);
         store_row(target, site_of(row), layout.channels, gradient.data());
       };
       store(layout_, key_gradients_, targets().k);
@@ -241,12 +244,10 @@ class Worker {
   Buffer ceilings_;
   Buffer key_gradients_;
   Buffer value_gradients_;
-  Buffer queries_;
-  Buffer out_gradients_;
-  Buffer query_gradients_;
-  Buffer bias_;
+  Stage stage_;
+  RowBuffer query_gradients_;
+  RowBuffer logit_gradients_;
   Buffer weights_;
-  Buffer logit_gradients_;
   std::array<QueryTerms, kStepQueries> terms_{};
 };
 
@@ -262,9 +263,12 @@ void run_backward(const Backward& problem, const plan::KeyPlan& plan, const Pane
   if (work_count == 0) return;
 
   // Everything is allocated out here, because an exception cannot leave a parallel region.
-  std::vector<Worker> workers(std::min(threads, work_count), Worker(job));
+  threads = std::min(threads, work_count);
+  std::vector<Worker> workers;
+  workers.reserve(threads);
+  for (int thread = 0; thread < threads; ++thread) workers.emplace_back(job);
   std::atomic<int> claimed = 0;
-#pragma omp parallel num_threads(workers.size())
+#pragma omp parallel num_threads(threads)
   for (int index = claimed++; index < work_count; index = claimed++)
     workers[omp_get_thread_num()].run(job.plan.work(index));
 }

@@ -3,26 +3,48 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <vector>
+#include <memory>
 
 #include "common/host_device.h"
+#include "cpu/element.h"
+#include "cpu/panel.h"
 
 namespace braid::cpu {
 
-/// Floats that start on a cache line, and start as 0.
+inline constexpr int kLineFloats = kLineBytes / sizeof(float);
+
+/// Floats on whole cache lines. They start unwritten, so that the thread that uses them maps their pages.
 class Buffer {
  public:
-  explicit Buffer(int count) : lines_(ceil_div(count, kLineFloats)) {}
+  explicit Buffer(int count) : lines_(std::make_unique_for_overwrite<Line[]>(ceil_div(count, kLineFloats))) {}
 
-  float* data() { return reinterpret_cast<float*>(lines_.data()); }
-  void fill(float value) { std::fill_n(data(), lines_.size() * kLineFloats, value); }
+  float* data() { return reinterpret_cast<float*>(lines_.get()); }
 
  private:
-  static constexpr int kLineFloats = 16;
-  struct alignas(64) Line {
+  struct alignas(kLineBytes) Line {
     float floats[kLineFloats];
   };
-  std::vector<Line> lines_;
+  std::unique_ptr<Line[]> lines_;
+};
+
+/// Rows that lie an odd number of cache lines apart, so that a column spreads over all of a cache's sets.
+class RowBuffer {
+ public:
+  RowBuffer(int rows, int channels)
+      : channels_(channels),
+        pitch_((ceil_div(channels, kLineFloats) | 1) * kLineFloats),
+        buffer_(rows * pitch_) {}
+
+  float* operator[](int row) { return buffer_.data() + row * pitch_; }
+
+  Rows channels(int begin, int end) { return {buffer_.data() + begin, pitch_, end - begin}; }
+  Rows all() { return channels(0, channels_); }
+  void clear(int row) { std::fill_n((*this)[row], channels_, 0.0F); }
+
+ private:
+  int channels_;
+  int pitch_;
+  Buffer buffer_;
 };
 
 }  // namespace braid::cpu

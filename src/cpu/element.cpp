@@ -1,21 +1,17 @@
 #include "cpu/element.h"
 
-#include "common/entry.h"
-
 #include <bit>
 #include <cmath>
+#include <cstddef>
+
+#include "common/entry.h"
 
 namespace braid::cpu {
 namespace {
 
-constexpr std::uint32_t kFloatInfinity = 0x7F800000;
-constexpr std::uint32_t kHalfInfinity = 0x7C00;
 constexpr std::uint32_t kHalfNan = 0x7E00;
-constexpr int kHalfShift = 13;  ///< The mantissa bits that fp16 lacks.
-constexpr std::uint32_t kHalfRebias = (127 - 15) << 23;
 
 std::uint32_t bits_of(float value) { return std::bit_cast<std::uint32_t>(value); }
-float from_bits(std::uint32_t bits) { return std::bit_cast<float>(bits); }
 
 /// Drops the low `count` bits, rounding to nearest and ties to even.
 std::uint32_t round_off(std::uint32_t bits, int count) {
@@ -35,19 +31,6 @@ void convert_row(const From* from, std::int64_t from_stride, To* to, std::int64_
 
 }  // namespace
 
-float widen_half(std::uint16_t bits) {
-  const std::uint32_t sign = (bits & 0x8000U) << 16;
-  const std::uint32_t magnitude = bits & 0x7FFFU;
-  const std::uint32_t normal = (magnitude << kHalfShift) + kHalfRebias;
-  const std::uint32_t special = magnitude >= kHalfInfinity ? kFloatInfinity : 0;
-  const std::uint32_t subnormal = bits_of(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
-  // A select by mask, because the compiler will not vectorise a branch around floating-point arithmetic.
-  const std::uint32_t is_subnormal = magnitude < 0x400 ? ~0U : 0;
-  return from_bits(sign | (subnormal & is_subnormal) | (normal & ~is_subnormal) | special);
-}
-
-float widen_bfloat(std::uint16_t bits) { return from_bits(std::uint32_t{bits} << 16); }
-
 std::uint16_t round_to_half(float value) {
   const std::uint32_t sign = (bits_of(value) >> 16) & 0x8000U;
   const float magnitude = std::abs(value);
@@ -60,6 +43,13 @@ std::uint16_t round_to_half(float value) {
 
 std::uint16_t round_to_bfloat(float value) {
   return std::isnan(value) ? 0x7FC0 : round_off(bits_of(value), 16);
+}
+
+void prefetch_row(const Input& tensor, Site site, int channels) {
+  if (tensor.channel_stride != 1) return;
+  const int size = size_of(tensor.dtype);
+  const std::byte* const row = tensor.at<std::byte>({}) + tensor.offset_of(site) * size;
+  for (int byte = 0; byte < channels * size; byte += kLineBytes) __builtin_prefetch(row + byte);
 }
 
 void load_row(const Input& tensor, Site site, int channels, float* row) {

@@ -13,6 +13,7 @@
 #include "common/weights.h"
 #include "cpu/buffer.h"
 #include "cpu/rowwise.h"
+#include "cpu/stage.h"
 #include "cpu/tile.h"
 
 namespace braid::cpu {
@@ -21,11 +22,25 @@ namespace {
 /// A tile's carry is its output, its largest logits and its sums, just as a worker holds them.
 std::size_t carried_floats(int value_dim) { return std::size_t{kTileRows} * (value_dim + 2); }
 
+/// Turns a row's weighted sums into means.
+void divide(float* totals, int channels, float sum) {
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  if (sum == 0) {
+    std::fill_n(totals, channels, 0.0F);
+    return;
+  }
+  for (int channel = 0; channel < channels; ++channel) {
+    // A mean of finite values can only leave their range by rounding.
+    const float limit = std::max(std::abs(totals[channel]), kLargest);
+    totals[channel] = std::min(std::max(totals[channel] / sum, -limit), limit);
+  }
+}
+
 /// One thread's buffers, and the work that it does with them.
 class Worker {
  public:
   Worker(const Forward& problem, const plan::Plan& plan, const PanelKernel& kernel)
-      : stepper_(plan),
+      : stepper_(plan, kernel.width),
         problem_(problem),
         plan_(plan),
         kernel_(kernel),
@@ -35,9 +50,7 @@ class Worker {
         output_layout_{kernel.width, value_dim_},
         peak_exponent_(problem.round.is_only() ? safe_weight_exponent(problem) : kSafestWeightExponent),
         queries_(kTileRows * head_dim_),
-        keys_(kStepKeys * head_dim_),
-        values_(kStepKeys * value_dim_),
-        bias_(kStepKeys * kernel.width),
+        stage_(kernel, problem.signature, 1),
         scores_(kStepKeys * kernel.width),
         output_(kTileRows * value_dim_),
         max_(kTileRows),
@@ -47,9 +60,9 @@ class Worker {
   void run(const plan::Tile& tile, const std::vector<Moments>& moments) {
     tile_ = tile;
     if (problem_.round.is_first) {
-      output_.fill(0);
-      max_.fill(-kInfinity);
-      sum_.fill(0);
+      std::fill_n(output_.data(), padded_rows() * value_dim_, 0.0F);
+      std::fill_n(max_.data(), padded_rows(), -kInfinity);
+      std::fill_n(sum_.data(), padded_rows(), 0.0F);
     } else {
       for_each_carried([](float* own, float* carried, int count) { std::copy_n(carried, count, own); });
     }
@@ -73,13 +86,17 @@ class Worker {
   void for_each_carried(Visit visit) {
     auto* const carry =
         static_cast<float*>(problem_.round.carry) + plan_.index_of(tile_) * carried_floats(value_dim_);
-    visit(max_.data(), carry, kTileRows);
-    visit(sum_.data(), carry + kTileRows, kTileRows);
-    visit(output_.data(), carry + std::ptrdiff_t{2} * kTileRows, kTileRows * value_dim_);
+    visit(max_.data(), carry, padded_rows());
+    visit(sum_.data(), carry + kTileRows, padded_rows());
+    visit(output_.data(), carry + std::ptrdiff_t{2} * kTileRows, padded_rows() * value_dim_);
   }
 
   [[nodiscard]] const QueryOperand& piece() const { return problem_.queries[tile_.rows.piece]; }
+  [[nodiscard]] int padded_rows() const { return round_up(tile_.rows.size(), kernel_.width); }
   [[nodiscard]] Site site_of(int row) const { return {tile_.sample, tile_.rows.begin + row, tile_.head}; }
+  [[nodiscard]] Site site_after(int row) const {
+    return site_of(std::min(row + kPrefetchRows, tile_.rows.size() - 1));
+  }
   [[nodiscard]] bool row_is_live(int row) const {
     return row < tile_.rows.size() && is_live(piece().mask, site_of(row));
   }
@@ -88,10 +105,13 @@ class Worker {
   }
 
   void load_queries(const std::vector<Moments>& moments, const RowTransform& shift) {
-    queries_.fill(0);
+    row_.fill(0);
+    for (int row = tile_.rows.size(); row < padded_rows(); ++row)
+      query_layout_.scatter(row_.data(), queries_.data(), row);
     for (int row = 0; row < tile_.rows.size(); ++row) {
       const Site site = site_of(row);
       const int position = site.sample * piece().extent.rows + site.row;
+      prefetch_row(piece().q, site_after(row), head_dim_);
       load_row(piece().q, site, head_dim_, row_.data());
       transform_row(piece().transform, site, moments.empty() ? Moments{} : moments[position], head_dim_,
                     row_.data());
@@ -102,51 +122,33 @@ class Worker {
   }
 
   void take_step(const plan::Stride& step, const plan::Bits& seen) {
-    load_keys(step.keys, seen);
+    const KeyOperand& source = problem_.keys[step.keys.piece];
+    stage_.load({{source.k, source.v}, source.extent.rows}, tile_.sample, key_head(), step.keys);
+    for (int key = 0; step.hides && key < step.keys.size(); ++key) {
+      if (!seen.has(key)) stage_.clear(key);
+    }
     for (int first = 0; first < tile_.rows.size(); first += kernel_.width) {
-      const bool biased = step.hides || step.dense;
-      if (biased && !stepper_.load_bias(step, first, kernel_.width, bias_.data())) continue;
-      kernel_.step({.queries = queries_.data() + query_layout_.offset_of(first),
-                    .keys = keys_.data(),
-                    .values = values_.data(),
-                    .bias = biased ? bias_.data() : nullptr,
+      const PanelMask mask = stepper_.mask_of(step, first);
+      if (mask.begin == mask.end) continue;
+      kernel_.step({.queries = queries_.data() + first * head_dim_,
+                    .keys = stage_.rows(0),
+                    .values = stage_.rows(1),
+                    .mask = mask,
                     .scores = scores_.data(),
-                    .output = output_.data() + output_layout_.offset_of(first),
+                    .output = output_.data() + first * value_dim_,
                     .max = max_.data() + first,
                     .sum = sum_.data() + first,
-                    .key_count = step.keys.size(),
-                    .head_dim = head_dim_,
-                    .value_dim = value_dim_,
-                    .peak_exponent = peak_exponent_});
-    }
-  }
-
-  /// A key that no query sees gets a value of 0, since its weight of 0 would not cancel a NaN.
-  void load_keys(plan::Span keys, const plan::Bits& seen) {
-    const KeyOperand& source = problem_.keys[keys.piece];
-    const int head = key_head();
-    for (int key = 0; key < keys.size(); ++key) {
-      const Site site{tile_.sample, keys.begin + key, head};
-      float* const value = values_.data() + key * value_dim_;
-      if (seen.has(key)) {
-        load_row(source.k, site, head_dim_, keys_.data() + key * head_dim_);
-        load_row(source.v, site, value_dim_, value);
-      } else {
-        std::fill_n(value, value_dim_, 0.0F);
-      }
+                    .peak_exponent = peak_exponent_,
+                    .transfer = stage_.transfer()});
     }
   }
 
   void store_results() {
-    constexpr float kLargest = std::numeric_limits<float>::max();
     for (int row = 0; row < tile_.rows.size(); ++row) {
       const float sum = row_is_live(row) ? sum_.data()[row] : 0;
-      const float* total = output_.data() + output_layout_.offset_of(row);
-      for (int channel = 0; channel < value_dim_; ++channel, total += kernel_.width) {
-        const float mean = sum == 0 ? 0 : *total / sum;
-        // A mean of finite values can only leave their range by rounding.
-        row_[channel] = std::isfinite(*total) ? std::clamp(mean, -kLargest, kLargest) : mean;
-      }
+      prefetch_row(piece().out.as_input(), site_after(row), value_dim_);
+      output_layout_.gather(output_.data(), row, row_.data());
+      divide(row_.data(), value_dim_, sum);
       store_row(piece().out, site_of(row), value_dim_, row_.data());
       if (!piece().lse.present()) continue;
       float* const lse = piece().lse.at<float>(site_of(row));
@@ -167,9 +169,7 @@ class Worker {
   int peak_exponent_;
   plan::Tile tile_;
   Buffer queries_;
-  Buffer keys_;
-  Buffer values_;
-  Buffer bias_;
+  Stage stage_;
   Buffer scores_;
   Buffer output_;
   Buffer max_;
@@ -204,7 +204,9 @@ void run_forward(const Forward& problem, const plan::Plan& plan, const PanelKern
   std::vector<std::vector<Moments>> moments;
   moments.reserve(problem.queries.size());
   for (const QueryOperand& piece : problem.queries) moments.push_back(measure_queries(piece, threads));
-  std::vector<Worker> workers(threads, Worker(problem, plan, kernel));
+  std::vector<Worker> workers;
+  workers.reserve(threads);
+  for (int thread = 0; thread < threads; ++thread) workers.emplace_back(problem, plan, kernel);
 
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (int index = 0; index < work_count; ++index) {

@@ -4,54 +4,80 @@
 #include "cpu/panel.h"
 
 #include <cfloat>
+#include <cmath>
 #include <cstddef>
 #include <experimental/simd>
 #include <numbers>
+
+#include "cpu/element.h"
 
 namespace braid::cpu {
 namespace {
 
 namespace stdx = std::experimental;
 using Vector = stdx::native_simd<float>;
-using IntVector = stdx::rebind_simd_t<int, Vector>;
+using BitVector = stdx::rebind_simd_t<std::uint32_t, Vector>;
 
 constexpr std::ptrdiff_t kLanes = Vector::size();
 
 // A block of kBlockRows x kVectors accumulators, with its operands, fills the register file.
+constexpr int kBlockRows = 6;
 #if defined(__AVX512F__) || defined(__aarch64__)
 constexpr int kVectors = 4;
 #else
 constexpr int kVectors = 2;
 #endif
-constexpr int kBlockRows = 6;
 constexpr std::ptrdiff_t kWidth = kVectors * kLanes;
+static_assert(kWidth <= kMaxWidth);
+
+/// How many vectors are exponentiated together.
+constexpr int kGroupVectors = 4;
 
 Vector load(const float* from) { return {from, stdx::vector_aligned}; }
 void store(float* to, Vector value) { value.copy_to(to, stdx::vector_aligned); }
 
-/// exp(x) * 2^exponent for x <= 0, to within a few ulp. Results that would be subnormal are 0.
-Vector scaled_exp(Vector x, int exponent) {
-  constexpr float kLog2E = std::numbers::log2e_v<float>;
-  constexpr float kLn2High = 0.693359375F;  // Short, so that its product with an integer is exact.
-  constexpr float kLn2Low = -2.12194440e-4F;
-  constexpr float kRounder = 0x1.8p23F;  // Adding this leaves the nearest integer in the low bits.
-
-  const Vector rounded = x * kLog2E + kRounder;
-  const Vector whole = rounded - kRounder;
-  const Vector rest = (x - whole * kLn2High) - whole * kLn2Low;
-  Vector series = 1.0F / 720;
-  series = series * rest + 1.0F / 120;
-  series = series * rest + 1.0F / 24;
-  series = series * rest + 1.0F / 6;
-  series = series * rest + 0.5F;
-  series = series * rest + 1.0F;
-  series = series * rest + 1.0F;
-
-  const IntVector biased = (__builtin_bit_cast(IntVector, rounded) & 0xFF) + (127 + exponent);
-  Vector result = series * __builtin_bit_cast(Vector, (biased & 0xFF) << 23);
-  where(whole < static_cast<float>(-125 - exponent), result) = 0.0F;
-  return result;
+/// A NaN in `x` stays.
+Vector at_least(Vector x, Vector floor) {
+  where(x < floor, x) = floor;
+  return x;
 }
+
+/// exp(x) * 2^exponent for x <= 0, to within a few ulp. A result is never subnormal, which would slow down
+/// every product that it enters, but 0.
+class ScaledExp {
+ public:
+  explicit ScaledExp(int exponent)
+      : rounder_(kRounder + static_cast<float>(kBias + exponent)),
+        floor_(static_cast<float>(-kBias - exponent) / kLog2E) {}
+
+  /// Takes several vectors through each stage together, since a lone one would wait for every result.
+  template <int kCount>
+  void apply(Vector (&x)[kCount]) const {
+    Vector rounded[kCount];
+    Vector rest[kCount];
+    for (int index = 0; index < kCount; ++index) {
+      const Vector bounded = at_least(x[index], floor_);
+      rounded[index] = bounded * kLog2E + rounder_;
+      rest[index] = bounded * kLog2E - (rounded[index] - rounder_);
+      x[index] = 2 * kSeries[0];
+    }
+#pragma GCC unroll 5
+    for (int term = 1; term < 6; ++term) {
+      for (int index = 0; index < kCount; ++index) x[index] = x[index] * rest[index] + 2 * kSeries[term];
+    }
+    for (int index = 0; index < kCount; ++index)
+      x[index] *= __builtin_bit_cast(Vector, __builtin_bit_cast(BitVector, rounded[index]) << 23);
+  }
+
+ private:
+  static constexpr float kSeries[] = {0.0013264727F, 0.009671513F, 0.055507336F, 0.24022242F, 0.693147F, 1};
+  static constexpr float kLog2E = std::numbers::log2e_v<float>;
+  static constexpr float kRounder = 0x1.8p23F;  ///< Adding this leaves the nearest integer in the low bits.
+  static constexpr int kBias = 126;             ///< Of fp32's exponent, less the 1 that the series holds.
+
+  Vector rounder_;
+  Vector floor_;  ///< Here the exponent's bits are 0, and so is the result.
+};
 
 /// A matrix whose elements are broadcast one at a time.
 struct Scalars {
@@ -60,140 +86,267 @@ struct Scalars {
   std::ptrdiff_t depth_stride;
 };
 
-/// Calls `finish(row, vector, sum over depth of left[row][depth] * panel[depth][vector])` for kRows rows.
-template <int kRows, typename Finish>
-void multiply_block(Scalars left, int first_row, const float* panel, int depth, Finish finish) {
+Scalars by_rows(const Rows& rows, int first) { return {rows.data + first * rows.pitch, rows.pitch, 1}; }
+Scalars by_channels(const Rows& rows, int first) { return {rows.data + first * rows.pitch, 1, rows.pitch}; }
+
+/// target = target * kept + left right, where `kept` has a factor for each lane.
+///
+/// The sum starts from zero and is then added, which keeps the rounding error of long rows small.
+struct Product {
+  int rows;
+  int depth;
+  Scalars left;
+  const float* right;
+  std::ptrdiff_t right_pitch = kWidth;
+  float* target;
+  std::ptrdiff_t target_pitch = kWidth;
+  const Vector* kept = nullptr;  ///< If it is null, the target is not read.
+  Transfer* transfer = nullptr;
+};
+
+template <int kRows>
+void multiply_block(const Product& product, int first_row) {
   Vector sums[kRows][kVectors] = {};
+  const Scalars left = product.left;
   const float* column = left.data + first_row * left.row_stride;
-  for (int index = 0; index < depth; ++index, column += left.depth_stride, panel += kWidth) {
-#pragma GCC unroll 8
+  const float* right = product.right;
+#pragma GCC unroll 4
+  for (int index = product.depth; index > 0;
+       --index, column += left.depth_stride, right += product.right_pitch) {
+#pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) {
       const Vector scalar = column[row * left.row_stride];
 #pragma GCC unroll 4
       for (int vector = 0; vector < kVectors; ++vector)
-        sums[row][vector] += scalar * load(panel + vector * kLanes);
+        sums[row][vector] += scalar * load(right + vector * kLanes);
     }
   }
-#pragma GCC unroll 8
-  for (int row = 0; row < kRows; ++row) {
+
+  float* const target = product.target + first_row * product.target_pitch;
+  const auto finish = [&, pitch = product.target_pitch](auto combine) {
+#pragma GCC unroll 16
+    for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
-    for (int vector = 0; vector < kVectors; ++vector) finish(first_row + row, vector, sums[row][vector]);
-  }
-}
-
-template <typename Finish>
-void multiply(Scalars left, int rows, const float* panel, int depth, Finish finish) {
-  int row = 0;
-  for (; row + kBlockRows <= rows; row += kBlockRows)
-    multiply_block<kBlockRows>(left, row, panel, depth, finish);
-  for (; row + 2 <= rows; row += 2) multiply_block<2>(left, row, panel, depth, finish);
-  if (row < rows) multiply_block<1>(left, row, panel, depth, finish);
-}
-
-/// Turns one vector's column of scores into weights. Returns the factor that earlier weights shrink by.
-Vector update_softmax(const PanelStep& step, int vector) {
-  float* const scores = step.scores + vector * kLanes;
-  const Vector old_max = load(step.max + vector * kLanes);
-  // Starting above -inf keeps the differences below from being NaN when every logit is -inf.
-  Vector new_max = old_max;
-  where(new_max < -FLT_MAX, new_max) = -FLT_MAX;
-  for (int key = 0; key < step.key_count; ++key) {
-    const Vector score = load(scores + key * kWidth);
-    where(score > new_max, new_max) = score;
-  }
-
-  Vector sum = 0.0F;
-  for (int key = 0; key < step.key_count; ++key) {
-    const Vector weight = scaled_exp(load(scores + key * kWidth) - new_max, step.peak_exponent);
-    store(scores + key * kWidth, weight);
-    sum += weight;
-  }
-
-  const Vector factor = scaled_exp(old_max - new_max, 0);
-  store(step.max + vector * kLanes, new_max);
-  store(step.sum + vector * kLanes, load(step.sum + vector * kLanes) * factor + sum);
-  return factor;
-}
-
-void add_bias(float* scores, const float* biases, int rows) {
-  for (std::ptrdiff_t at = 0; at < rows * kWidth; at += kLanes) {
-    const Vector bias = load(biases + at);
-    Vector score = load(scores + at) + bias;
-    where(bias < -FLT_MAX, score) = bias;
-    store(scores + at, score);
-  }
-}
-
-[[gnu::flatten]] void run_step(const PanelStep& given) {
-  const PanelStep step = given;  // No store can alias a local copy, so its fields stay in registers.
-  multiply(
-      {step.keys, step.head_dim, 1}, step.key_count, step.queries, step.head_dim,
-      [&](int key, int vector, Vector score) { store(step.scores + key * kWidth + vector * kLanes, score); });
-  if (step.bias != nullptr) add_bias(step.scores, step.bias, step.key_count);
-
-  Vector factors[kVectors];
-  for (int vector = 0; vector < kVectors; ++vector) factors[vector] = update_softmax(step, vector);
-
-  // Each step is summed from zero and then added, which keeps the rounding error of long rows small.
-  multiply({step.values, 1, step.value_dim}, step.value_dim, step.scores, step.key_count,
-           [&](int channel, int vector, Vector update) {
-             float* const output = step.output + channel * kWidth + vector * kLanes;
-             store(output, load(output) * factors[vector] + update);
-           });
-}
-
-/// A `finish` for `multiply`, which adds to rows that lie `stride` apart.
-auto add_to(float* sums, std::ptrdiff_t stride) {
-  return [=](int row, int vector, Vector update) {
-    float* const sum = sums + row * stride + vector * kLanes;
-    store(sum, load(sum) + update);
+      for (int vector = 0; vector < kVectors; ++vector) {
+        float* const at = target + row * pitch + vector * kLanes;
+        store(at, combine(at, vector, sums[row][vector]));
+      }
+    }
   };
+  if (const Vector* kept = product.kept) {
+    finish([=](const float* old, int vector, Vector sum) { return load(old) * kept[vector] + sum; });
+  } else {
+    finish([](const float* /*old*/, int /*vector*/, Vector sum) { return sum; });
+  }
 }
 
-/// A rounded LSE can lie below a huge logit, so the weights are held to 1.
-void weigh_scores(const PanelStepBack& step) {
-  for (int query = 0; query < step.query_count; ++query) {
-    for (int vector = 0; vector < kVectors; ++vector) {
-      float* const score = step.weights + query * kWidth + vector * kLanes;
-      const Vector ceiling = load(step.ceilings + vector * kLanes);
-      Vector exponent = (load(score) - step.terms[query].lse) - step.terms[query].remainder;
-      where(exponent > ceiling || ceiling < 0, exponent) = ceiling;
-      store(score, scaled_exp(exponent, 0));
+void widen_row(const Transfer::Part& part, int row, bool prefetches) {
+  const std::byte* const source = part.source + row * part.stride;
+  float* const __restrict target = part.target.data + row * part.target.pitch;
+  const int channels = part.target.channels;
+  const auto widen = [&, factor = part.factor]<typename Element>(const Element* from, auto convert) {
+    for (std::size_t byte = 0; prefetches && byte < channels * sizeof(Element); byte += kLineBytes)
+      __builtin_prefetch(source + kPrefetchRows * part.stride + byte);
+    for (int channel = 0; channel < channels; ++channel) target[channel] = convert(from[channel]) * factor;
+  };
+  const auto* const halves = reinterpret_cast<const std::uint16_t*>(source);
+  if (part.dtype == DType::kFloat32) {
+    widen(reinterpret_cast<const float*>(source), [](float value) { return value; });
+  } else if (part.dtype == DType::kBFloat16) {
+    widen(halves, [](std::uint16_t bits) { return widen_bfloat(bits); });
+  } else {
+    widen(halves, [](std::uint16_t bits) { return widen_half(bits); });
+  }
+}
+
+[[gnu::noinline]] void advance(Transfer& transfer) {
+  const int row = transfer.done++;
+#pragma GCC unroll 1
+  for (const Transfer::Part& part : transfer.parts) widen_row(part, row, row + kPrefetchRows < transfer.rows);
+}
+
+void complete(Transfer& transfer) {
+  while (transfer.done < transfer.rows) advance(transfer);
+}
+
+[[gnu::noinline, gnu::flatten]] void multiply(const Product& product) {
+  Transfer* const transfer = product.transfer;
+  for (int row = 0; row < product.rows;) {
+    if (transfer != nullptr && transfer->done < transfer->rows) advance(*transfer);
+    // Two blocks of 4 rows beat one of 6 and one of 2, which has too few sums to hide an FMA's latency.
+    if (const int left = product.rows - row; left >= kBlockRows && left != 8) {
+      multiply_block<kBlockRows>(product, row);
+      row += kBlockRows;
+    } else if (left >= 4) {
+      multiply_block<4>(product, row);
+      row += 4;
+    } else {
+      multiply_block<1>(product, row++);
     }
   }
 }
 
-[[gnu::flatten]] void run_step_back(const PanelStepBack& given) {
-  const PanelStepBack step = given;
-  const int queries = step.query_count;
-  multiply({step.queries, step.head_dim, 1}, queries, step.keys, step.head_dim,
-           [&](int query, int vector, Vector score) {
-             store(step.weights + query * kWidth + vector * kLanes, score);
-           });
-  if (step.bias != nullptr) add_bias(step.weights, step.bias, queries);
-  weigh_scores(step);
-  multiply({step.out_gradients, step.value_dim, 1}, queries, step.values, step.value_dim,
-           [&](int query, int vector, Vector weight_gradient) {
-             const std::ptrdiff_t at = query * kWidth + vector * kLanes;
-             store(step.logit_gradients + at,
-                   load(step.weights + at) * (weight_gradient - step.terms[query].delta));
-           });
-
-  if (step.key_gradients != nullptr) {
-    multiply({step.out_gradients, 1, step.value_dim}, step.value_dim, step.weights, queries,
-             add_to(step.value_gradients, kWidth));
-    multiply({step.queries, 1, step.head_dim}, step.head_dim, step.logit_gradients, queries,
-             add_to(step.key_gradients, kWidth));
+void apply_mask(const PanelMask& mask, float* scores) {
+  for (int row = mask.begin; row < mask.end; ++row, scores += kWidth) {
+    for (std::ptrdiff_t lane = 0; lane < kWidth; lane += kLanes) {
+      Vector bias = mask.bias != nullptr ? load(mask.bias + row * kWidth + lane) : 0;
+      if (mask.visible != nullptr) {
+        // A hidden score's bias is -inf. A bit of 1 gives a mask of 0, which leaves the bias alone.
+        const BitVector word(mask.visible + row / 32 * kWidth + lane, stdx::vector_aligned);
+        const BitVector hidden = (word >> row % 32 & 1) - 1;
+        where(__builtin_bit_cast(Vector, hidden) != 0, bias) = -INFINITY;
+      }
+      Vector score = load(scores + lane) + bias;
+      where(bias < -FLT_MAX, score) = bias;
+      store(scores + lane, score);
+    }
   }
-  const std::ptrdiff_t padded = (step.head_dim + kWidth - 1) / kWidth * kWidth;
-  for (std::ptrdiff_t first = 0; first < padded; first += kWidth) {
-    multiply({step.logit_gradients, kWidth, 1}, queries, step.key_rows + first * kWidth, kWidth,
-             add_to(step.query_gradients + first, padded));
+}
+
+/// Scores the rows of a step that the mask leaves against a panel.
+void score(const Rows& rows, const float* panel, const PanelMask& mask, Transfer* transfer, float* scores) {
+  multiply({.rows = mask.end - mask.begin,
+            .depth = rows.channels,
+            .left = by_rows(rows, mask.begin),
+            .right = panel,
+            .target = scores,
+            .transfer = transfer});
+  if (mask.visible != nullptr || mask.bias != nullptr) apply_mask(mask, scores);
+}
+
+/// Calls `visit(count, row)` for groups of rows that hold kGroupVectors vectors, and then for single ones.
+template <typename Visit>
+void for_each_group(int rows, Visit visit) {
+  constexpr int kGroupRows = kGroupVectors / kVectors;
+  int row = 0;
+  for (; row + kGroupRows <= rows; row += kGroupRows)
+    visit(std::integral_constant<int, kGroupRows * kVectors>{}, row);
+  for (; row < rows; ++row) visit(std::integral_constant<int, kVectors>{}, row);
+}
+
+/// Turns scores into weights, and finds the factors that earlier weights shrink by.
+void update_softmax(const PanelStep& step, int keys, Vector (&factors)[kVectors]) {
+  // Starting above -inf keeps differences from being NaN when every logit is -inf.
+  Vector maxima[kVectors];
+  for (int vector = 0; vector < kVectors; ++vector)
+    maxima[vector] = at_least(load(step.max + vector * kLanes), -FLT_MAX);
+  float* const scores = step.scores;
+  for (int key = 0; key < keys; ++key) {
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kVectors; ++vector)
+      maxima[vector] = at_least(maxima[vector], load(scores + key * kWidth + vector * kLanes));
+  }
+
+  const ScaledExp weigh(step.peak_exponent);
+  Vector sums[kVectors] = {};
+  for_each_group(keys, [&](auto count, int key) {
+    float* const group = scores + key * kWidth;
+    Vector weights[count];
+    for (int index = 0; index < count; ++index)
+      weights[index] = load(group + index * kLanes) - maxima[index % kVectors];
+    weigh.apply(weights);
+    for (int index = 0; index < count; ++index) {
+      store(group + index * kLanes, weights[index]);
+      sums[index % kVectors] += weights[index];
+    }
+  });
+
+  for (int vector = 0; vector < kVectors; ++vector)
+    factors[vector] = load(step.max + vector * kLanes) - maxima[vector];
+  ScaledExp(0).apply(factors);
+  for (int vector = 0; vector < kVectors; ++vector) {
+    store(step.max + vector * kLanes, maxima[vector]);
+    store(step.sum + vector * kLanes, load(step.sum + vector * kLanes) * factors[vector] + sums[vector]);
+  }
+}
+
+[[gnu::flatten]] void run_step(const PanelStep& step) {
+  const int keys = step.mask.end - step.mask.begin;
+  score(step.keys, step.queries, step.mask, step.transfer, step.scores);
+  Vector factors[kVectors];
+  update_softmax(step, keys, factors);
+  multiply({.rows = step.values.channels,
+            .depth = keys,
+            .left = by_channels(step.values, step.mask.begin),
+            .right = step.scores,
+            .target = step.output,
+            .kept = factors,
+            .transfer = step.transfer});
+}
+
+/// Turns scores into weights, and the gradients of those into the gradients of the logits.
+void undo_softmax(const PanelStepBack& step) {
+  const ScaledExp weigh(0);
+  const QueryTerms* const terms = step.terms + step.mask.begin;
+  const std::ptrdiff_t pitch = step.logit_gradients.pitch;
+  float* const gradients = step.logit_gradients.data + step.mask.begin * pitch;
+  float* const scores = step.weights;
+  const float* const ceilings = step.ceilings;
+  for_each_group(step.mask.end - step.mask.begin, [&](auto count, int first) {
+    Vector weights[count];
+    for (int index = 0; index < count; ++index) {
+      const QueryTerms& query = terms[first + index / kVectors];
+      const Vector ceiling = load(ceilings + index % kVectors * kLanes);
+      weights[index] = (load(scores + first * kWidth + index * kLanes) - query.lse) - query.remainder;
+      // A rounded LSE can lie below a huge logit, so the weights are held to 1.
+      where(weights[index] > ceiling || ceiling < 0, weights[index]) = ceiling;
+    }
+    weigh.apply(weights);
+    for (int index = 0; index < count; ++index) {
+      const int query = first + index / kVectors;
+      float* const gradient = gradients + query * pitch + index % kVectors * kLanes;
+      store(scores + first * kWidth + index * kLanes, weights[index]);
+      store(gradient, weights[index] * (load(gradient) - terms[query].delta));
+    }
+  });
+}
+
+[[gnu::flatten]] void run_step_back(const PanelStepBack& step) {
+  const int first = step.mask.begin;
+  const int queries = step.mask.end - first;
+  float* const logit_gradients = step.logit_gradients.data + first * step.logit_gradients.pitch;
+  score(step.queries, step.keys, step.mask, step.transfer, step.weights);
+  multiply({.rows = queries,
+            .depth = step.out_gradients.channels,
+            .left = by_rows(step.out_gradients, first),
+            .right = step.values,
+            .target = logit_gradients,
+            .target_pitch = step.logit_gradients.pitch,
+            .transfer = step.transfer});
+  undo_softmax(step);
+  if (step.key_gradients == nullptr) return;
+
+  Vector ones[kVectors];
+  for (Vector& one : ones) one = 1;
+  multiply({.rows = step.out_gradients.channels,
+            .depth = queries,
+            .left = by_channels(step.out_gradients, first),
+            .right = step.weights,
+            .target = step.value_gradients,
+            .kept = ones});
+  multiply({.rows = step.queries.channels,
+            .depth = queries,
+            .left = by_channels(step.queries, first),
+            .right = logit_gradients,
+            .right_pitch = step.logit_gradients.pitch,
+            .target = step.key_gradients,
+            .kept = ones});
+}
+
+void find_query_gradients(const QueryGradientStep& step) {
+  for (int channel = 0; channel < step.query_gradients.channels; channel += kWidth) {
+    multiply({.rows = step.query_count,
+              .depth = step.logit_gradients.channels,
+              .left = by_rows(step.logit_gradients, 0),
+              .right = step.keys + channel / kWidth * step.group_stride,
+              .target = step.query_gradients.data + channel,
+              .target_pitch = step.query_gradients.pitch});
   }
 }
 
 }  // namespace
 
-constinit const PanelKernel BRAID_PANEL_KERNEL{BRAID_PANEL_ISA, kWidth, run_step, run_step_back};
+constinit const PanelKernel BRAID_PANEL_KERNEL{BRAID_PANEL_ISA,      kWidth,  run_step, run_step_back,
+                                               find_query_gradients, complete};
 
 }  // namespace braid::cpu

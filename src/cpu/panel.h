@@ -3,46 +3,85 @@
 // Queries lie along the vector lanes. The softmax then needs no work across lanes, and keys and values are
 // only ever broadcast, so any head dim and any number of keys run at full width. The backward pass has a
 // panel of keys take in a step of queries.
+//
+// Arrays marked [n][width] hold a panel's rows side by side, and are aligned to 64 bytes.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
+#include "braid/tensor.h"
 #include "common/query_terms.h"
 
 namespace braid::cpu {
 
-/// Arrays marked [n][width] hold a panel's queries side by side, and are aligned to 64 bytes.
-struct PanelStep {
-  const float* queries;  ///< [head_dim][width], already scaled.
-  const float* keys;     ///< [key_count][head_dim]
-  const float* values;   ///< [key_count][value_dim]
-  const float* bias;     ///< [key_count][width], added to the logits; -inf hides even a NaN. May be null.
-  float* scores;         ///< [key_count][width], scratch.
-  float* output;         ///< [value_dim][width], not yet divided by `sum`.
-  float* max;            ///< [width], the largest logit so far.
-  float* sum;            ///< [width], of the weights so far.
-  int key_count;
-  int head_dim;
-  int value_dim;
-  int peak_exponent;  ///< The largest logit weighs 2 to this power.
+/// No kernel's panels are wider.
+inline constexpr int kMaxWidth = 64;
+
+struct Rows {
+  float* data;
+  std::ptrdiff_t pitch;
+  int channels;
 };
 
-/// Arrays marked [n][width] hold a panel's keys side by side. P is the head dim, rounded up to the width.
+/// Widens rows of two tensors to fp32. The products carry it out on the side, a row at a time.
+struct Transfer {
+  struct Part {
+    const std::byte* source;  ///< Its channels lie side by side.
+    std::ptrdiff_t stride;    ///< In bytes.
+    DType dtype;
+    float factor;
+    Rows target;
+  };
+
+  Part parts[2]{};
+  int rows = 0;
+  int done = 0;
+};
+
+/// What a panel sees of a step. Whatever is hidden is never seen, even if it is NaN.
+struct PanelMask {
+  int begin = 0;  ///< Only the step's rows from here to `end` are touched.
+  int end = 0;
+  const std::uint32_t* visible = nullptr;  ///< [row / 32][width], with a bit for each row. May be null.
+  const float* bias = nullptr;             ///< [row][width], added to the logits; -inf hides. May be null.
+};
+
+struct PanelStep {
+  const float* queries;  ///< [head_dim][width], already scaled.
+  Rows keys;
+  Rows values;
+  PanelMask mask;
+  float* scores;      ///< [key][width], scratch.
+  float* output;      ///< [value_dim][width], not yet divided by `sum`.
+  float* max;         ///< [width], the largest logit so far.
+  float* sum;         ///< [width], of the weights so far.
+  int peak_exponent;  ///< The largest logit weighs 2 to this power.
+  Transfer* transfer;
+};
+
 struct PanelStepBack {
-  const float* keys;           ///< [head_dim][width]
-  const float* values;         ///< [value_dim][width]
-  const float* key_rows;       ///< [P / width][key][width]: the keys again, with their channels side by side.
-  const float* ceilings;       ///< [width], of the log of a weight: 0, or -inf for a dead key.
-  const float* queries;        ///< [query_count][head_dim], already scaled.
-  const float* out_gradients;  ///< [query_count][value_dim]
-  const QueryTerms* terms;     ///< [query_count]
-  const float* bias;           ///< [query_count][width], as in a PanelStep.
-  float* weights;              ///< [query_count][width], scratch.
-  float* logit_gradients;      ///< [query_count][width], scratch.
-  float* key_gradients;        ///< [head_dim][width], added to. If it is null, the next is left alone too.
-  float* value_gradients;      ///< [value_dim][width], added to.
-  float* query_gradients;      ///< [query_count][P], added to, less the scale.
+  const float* keys;      ///< [head_dim][width]
+  const float* values;    ///< [value_dim][width]
+  const float* ceilings;  ///< [width], of the log of a weight: 0, or -inf for a dead key.
+  Rows queries;           ///< Already scaled.
+  Rows out_gradients;
+  const QueryTerms* terms;  ///< [query]
+  PanelMask mask;
+  float* weights;          ///< [query][width], scratch.
+  Rows logit_gradients;    ///< Receives a channel for each of the panel's keys.
+  float* key_gradients;    ///< [head_dim][width], added to. If it is null, the next is left alone too.
+  float* value_gradients;  ///< [value_dim][width], added to.
+  Transfer* transfer;
+};
+
+/// The one product of the backward pass that sums over keys, and so takes all of a tile's panels at once.
+struct QueryGradientStep {
+  Rows logit_gradients;         ///< With a channel for each key.
+  const float* keys;            ///< [head_dim / width][key][width]: channels lie side by side.
+  std::ptrdiff_t group_stride;  ///< Between those groups of channels.
+  Rows query_gradients;         ///< Receives whole groups, less the scale.
   int query_count;
-  int head_dim;
-  int value_dim;
 };
 
 struct PanelKernel {
@@ -50,6 +89,8 @@ struct PanelKernel {
   int width;
   void (*step)(const PanelStep&);
   void (*step_back)(const PanelStepBack&);
+  void (*query_gradients)(const QueryGradientStep&);
+  void (*complete)(Transfer&);
 };
 
 // panel.cpp is compiled once for each of these. They are data, so reading one runs none of its instructions.

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <limits>
 
+#include "cpu/buffer.h"
 #include "cpu/element.h"
 #include "plan/team.h"
 #include "plan/walk.h"
@@ -12,8 +13,8 @@
 namespace braid::cpu {
 
 /// A multiple of every kernel's panel width. Each step is widened to fp32 once for this many rows.
-inline constexpr int kTileRows = 192;
-inline constexpr int kStepKeys = 96;
+inline constexpr int kTileRows = 256;
+inline constexpr int kStepKeys = 128;
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -44,7 +45,8 @@ class Stepper {
  public:
   using Walk = plan::Walk<plan::Solo, kTileRows, kStepKeys>;
 
-  explicit Stepper(const plan::Plan& plan) : plan_(plan) {}
+  Stepper(const plan::Plan& plan, int width)
+      : plan_(plan), width_(width), bias_(plan.dense_mask.present() ? kStepKeys * width : 0) {}
 
   template <typename IsLive>
   Walk begin(const plan::Tile& tile, const plan::Leg& leg, IsLive is_live) {
@@ -70,30 +72,53 @@ class Stepper {
     }
   }
 
-  /// Turns all the masks into one bias of [keys][width] for a panel. Returns false if that hides everything.
-  bool load_bias(const plan::Stride& step, int first_row, int width, float* bias) const {
-    const int keys = step.keys.size();
-    float entries[kStepKeys] = {};
+  /// The mask of the panel that starts at `first_row`, which holds until the next call. It may be empty.
+  PanelMask mask_of(const plan::Stride& step, int first_row) {
+    PanelMask mask{.end = step.keys.size()};
+    if (step.hides) {
+      plan::Bits seen{};
+      for (int lane = 0; lane < width_; ++lane) {
+        const plan::Bits& bits = visible_[row_within_tile(first_row + lane)];
+        for (int word = 0; word < plan::Bits::kWords; ++word) words_[word * width_ + lane] = bits.words[word];
+        seen = seen | bits;
+      }
+      while (mask.end > 0 && !seen.has(mask.end - 1)) --mask.end;
+      while (mask.begin < mask.end && !seen.has(mask.begin)) ++mask.begin;
+      mask.visible = words_;
+    }
+    if (step.dense && mask.begin < mask.end) {
+      if (!load_bias(step, first_row)) return {};
+      mask.bias = bias_.data();
+    }
+    return mask;
+  }
+
+ private:
+  /// Lanes beyond the tile repeat its last row.
+  [[nodiscard]] int row_within_tile(int row) const { return std::min(row, tile_.rows.size() - 1); }
+
+  /// Returns false if the dense mask hides everything from the panel.
+  bool load_bias(const plan::Stride& step, int first_row) {
+    const PanelLayout layout{width_, step.keys.size()};
+    float entries[kStepKeys];
     bool sees = false;
-    for (int lane = 0; lane < width; ++lane) {
-      const int row = std::min(first_row + lane, tile_.rows.size() - 1);
-      if (step.dense) {
-        load_row(plan_.dense_mask.from_channel(step.first_key),
-                 {tile_.sample, tile_.first_query + row, tile_.head}, keys, entries);
-      }
-      float* target = bias + lane;
-      for (int key = 0; key < keys; ++key, target += width) {
-        *target = !step.hides || visible_[row].has(key) ? entries[key] : -kInfinity;
-        sees |= *target != -kInfinity;
-      }
+    for (int lane = 0; lane < width_; ++lane) {
+      load_row(plan_.dense_mask.from_channel(step.first_key),
+               {tile_.sample, tile_.first_query + row_within_tile(first_row + lane), tile_.head},
+               layout.channels, entries);
+      sees = sees ||
+             std::any_of(entries, entries + layout.channels, [](float entry) { return entry != -kInfinity; });
+      layout.scatter(entries, bias_.data(), lane);
     }
     return sees;
   }
 
- private:
+  alignas(64) std::uint32_t words_[plan::Bits::kWords * kMaxWidth]{};
   plan::Bits visible_[kTileRows]{};
   plan::RowCursor cursors_[kTileRows]{};
   const plan::Plan& plan_;
+  int width_;
+  Buffer bias_;
   plan::Tile tile_;
 };
 

@@ -8,6 +8,7 @@
 
 #include "braid/braid.h"
 #include "cpu/backend.h"
+#include "cuda/gpu.h"
 #include "reference.h"
 
 namespace braid {
@@ -118,6 +119,21 @@ TEST_P(EachKernel, HidesKeysEvenIfTheyHoldNan) {
 
 INSTANTIATE_TEST_SUITE_P(, EachKernel, testing::ValuesIn(cpu::usable_kernels()),
                          [](const auto& test) { return test.param.isa; });
+
+TEST(Api, SaysHowToMendABuildThatLacksAGpu) {
+  const auto refusal = [](const cuda::Gpu& gpu) -> std::string {
+    try {
+      cuda::require_code(gpu, 1, "90");
+    } catch (const Unsupported& error) {
+      return error.what();
+    }
+    return "";
+  };
+  EXPECT_EQ(refusal({.capability = 90, .code = 90}), "");
+  EXPECT_NE(refusal({.capability = 86}).find("BRAID_CUDA_ARCHITECTURES=90,86 pip install"),
+            std::string::npos);
+  EXPECT_NE(refusal({.capability = 75}).find("is sm_75; Braid runs on sm_80"), std::string::npos);
+}
 
 TEST(Api, TakesScratchMemoryFromTheCallerOrFindsItsOwn) {
   Example example(20, 30, 16, 1);

@@ -1,6 +1,7 @@
 """The command line. Nothing here judges a time."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -27,13 +28,26 @@ def tiny(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
 
 
-def test_info_needs_no_diffusers():
+def info_without_diffusers(**settings):
     script = "import runpy, sys; sys.modules['diffusers'] = None\n"
     script += "runpy.run_module('braid_attn', run_name='__main__')"
-    result = subprocess.run([sys.executable, "-c", script, "info"], capture_output=True, text=True)
+    command = [sys.executable, "-c", script, "info"]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
     assert result.returncode == 0, result.stderr
-    assert f"Braid {braid.__version__}" in result.stdout
-    assert "float32 x 128: cpu " in result.stdout
+    return result.stdout
+
+
+def test_info_shows_the_kernels_that_settings_force():
+    info = info_without_diffusers(BRAID_CPU_ISA="baseline", BRAID_GPU_KERNELS="mma")
+    assert f"Braid {braid.__version__}" in info
+    assert "float32 x 512: cpu baseline" in info
+    assert "wgmma" not in info
+
+
+def test_info_shows_why_a_setting_is_wrong():
+    info = info_without_diffusers(BRAID_CPU_ISA="sse9", BRAID_GPU_KERNELS="fast")
+    assert "none (BRAID_CPU_ISA: is 'sse9'; on this processor, expected one of auto, " in info
+    assert ("BRAID_GPU_KERNELS: is 'fast'; expected auto or mma" in info) == torch.cuda.is_available()
 
 
 def test_info_says_why_it_cannot_open_a_gpu(capsys, monkeypatch):
@@ -43,7 +57,7 @@ def test_info_says_why_it_cannot_open_a_gpu(capsys, monkeypatch):
     assert main(["info"]) == 0
     heading, choices = capsys.readouterr().out.splitlines()[-2:]
     assert heading == f"cuda:{absent}: a GPU"
-    assert "float32 x 128: none (" in choices
+    assert "float32 x 512: none (" in choices
     assert "CUDA" in choices
 
 

@@ -51,10 +51,10 @@ def run() -> int:
         print(f"{device}: {device_name(device)}")
         choices: dict[str, list[str]] = {}
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
-            for head_dim in (64, 128):
+            for head_dim in (64, 128, 512):
                 try:
                     choice = kernel(device, dtype, head_dim)
-                except RuntimeError as reason:  # Braid has no kernel, or the GPU is full or out of reach.
+                except (RuntimeError, ValueError) as reason:  # Also a GPU out of reach, or a bad setting.
                     choice = f"none ({reason})"
                 choices.setdefault(choice, []).append(f"{str(dtype).removeprefix('torch.')} x {head_dim}")
         for choice, problems in choices.items():

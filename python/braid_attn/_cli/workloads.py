@@ -143,5 +143,6 @@ WORKLOADS: dict[str, Workload] = {
     "qwen-step": ModelStep(models.qwen_image, _QWEN),
     "qwen-step-compiled": ModelStep(models.qwen_image, _QWEN, compiled=True),
     "cpu": Dense(2048, 2048, 8, 128, device_type="cpu", dtype=torch.float32),
+    "cpu-bf16": Dense(2048, 2048, 8, 128, device_type="cpu"),
     "cpu-backward": DenseBackward(2048, 2048, 8, device_type="cpu", dtype=torch.float32),
 }

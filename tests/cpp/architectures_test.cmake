@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.24)
+include(${CMAKE_CURRENT_LIST_DIR}/../../cmake/architectures.cmake)
+set(new_nvcc 75 80 86 89 90 100 120)
+set(old_nvcc 75 80 86 89 90)
+
+# A refusal ends the script, so each gets a run of its own.
+if(DEFINED BAD_REQUEST)
+  braid_choose_architectures(chosen "${BAD_REQUEST}" "" "${new_nvcc}")
+  return()
+endif()
+
+function(expect request found nvcc wanted)
+  braid_choose_architectures(chosen "${request}" "${found}" "${${nvcc}}")
+  if(NOT chosen STREQUAL wanted)
+    message(SEND_ERROR "'${request}' with GPUs '${found}' and ${nvcc} gave '${chosen}'; expected '${wanted}'")
+  endif()
+endfunction()
+
+expect(auto "9.0;9.0" new_nvcc "90")
+expect(auto "12.0;7.5;8.6" new_nvcc "86;120")
+expect(auto "12.0" old_nvcc "ptx")
+expect(auto "" new_nvcc "80;90;100;120;ptx")
+expect(auto "No devices were found" old_nvcc "80;90;ptx")
+expect(all "8.6" new_nvcc "80;90;100;120;ptx")
+expect("ptx, 9.0,86" "8.0" new_nvcc "86;90;ptx")
+
+foreach(request "" 75 sm_90 90,hopper)
+  execute_process(COMMAND ${CMAKE_COMMAND} -DBAD_REQUEST=${request} -P ${CMAKE_CURRENT_LIST_FILE} ERROR_VARIABLE error)
+  if(NOT error MATCHES "BRAID_CUDA_ARCHITECTURES: is '${request}'")
+    message(SEND_ERROR "'${request}' was not refused")
+  endif()
+endforeach()
