@@ -43,9 +43,9 @@ def fused(backend, rows, dim, value_dim):
     return backend.stream(rows, heads=heads_for(backend), dim=dim, value_dim=value_dim)
 
 
-def assert_both_passes(streams, **options):
+def assert_both_passes(streams, *, gradient_bound=None, **options):
     assert_joins(streams, **options)
-    assert_joint_gradients(streams, return_lse=True, **options)
+    assert_joint_gradients(streams, return_lse=True, bound=gradient_bound, **options)
 
 
 @on_all_widths
@@ -85,7 +85,9 @@ def test_norms_and_rope(each_kernel, dim, value_dim, layout):
         [
             dataclasses.replace(text, q_norm=across, rope=each_kernel.rope(9, dim // 3, layout=layout)),
             dataclasses.replace(image, rope=each_kernel.rope(140, dim // 2, layout=layout)),
-        ]
+        ],
+        # A norm's gradient is then a few numbers, each a sum that mostly cancels, so its error scatters.
+        gradient_bound=4 * reference.BOUND[each_kernel.dtype] if dim < 8 else None,
     )
 
 

@@ -12,20 +12,18 @@
 #include "cuda/sm80/fetch.cuh"
 
 namespace braid::sm80::backward {
-#ifndef XBIT
-#define XBIT 1
-#endif
-#define XPAIR (XBIT == 1 ? warp() / 2 : warp() % 4)
 
 template <typename Config>
 class Mainloop {
  public:
   __device__ Mainloop(const Params& params, Shared<Config>& shared)
-      : params_(params), shared_(shared), warp_(cuda::warp_index()) {}
+      : params_(params), shared_(shared), warp_(cuda::warp_index()) {
+    __builtin_assume(warp_ >= 0 && warp_ < kKeyWarps);
+  }
 
   __device__ __forceinline__ void run() {
     for (;; __syncthreads()) {
-      if (warp() == 0) take_tile();
+      if (warp_ == 0) take_tile();
       __syncthreads();
       if (assignment().ends_work()) return;
       gradients_.clear();
@@ -39,6 +37,7 @@ class Mainloop {
   using Element = typename Config::Element;
   static constexpr int kChannels = Config::kChannels;
   static constexpr int kStepQueries = Config::kStepQueries;
+  static constexpr int kPairs = kKeyWarps / 2;
   static constexpr int kDepth = cuda::kFragmentDepth<Element>;
   using GradientOf = cuda::GradientOf;
   using Weigher = cuda::Weigher<Element, kStepQueries>;
@@ -49,7 +48,7 @@ class Mainloop {
     if (slice_count() == 1) fetch_keys_and_values(0);
     for (int member = 0; member < params_.heads_per_key_head; ++member) {
       const int head = cuda::uniform(assignment().tile.head) * params_.heads_per_key_head + member;
-      if (warp() == 0) begin_walk(head);
+      if (warp_ == 0) begin_walk(head);
       __syncthreads();
       const Step& first = shared_.guide.step(0);
       fetch_queries(first, first_slice());
@@ -64,11 +63,7 @@ class Mainloop {
     const Step& step = shared_.guide.step(slot);
     const Step& next = shared_.guide.step(slot ^ 1);
     await_fetches();
-    if (warp() == 0) shared_.guide.post(slot ^ 1);
-
-#ifndef XNOPF
-    prefetch_after(step);
-#endif
+    if (warp_ == 0) shared_.guide.post(slot ^ 1);
 
     Scores scores{};
     Scores weight_gradients{};
@@ -77,19 +72,18 @@ class Mainloop {
     } else {
       add_scores(scores);
     }
-    make_exponents(scores, step, head);
-    if (sums_keys()) {
-      differentiate<GradientOf::kKeys>(scores, weight_gradients);
-    } else {
-      differentiate<GradientOf::kValues>(scores, weight_gradients);
-    }
+    const Rounded weights = weigh(scores, step, head);
+    if constexpr (!Config::kSlices) add_weight_gradients(weight_gradients);
+    const Rounded logit_gradients = Weigher::differentiate(weight_gradients, weights, shared_.terms);
+    share(logit_gradients, first_row());
+    if (assignment().is_wanted()) add_tile_gradients(weights, logit_gradients);
 
     if (runs_relay()) shared_.relay.enter(params_.position_of(head, step.first), end_position(step, head));
     __syncthreads();
     fetch_queries(next, first_slice());
     fetch_out_gradients(next, first_slice());
     const QueryTerms terms = read_terms(next, head);
-    add_query_gradients(params_, shared_, step, head, warp());
+    add_query_gradients(params_, shared_, step, head, warp_);
     post_terms(terms);
     if (params_.posts != nullptr) {
       const int end = end_position(step, head);
@@ -128,7 +122,7 @@ class Mainloop {
     }
   }
 
-  __device__ __forceinline__ void make_exponents(Scores& scores, const Step& step, int head) const {
+  __device__ __forceinline__ Rounded weigh(Scores& scores, const Step& step, int head) const {
     if (step.is_dense()) {
       Weigher::make_biased_exponents(scores, params_, shared_.terms, assignment(), first_row(),
                                      {step.first, min(step.remaining, kStepQueries), head});
@@ -138,6 +132,9 @@ class Mainloop {
       Weigher::make_exponents(scores, params_, offsets);
     }
     if (step.is_masked()) cuda::hide_scores(scores, shared_.guide.mask_of(step, first_row()));
+    Weigher weigher;  // Made anew, since there are no registers to keep it in.
+    weigher.begin_tile(assignment(), first_row());
+    return weigher.exponentiate(scores);
   }
 
   __device__ void share(const Rounded& block, int row) const {
@@ -147,48 +144,23 @@ class Mainloop {
       shared_.exchange.store(block.fragments[query / kDepth], lane, row, query);
   }
 
-  /// Makes the gradients of the warp's logits, and adds to those of the pair's keys or values.
-  template <GradientOf kTensor>
-  __device__ __forceinline__ void differentiate(Scores& exponents, Scores& weight_gradients) {
-    constexpr bool kOfKeys = kTensor == GradientOf::kKeys;
-    const int pair = XPAIR;
+  __device__ __forceinline__ void add_tile_gradients(const Rounded& weights, const Rounded& logit_gradients) {
+    const int pair = warp_ % kPairs;
     const int weights_row = kTileKeys + pair * cuda::kWarpRows;
-    Weigher weigher;  // Made anew, since there are no registers to keep it in.
-    weigher.begin_tile(assignment(), first_row());
-#if !defined(XEARLY) && !defined(XMIX)
-    constexpr bool kEarly = false;
-#elif defined(XEARLY)
-    constexpr bool kEarly = true;
-#else
-    constexpr bool kEarly = kOfKeys;
-#endif
-    if constexpr (!Config::kSlices && !kEarly) add_weight_gradients(weight_gradients);
-    const Rounded weights = weigher.exponentiate(exponents);
-    if constexpr (kOfKeys) share(weights, weights_row);
-    if constexpr (!Config::kSlices && kEarly) add_weight_gradients(weight_gradients);
-    const Rounded logit_gradients = Weigher::differentiate(weight_gradients, weights, shared_.terms);
-    share(logit_gradients, first_row());
-    if (!assignment().is_wanted()) return;
-
-    const int lane = ptx::fresh_lane_index();
-    const auto rows = operand<Side::kRight, Depth::kRows>(kOfKeys ? shared_.queries : shared_.out_gradients);
+    Rounded blocks[2] = {weights};
+    if (sums_keys()) {
+      share(weights, weights_row);
+      blocks[0] = logit_gradients;
+    }
     ptx::sync_threads<2 * cuda::kWarpSize>(1 + pair);
-    Rounded blocks[2] = {kOfKeys ? logit_gradients : weights};
+    const int lane = ptx::fresh_lane_index();
 #pragma unroll
     for (int query = 0; query < kStepQueries; query += kDepth)
       blocks[1].fragments[query / kDepth] =
-          shared_.exchange.load(lane, kOfKeys ? partner_row() : weights_row, query);
-    multiply_add<Element, kStepQueries>(gradients_.blocks, operand(blocks), rows);
-  }
-
-  /// The next step's rows are fetched late, so they should at least be in L2. Each thread asks for one line.
-  __device__ void prefetch_after(const Step& step) const {
-    const unsigned thread = ptx::fresh_thread_index();
-    const int row = kStepQueries + static_cast<int>(thread / 4);
-    const int channel = static_cast<int>(thread % 2) * ptx::kLineBytes / sizeof(Element);
-    const cuda::RowSource& source = step.sources[thread / 2 % 2];
-    if (row < step.remaining && channel < min(params_.head_dim, params_.value_dim))
-      ptx::prefetch(source.first + row * source.row_bytes + channel * sizeof(Element));
+          shared_.exchange.load(lane, sums_keys() ? partner_row() : weights_row, query);
+    multiply_add<Element, kStepQueries>(
+        gradients_.blocks, operand(blocks),
+        operand<Side::kRight, Depth::kRows>(sums_keys() ? shared_.queries : shared_.out_gradients));
   }
 
   __device__ void take_tile() const {
@@ -211,11 +183,11 @@ class Mainloop {
 
   __device__ __forceinline__ void store_tile() {
     if (cuda::any_lane(assignment().shared_tile >= 0) &&
-        !gradients_.pool(params_.sharing, assignment(), warp()))
+        !gradients_.pool(params_.sharing, assignment(), warp_))
       return;
     const auto tensor = sums_keys() ? GradientOf::kKeys : GradientOf::kValues;
     gradients_.store(params_, assignment(), {{tensor, first_row()}, {tensor, partner_row()}},
-                     params_.first_channel, shared_.outboxes[warp()]);
+                     params_.first_channel, shared_.outboxes[warp_]);
   }
 
   __device__ __forceinline__ void fetch_keys_and_values(int channel) {
@@ -266,15 +238,9 @@ class Mainloop {
     return channel + kChannels < slice_count() * kChannels ? channel + kChannels : 0;
   }
 
-  [[nodiscard]] __device__ int warp() const {
-    const int warp = ptx::fresh(warp_);
-    __builtin_assume(warp >= 0 && warp < kKeyWarps);
-    return warp;
-  }
-
-  [[nodiscard]] __device__ bool sums_keys() const { return (warp() & XBIT) == 0; }
-  [[nodiscard]] __device__ int first_row() const { return warp() * cuda::kWarpRows; }
-  [[nodiscard]] __device__ int partner_row() const { return first_row() ^ XBIT * cuda::kWarpRows; }
+  [[nodiscard]] __device__ bool sums_keys() const { return warp_ < kPairs; }
+  [[nodiscard]] __device__ int first_row() const { return warp_ * cuda::kWarpRows; }
+  [[nodiscard]] __device__ int partner_row() const { return first_row() ^ kPairs * cuda::kWarpRows; }
   [[nodiscard]] __device__ const cuda::KeyAssignment& assignment() const { return shared_.assignment; }
 
   const Params& params_;

@@ -38,11 +38,8 @@ __device__ __forceinline__ void add_query_gradients(const Params& params, Shared
 #pragma unroll
       for (int index = 0; index < Product::kPerRow; ++index) {
         const int offset = Product::column_offset(index);
-#ifdef XNORED
-        if (products[part / 2].at(part % 2, index) == 1234.5F)
-#endif
-          if ((wanted >> offset & 1) != 0)
-            ptx::add_to_global(sums + offset * row_stride + distance, products[part / 2].at(part % 2, index));
+        if ((wanted >> offset & 1) != 0)
+          ptx::add_to_global(sums + offset * row_stride + distance, products[part / 2].at(part % 2, index));
       }
     }
   };
