@@ -76,6 +76,12 @@ struct Segments {
   TensorView key_starts{};
 };
 
+/// A sliding window: how far a query sees on each side of the key that it faces. An absent side has no limit.
+struct Window {
+  std::optional<std::int64_t> before{};
+  std::optional<std::int64_t> after{};
+};
+
 /// A query sees the keys that all the masks allow. Rows are numbered through the pieces, in order.
 struct Problem {
   std::vector<QueryPiece> queries{};
@@ -91,6 +97,12 @@ struct Problem {
 
   /// Only with one piece of queries and one of keys, and with no ranges or dense mask.
   std::optional<Segments> segments{};
+
+  /// Queries face keys as for `causal`.
+  Window window{};
+
+  /// Above 0, each logit x becomes softcap * tanh(x / softcap), before the dense mask is added.
+  float softcap = 0;
 };
 
 /// Attention over some of the keys, as `merge` takes it.

@@ -8,6 +8,8 @@ import torch
 
 T = TypeVar("T")
 
+MAX_HEAD_DIM = 512
+
 
 def require(name: str, value: object, kinds: type | tuple[type, ...], expected: str) -> None:
     if not isinstance(value, kinds):

@@ -15,7 +15,8 @@ Queries: TypeAlias = tuple[View, Transform, View, View | None, View | None]
 Keys: TypeAlias = tuple[View, View, Transform, View | None, Rope | None, Pair | None]
 # causal, RangeMasks, dense mask, the boundaries of segments
 Masks: TypeAlias = tuple[bool, Sequence[Table], View | None, Pair | None]
-Problem: TypeAlias = tuple[Sequence[Queries], Sequence[Keys], float | None, Masks]  # the float is the scale
+Limits: TypeAlias = tuple[int | None, int | None, float]  # the window before and after, softcap
+Problem: TypeAlias = tuple[Sequence[Queries], Sequence[Keys], float | None, Masks, Limits]  # float: the scale
 Context: TypeAlias = tuple[int, int, int, Callable[[int], int]]  # GPU or -1, stream, threads, allocate
 
 # Gradients that are None are not wanted, except that of an LSE, which is then 0.

@@ -29,7 +29,9 @@ using PyQueries = std::tuple<PyView, PyTransform, PyView, std::optional<PyView>,
 using PyKeys = std::tuple<PyView, PyView, PyTransform, std::optional<PyView>, std::optional<PyRope>,
                           std::optional<PyPair>>;
 using PyMasks = std::tuple<bool, std::vector<PyTable>, std::optional<PyView>, std::optional<PyPair>>;
-using PyProblem = std::tuple<std::vector<PyQueries>, std::vector<PyKeys>, std::optional<float>, PyMasks>;
+using PyLimits = std::tuple<std::optional<std::int64_t>, std::optional<std::int64_t>, float>;
+using PyProblem =
+    std::tuple<std::vector<PyQueries>, std::vector<PyKeys>, std::optional<float>, PyMasks, PyLimits>;
 using PyContext = std::tuple<int, std::uintptr_t, int, nb::callable>;
 
 inline MutableView to_view(const PyView& view) {
@@ -89,12 +91,15 @@ void run(const PyContext& py_context, Operation operation) {
 }
 
 inline Problem to_problem(const PyProblem& py_problem) {
-  const auto& [queries, keys, scale, masks] = py_problem;
+  const auto& [queries, keys, scale, masks, limits] = py_problem;
+  const auto& [before, after, softcap] = limits;
   const auto& [causal, tables, dense_mask, segments] = masks;
   Problem problem{.scale = scale,
                   .causal = causal,
                   .dense_mask = to_view(dense_mask),
-                  .segments = to_pair<Segments>(segments)};
+                  .segments = to_pair<Segments>(segments),
+                  .window = {before, after},
+                  .softcap = softcap};
   for (const auto& [q, transform, out, lse, mask] : queries) {
     problem.queries.push_back(
         {to_view(q), to_transform(transform), to_view(out), to_view(lse), to_view(mask)});

@@ -114,13 +114,14 @@ struct Round {
 struct Forward {
   Signature signature{};
   float scale = 1;
+  float softcap = 0;  ///< None if 0.
   std::vector<QueryOperand> queries{};
   std::vector<KeyOperand> keys{};
-  bool causal = false;
+  plan::Reach reach{};
   std::vector<plan::Ranges> ranges{};
   Input dense_mask{};  ///< Has a channel for each key.
   std::optional<Segmentation> segments{};
-  Round round{};  ///< One of several has no dense mask and no segments.
+  Round round{};  ///< One of several has no dense mask, segments or softcap.
 
   /// Only with an additive mask. Each LSE then has a second channel, for what was lost in rounding the first.
   bool keeps_remainders = false;

@@ -82,6 +82,12 @@ Segmentation lower_segments(const Problem& problem, const Segments& segments) {
   return {queries, keys, static_cast<int>(boundaries) - 1};
 }
 
+int lower_reach(std::optional<std::int64_t> keys) {
+  if (keys && *keys < 0)
+    throw InvalidArgument(message("window: reaches ", *keys, " keys; expected 0 or more"));
+  return static_cast<int>(std::min<std::int64_t>(keys.value_or(plan::kFar), plan::kFar));
+}
+
 }  // namespace
 
 plan::Ranges decode_mask(const RangeMask& mask, int queries, int keys) {
@@ -114,7 +120,8 @@ Input lower_row_mask(const std::optional<TensorView>& mask, const Extent& extent
 }
 
 void lower_masks(const Problem& problem, Forward& forward) {
-  forward.causal = problem.causal;
+  forward.reach = {lower_reach(problem.window.before), lower_reach(problem.window.after)};
+  if (problem.causal) forward.reach.after = 0;
   forward.ranges = lower_ranges(problem.ranges, forward);
   if (problem.dense_mask) forward.dense_mask = lower_dense_mask(*problem.dense_mask, forward);
   mask_queries_instead(forward);

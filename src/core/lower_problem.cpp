@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "common/message.h"
 #include "core/lower.h"
@@ -55,6 +56,13 @@ float find_scale(const Problem& problem, const Signature& signature) {
   return scale;
 }
 
+float find_softcap(const Problem& problem) {
+  if (!std::isfinite(problem.softcap) || problem.softcap < 0)
+    throw InvalidArgument(
+        message("softcap: got ", problem.softcap, "; expected a finite number above 0, or 0 for none"));
+  return problem.softcap < std::numeric_limits<float>::min() ? 0 : problem.softcap;
+}
+
 QueryOperand lower_queries(const QueryPiece& piece, const Signature& signature, const Owner& owner) {
   const int rows = check_activations(piece.q, {"q", owner}).rows;
   const Extent extent{signature.samples, rows, signature.heads, signature.head_dim};
@@ -104,7 +112,9 @@ void check_total(const std::vector<Operand>& pieces, std::string_view name) {
 
 LoweredProblem lower_problem(const Problem& problem) {
   const Signature signature = find_signature(problem);
-  LoweredProblem lowered{.forward = {.signature = signature, .scale = find_scale(problem, signature)}};
+  LoweredProblem lowered{.forward = {.signature = signature,
+                                     .scale = find_scale(problem, signature),
+                                     .softcap = find_softcap(problem)}};
   Forward& forward = lowered.forward;
   for (int index = 0; index < std::ssize(problem.queries); ++index) {
     forward.queries.push_back(lower_queries(problem.queries[index], signature, query_owner(index)));

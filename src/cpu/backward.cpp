@@ -197,6 +197,7 @@ class Worker {
                                                   ? key_gradients_.data() + first * layout_.channels
                                                   : nullptr,
                              .value_gradients = value_gradients_.data() + first * value_layout_.channels,
+                             .softcap = forward_.softcap,
                              .transfer = stage_.transfer()});
     }
     if (end == 0) return false;

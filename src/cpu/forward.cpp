@@ -139,6 +139,7 @@ class Worker {
                     .max = max_.data() + first,
                     .sum = sum_.data() + first,
                     .peak_exponent = peak_exponent_,
+                    .softcap = problem_.softcap,
                     .transfer = stage_.transfer()});
     }
   }

@@ -79,6 +79,19 @@ class ScaledExp {
   Vector floor_;  ///< Here the exponent's bits are 0, and so is the result.
 };
 
+Vector tanh(Vector x) {
+  Vector decay[] = {-2 * stdx::abs(x)};
+  ScaledExp(0).apply(decay);
+  Vector result = stdx::copysign((1 - decay[0]) / (1 + decay[0]), x);
+
+  // Near 0 that difference cancels, and the series is exact.
+  const Vector square = x * x;
+  Vector series = 62.0F / 2835;
+  for (const float term : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F}) series = series * square + term;
+  where(square < 0.09F, result) = x * series;
+  return result;
+}
+
 /// A matrix whose elements are broadcast one at a time.
 struct Scalars {
   const float* data;
@@ -186,7 +199,20 @@ void complete(Transfer& transfer) {
   }
 }
 
+/// Calls `visit(row, lane, slope)` with the slope of the cap at each vector of scores.
+template <typename Visit>
+void apply_softcap(float softcap, int rows, float* scores, Visit visit) {
+  for (int row = 0; softcap > 0 && row < rows; ++row, scores += kWidth) {
+    for (std::ptrdiff_t lane = 0; lane < kWidth; lane += kLanes) {
+      const Vector share = tanh(load(scores + lane) * (1 / softcap));
+      store(scores + lane, share * softcap);
+      visit(row, lane, 1 - share * share);
+    }
+  }
+}
+
 void apply_mask(const PanelMask& mask, float* scores) {
+  if (mask.visible == nullptr && mask.bias == nullptr) return;
   for (int row = mask.begin; row < mask.end; ++row, scores += kWidth) {
     for (std::ptrdiff_t lane = 0; lane < kWidth; lane += kLanes) {
       Vector bias = mask.bias != nullptr ? load(mask.bias + row * kWidth + lane) : 0;
@@ -211,7 +237,6 @@ void score(const Rows& rows, const float* panel, const PanelMask& mask, Transfer
             .right = panel,
             .target = scores,
             .transfer = transfer});
-  if (mask.visible != nullptr || mask.bias != nullptr) apply_mask(mask, scores);
 }
 
 /// Calls `visit(count, row)` for groups of rows that hold kGroupVectors vectors, and then for single ones.
@@ -263,6 +288,8 @@ void update_softmax(const PanelStep& step, int keys, Vector (&factors)[kVectors]
 [[gnu::flatten]] void run_step(const PanelStep& step) {
   const int keys = step.mask.end - step.mask.begin;
   score(step.keys, step.queries, step.mask, step.transfer, step.scores);
+  apply_softcap(step.softcap, keys, step.scores, [](auto...) {});
+  apply_mask(step.mask, step.scores);
   Vector factors[kVectors];
   update_softmax(step, keys, factors);
   multiply({.rows = step.values.channels,
@@ -313,6 +340,12 @@ void undo_softmax(const PanelStepBack& step) {
             .target = logit_gradients,
             .target_pitch = step.logit_gradients.pitch,
             .transfer = step.transfer});
+  apply_softcap(step.softcap, queries, step.weights, [&](int row, std::ptrdiff_t lane, Vector slope) {
+    float* const gradient = logit_gradients + row * step.logit_gradients.pitch + lane;
+    const float delta = step.terms[first + row].delta;
+    store(gradient, (load(gradient) - delta) * slope + delta);
+  });
+  apply_mask(step.mask, step.weights);
   undo_softmax(step);
   if (step.key_gradients == nullptr) return;
 

@@ -57,6 +57,7 @@ struct PanelStep {
   float* max;         ///< [width], the largest logit so far.
   float* sum;         ///< [width], of the weights so far.
   int peak_exponent;  ///< The largest logit weighs 2 to this power.
+  float softcap;
   Transfer* transfer;
 };
 
@@ -72,6 +73,7 @@ struct PanelStepBack {
   Rows logit_gradients;    ///< Receives a channel for each of the panel's keys.
   float* key_gradients;    ///< [head_dim][width], added to. If it is null, the next is left alone too.
   float* value_gradients;  ///< [value_dim][width], added to.
+  float softcap;
   Transfer* transfer;
 };
 

@@ -71,7 +71,7 @@ class CudaBackend final : public Backend {
 
   void attend_backward(const Backward& problem) override {
     if constexpr (kBuiltForHopper) {
-      if (is_hopper_ && sm90::has_narrow_tiles(problem.forward.signature))
+      if (is_hopper_ && sm90::has_narrow_tiles(problem.forward.signature) && problem.forward.softcap == 0)
         return sm90::backward::run(problem, queue_);
     }
     sm80::backward::run(problem, queue_);

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "plan/survey.h"
-
 namespace braid::plan {
 namespace {
 
@@ -37,7 +35,7 @@ Ranges excerpt(const Ranges& mask, bool causal, std::span<const Run> queries, st
       for (auto at = std::ranges::upper_bound(all, run.start, {}, &Range::stop);
            at != all.end() && at->start < run.stop; ++at) {
         Range range = *at;
-        if (causal) make_causal(range, mask.key_count() - mask.query_count(), Side::kQueries);
+        if (causal) Reach{.after = 0}.cut(range, mask.key_count() - mask.query_count());
         if (range.low < range.high) ranges.push_back(cut(range, rows, run, part.query_count(), first_key));
       }
       first_key += run.stop - run.start;

@@ -17,7 +17,8 @@ bool any_has_mask(const std::vector<Operand>& pieces) {
 
 /// Whether some tiles of a head may see many more keys than others.
 bool is_uneven(const Forward& problem) {
-  return problem.causal || !problem.ranges.empty() || problem.segments || problem.dense_mask.row_stride != 0;
+  return problem.reach.is_limited() || !problem.ranges.empty() || problem.segments ||
+         problem.dense_mask.row_stride != 0;
 }
 
 bool is_masked(const Forward& problem) {
@@ -52,7 +53,6 @@ class Planner {
  public:
   Planner(const Forward& problem, int tile_rows, Memory& memory, Side side)
       : problem_(problem),
-        side_(side),
         memory_(memory),
         query_starts_(starts_of(problem.queries)),
         key_starts_(starts_of(problem.keys)),
@@ -87,7 +87,7 @@ class Planner {
     plan().sections = {sections, memory_};
   }
 
-  /// No mask is one band with one range, and `causal` is a diagonal on every range.
+  /// No mask is one band with one range, and the reach puts diagonals on every range.
   void plan_ranges() {
     const int query_count = query_starts_.back();
     const int key_count = key_starts_.back();
@@ -106,9 +106,7 @@ class Planner {
       ranges.push_back({0, key_count});
     }
     bands.push_back({std::max(queries, query_count), static_cast<int>(ranges.size())});
-    if (problem_.causal) {
-      for (Range& range : ranges) make_causal(range, key_count - query_count, side_);
-    }
+    for (Range& range : ranges) problem_.reach.cut(range, key_count - query_count);
     plan().has_diagonals = std::ranges::any_of(
         ranges, [](const Range& range) { return range.low > -kFar || range.high < kFar; });
     plan().bands = {bands, memory_};
@@ -118,13 +116,13 @@ class Planner {
 
   void reserve_segments(const Segmentation& segments) {
     SegmentSurvey& survey = survey_.segments;
-    survey = {segments, query_starts_.back(), key_starts_.back(), problem_.causal, side_};
+    survey = {segments, query_starts_.back(), key_starts_.back(), problem_.reach};
     const int count = survey.section_count();
     survey.sections = memory_.allocate_array<Section>(count + 1);
     survey.bands = memory_.allocate_array<Band>(count + 1);
     survey.ranges = memory_.allocate_array<Range>(count);
     plan().sections = {survey.sections, count + 1};
-    plan().has_diagonals = problem_.causal;
+    plan().has_diagonals = problem_.reach.is_limited();
     plan().bands = {survey.bands, count + 1};
     plan().ranges = {survey.ranges, count};
   }
@@ -153,7 +151,6 @@ class Planner {
   Plan& plan() { return survey_.plan; }
 
   const Forward& problem_;
-  Side side_;
   Memory& memory_;
   std::vector<int> query_starts_;
   std::vector<int> key_starts_;

@@ -26,6 +26,20 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
+/// How far a query sees on each side of the key that it faces. A causal mask has 0 after it.
+struct Reach {
+  int before = kFar;
+  int after = kFar;
+
+  [[nodiscard]] BRAID_HOST_DEVICE bool is_limited() const { return before < kFar || after < kFar; }
+
+  /// Query q faces key q + lead.
+  BRAID_HOST_DEVICE void cut(Range& range, int lead) const {
+    if (before < kFar) range.low = max_of(range.low, lead - before);
+    if (after < kFar) range.high = min_of(range.high - 1, lead + after) + 1;
+  }
+};
+
 /// A band's queries and ranges end where the next one's begin, so a list of bands ends with a spare one. A
 /// band's ranges are in order and do not overlap.
 struct Band {

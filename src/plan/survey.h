@@ -9,22 +9,12 @@
 
 namespace braid::plan {
 
-/// `lead` is how far the last key lies beyond the last query, which faces it.
-BRAID_HOST_DEVICE void make_causal(Range& range, int lead, Side side) {
-  if (side == Side::kQueries) {
-    range.high = min_of(range.high, lead + 1);
-  } else {
-    range.low = max_of(range.low, lead);
-  }
-}
-
 /// A packed batch becomes a section and a band for each segment, and for the rows before and behind them all.
 struct SegmentSurvey {
   Segmentation segments{};
   int query_count = 0;
   int key_count = 0;
-  bool causal = false;
-  Side side = Side::kQueries;
+  Reach reach{};
   Section* sections = nullptr;  ///< Null without segments.
   Band* bands = nullptr;
   Range* ranges = nullptr;
@@ -61,7 +51,7 @@ BRAID_HOST_DEVICE void survey_segments(const SegmentSurvey& survey, int tile_row
 
     Range range;
     if (index >= 1 && index <= segments.count) range = {keys.begin, keys.end};
-    if (survey.causal) make_causal(range, keys.end - queries.end, survey.side);
+    survey.reach.cut(range, keys.end - queries.end);
     survey.sections[index] = {.rows = queries, .first_tile = first_tile};
     survey.bands[index] = {queries.begin, index};
     survey.ranges[index] = range;

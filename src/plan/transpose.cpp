@@ -80,7 +80,9 @@ std::vector<Edge> edges_of(const Ranges& mask) {
 
 /// All that a planner reads of a problem.
 Forward transposed(const Forward& problem) {
-  Forward turned{.signature = problem.signature, .causal = problem.causal, .dense_mask = problem.dense_mask};
+  Forward turned{.signature = problem.signature,
+                 .reach = {problem.reach.after, problem.reach.before},
+                 .dense_mask = problem.dense_mask};
   for (const KeyOperand& piece : problem.keys)
     turned.queries.push_back({.extent = piece.extent, .mask = piece.mask});
   for (const QueryOperand& piece : problem.queries)

@@ -131,7 +131,8 @@ TEST_P(RandomPlan, MeetsEveryVisiblePairOnceAndNoOther) {
     const int queries = 1 + up_to(40);
     const int keys = up_to(200);
     Forward problem = problem_of(pieces_of(queries), pieces_of(keys));
-    problem.causal = up_to(2) == 0;
+    if (up_to(2) == 0) problem.reach.after = up_to(1) * up_to(30);
+    if (up_to(3) == 0) problem.reach.before = up_to(60);
 
     std::vector<Block> blocks{{0, queries, 0, keys}};
     if (up_to(2) > 0) {
@@ -161,7 +162,9 @@ TEST_P(RandomPlan, MeetsEveryVisiblePairOnceAndNoOther) {
         const bool in_block = std::ranges::any_of(blocks, [&](const Block& block) {
           return block.q_start <= query && query < block.q_stop && block.k_start <= key && key < block.k_stop;
         });
-        if (in_block && live[key] != 0 && (!problem.causal || key - query <= keys - queries))
+        const int distance = key - (query + keys - queries);
+        if (in_block && live[key] != 0 && -problem.reach.before <= distance &&
+            distance <= problem.reach.after)
           want.emplace(query, key);
       }
     }
@@ -175,7 +178,7 @@ TEST_P(RandomPlan, OrdersEveryTileOnce) {
   for (int trial = 0; trial < 100; ++trial) {
     Forward problem = problem_of(pieces_of(1 + up_to(60)), {1});
     problem.signature = {.samples = 1 + up_to(3), .heads = 1 + up_to(5)};
-    problem.causal = up_to(1) == 0;
+    if (up_to(1) == 0) problem.reach.after = 0;
     CountingMemory memory;
     const Plan plan = complete_plan(problem, memory);
     std::set<std::tuple<int, int, int>> tiles;
@@ -231,7 +234,7 @@ TEST(Plan, TheKeysSideOfManyChunksHasOneRangeForEach) {
 
 TEST(Plan, SizeDoesNotGrowWithRows) {
   Forward problem = problem_of({77, 10'000'000}, {77, 10'000'000});
-  problem.causal = true;
+  problem.reach.after = 0;
   CountingMemory memory;
   EXPECT_EQ(complete_plan(problem, memory, 128).tile_count(), 1 + 78'125);
   EXPECT_EQ(memory.total, 0);

@@ -47,13 +47,15 @@ def _rotate(x, rope):
     return turned
 
 
-def attention(q, k, v, *, scale=None, bias=None):
+def attention(q, k, v, *, scale=None, bias=None, softcap=0):
     """The float64 output and LSE. `bias` is added to the logits, and -inf in it hides a key."""
     group = q.shape[2] // k.shape[2]
     k, v = (t.double().repeat_interleave(group, 2) for t in (k, v))
     logits = torch.einsum("bqhd,bkhd->bhqk", q.double(), k) * (
         q.shape[-1] ** -0.5 if scale is None else scale
     )
+    if softcap:
+        logits = softcap * torch.tanh(logits / softcap)
     if bias is not None:
         logits = logits + bias
     empty = (logits == -torch.inf).all(-1, keepdim=True)
@@ -82,6 +84,16 @@ def bias_of_segments(q_len, k_len, q_starts, k_starts, causal):
         block = bias[slice(*queries), slice(*keys)]
         block.copy_(block.triu(block.shape[1] - block.shape[0] + 1) if causal else torch.zeros(()))
     return bias
+
+
+def bias_of_window(q_len, k_len, *, causal=False, window_size=(-1, -1), attention_chunk=0):
+    """By FlashAttention's names. The last query faces the last key."""
+    faced, keys = torch.arange(q_len)[:, None] + k_len - q_len, torch.arange(k_len)
+    left, right = (torch.inf if side < 0 else side for side in window_size)
+    visible = (keys >= faced - left) & (keys <= faced + (0 if causal else right))
+    if attention_chunk:
+        visible &= keys // attention_chunk == faced // attention_chunk
+    return torch.where(visible, 0, -torch.inf)
 
 
 def visible_in(blocks, q_len, k_len):

@@ -7,12 +7,14 @@ may change in no other way.
 from .distributed import distributed_attention
 from .joint import attention, masked_attention, ranged_attention
 from .rowwise import gated_residual, merge, modulate, norm_rope
-from .varlen import varlen_attention
+from .single import local_attention, local_attention_backward, varlen_attention
 
 __all__ = [
     "attention",
     "distributed_attention",
     "gated_residual",
+    "local_attention",
+    "local_attention_backward",
     "masked_attention",
     "merge",
     "modulate",

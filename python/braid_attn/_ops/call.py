@@ -17,6 +17,7 @@ _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torc
 DTYPES = {dtype: number for number, dtype in enumerate(_FLOATS + _INTEGERS)}
 _NORM_KINDS = {_encoding.RMS_NORM: 0, _encoding.LAYER_NORM: 1}
 _LAYOUTS = {_encoding.INTERLEAVED: 0, _encoding.HALF: 1}
+NO_LIMITS = None, None, 0.0  # No window and no softcap.
 
 
 def range_table(table: torch.Tensor) -> Table:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from .._encoding import Tables
-from .call import Call, range_table
+from .call import NO_LIMITS, Call, range_table
 
 if TYPE_CHECKING:
     from .._native import Keys, Problem
@@ -82,4 +82,5 @@ class JointArguments(NamedTuple):
             keys.append((call.view("k", k), call.view("v", v), transform, mask, shift, target))
 
         ranges = [range_table(table) for table in self.ranges]
-        return queries, keys, self.scale, (self.causal, ranges, call.optional_view("mask", self.mask), None)
+        masks = self.causal, ranges, call.optional_view("mask", self.mask), None
+        return queries, keys, self.scale, masks, NO_LIMITS

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._ops.call import Call, range_table
+from .._ops.call import NO_LIMITS, Call, range_table
 from ._layout import Layout, RingShard
 from ._rows import cut_mask
 from ._shipment import view_in
@@ -197,7 +197,8 @@ class Ring:
             (k, v, NO_TRANSFORM, call.optional_view("key_mask", mask), None, None)
             for (k, v), mask in zip(self._pieces(call, block, step, keys, residents), masks, strict=False)
         ]
-        return [queries], pieces, self.scale, (self.causal, list(map(range_table, self.ranges)), None, None)
+        tables = list(map(range_table, self.ranges))
+        return [queries], pieces, self.scale, (self.causal, tables, None, None), NO_LIMITS
 
     def _key_gradients(
         self, call: Call, block: int, step: int, buffer: Tensor, residents: Sequence[Resident]

@@ -70,7 +70,8 @@ BackwardLaunch prepare_backward(const Backward& problem, BackwardShape shape, Qu
                      .head_dim = signature.head_dim,
                      .value_dim = signature.value_dim,
                      .scale = forward.scale,
-                     .scale_log2 = static_cast<float>(forward.scale * std::numbers::log2e)},
+                     .scale_log2 = static_cast<float>(forward.scale * std::numbers::log2e),
+                     .softcap = Softcap::of(forward)},
           .blocks = std::min(tiles + shared_tiles * (parts - 1), shape.most_blocks),
           .counter_bytes = counter_count * sizeof(int)};
 }

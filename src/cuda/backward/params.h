@@ -4,6 +4,7 @@
 #include "common/backward.h"
 #include "common/query_terms.h"
 #include "cuda/runtime.h"
+#include "cuda/softcap.h"
 #include "cuda/tiling.h"
 #include "plan/plan.h"
 
@@ -41,6 +42,7 @@ struct BackwardParams {
   int value_dim = 0;
   float scale = 1;
   float scale_log2 = 1;
+  Softcap softcap{};
 
   /// Of a query head's first row.
   [[nodiscard]] BRAID_HOST_DEVICE const QueryTerms* terms_of(int sample, int head) const {

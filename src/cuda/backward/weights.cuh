@@ -33,6 +33,17 @@ class Weigher {
       ceilings_[row] = assignment.live.has(first_row + warp_row(row)) ? 0 : -kInfinity;
   }
 
+  /// Caps the scores, and puts the cap's slope into the gradients of the weights, about the deltas that
+  /// `differentiate` takes from them.
+  __device__ __forceinline__ static void cap(Scores& scores, Scores& gradients, const Softcap& softcap,
+                                             const Terms& terms) {
+    Numbers deltas;
+    terms.deltas.read(deltas);
+    gradients.for_each([&](float& gradient, int row, int index) {
+      gradient = fmaf(gradient - deltas[index], softcap.apply(scores.at(row, index)), deltas[index]);
+    });
+  }
+
   /// Turns scores into the exponents of their weights.
   __device__ static void make_exponents(Scores& scores, const BackwardParams& params,
                                         const Numbers& offsets) {

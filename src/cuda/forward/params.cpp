@@ -50,6 +50,7 @@ ForwardParams make_forward_params(const Forward& problem, const plan::Plan& plan
           .scales_first = scales_first(problem),
           .keeps_remainders = problem.keeps_remainders,
           .logit_scale = problem.scale,
+          .softcap = Softcap::of(problem),
           .round = problem.round};
 }
 

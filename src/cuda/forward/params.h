@@ -4,6 +4,7 @@
 #include "common/backend.h"
 #include "common/weights.h"
 #include "cuda/runtime.h"
+#include "cuda/softcap.h"
 #include "plan/plan.h"
 
 namespace braid::cuda {
@@ -33,7 +34,10 @@ struct ForwardParams {
   bool keeps_remainders = false;
   float logit_scale = 1;
 
+  Softcap softcap{};
   Round round{};
+
+  [[nodiscard]] BRAID_HOST_DEVICE bool changes_scores() const { return scales_first || softcap.present(); }
 };
 
 /// An additive mask needs that, as does a scale that is not positive if the queries cannot take its sign.

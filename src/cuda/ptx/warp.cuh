@@ -26,6 +26,12 @@ __device__ __forceinline__ unsigned fresh_thread_index() {
   return thread;
 }
 
+/// The same for a number that is in a register.
+__device__ __forceinline__ int fresh(int number) {
+  asm volatile("" : "+r"(number));
+  return number;
+}
+
 /// True in one lane of a converged warp.
 __device__ __forceinline__ bool elect_one() {
   if constexpr (!kHasHopperInstructions) return fresh_lane_index() == 0;

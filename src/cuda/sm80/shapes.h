@@ -22,10 +22,9 @@ void visit_shape_of(int channels, Visit visit) {
 }
 
 template <const auto& kHalfShapes, const auto& kFloatShapes, typename Visit>
-void visit_shape(const Signature& signature, Visit visit) {
-  const int channels = cuda::widest_dim(signature);
-  if (signature.dtype == DType::kFloat32) return visit_shape_of<float, kFloatShapes>(channels, visit);
-  if (signature.dtype == DType::kFloat16) return visit_shape_of<__half, kHalfShapes>(channels, visit);
+void visit_shape(DType dtype, int channels, Visit visit) {
+  if (dtype == DType::kFloat32) return visit_shape_of<float, kFloatShapes>(channels, visit);
+  if (dtype == DType::kFloat16) return visit_shape_of<__half, kHalfShapes>(channels, visit);
   visit_shape_of<__nv_bfloat16, kHalfShapes>(channels, visit);
 }
 

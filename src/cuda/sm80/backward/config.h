@@ -8,7 +8,8 @@ struct Shape {
   int step_queries;
 
   /// Whether a head may be wider. Each of several launches then sums the scores over all its slices, and
-  /// makes one slice of the gradients.
+  /// makes one slice of the gradients. Only this kind holds the scores and the weights' gradients at once,
+  /// which a softcap needs.
   bool slices = false;
 };
 

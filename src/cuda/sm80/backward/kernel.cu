@@ -17,8 +17,8 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
 
 }  // namespace
 
-void launch_kernel(const Params& params, const Signature& signature, int blocks, const cuda::Queue& queue) {
-  visit_shape<kHalfShapes, kFloatShapes>(signature, [&]<typename Element, Shape kShape>() {
+void launch_kernel(const Params& params, DType dtype, int channels, int blocks, const cuda::Queue& queue) {
+  visit_shape<kHalfShapes, kFloatShapes>(dtype, channels, [&]<typename Element, Shape kShape>() {
     using Kind = Config<Element, kShape>;
     cuda::launch(backward_kernel<Kind>, {dim3(blocks), kThreads, sizeof(Shared<Kind>)}, queue, params);
   });

@@ -17,13 +17,11 @@ template <typename Config>
 class Mainloop {
  public:
   __device__ Mainloop(const Params& params, Shared<Config>& shared)
-      : params_(params), shared_(shared), warp_(cuda::warp_index()) {
-    __builtin_assume(warp_ >= 0 && warp_ < kKeyWarps);
-  }
+      : params_(params), shared_(shared), warp_(cuda::warp_index()) {}
 
   __device__ __forceinline__ void run() {
     for (;; __syncthreads()) {
-      if (warp_ == 0) take_tile();
+      if (warp() == 0) take_tile();
       __syncthreads();
       if (assignment().ends_work()) return;
       gradients_.clear();
@@ -48,7 +46,7 @@ class Mainloop {
     if (slice_count() == 1) fetch_keys_and_values(0);
     for (int member = 0; member < params_.heads_per_key_head; ++member) {
       const int head = cuda::uniform(assignment().tile.head) * params_.heads_per_key_head + member;
-      if (warp_ == 0) begin_walk(head);
+      if (warp() == 0) begin_walk(head);
       __syncthreads();
       const Step& first = shared_.guide.step(0);
       fetch_queries(first, first_slice());
@@ -63,12 +61,13 @@ class Mainloop {
     const Step& step = shared_.guide.step(slot);
     const Step& next = shared_.guide.step(slot ^ 1);
     await_fetches();
-    if (warp_ == 0) shared_.guide.post(slot ^ 1);
+    if (warp() == 0) shared_.guide.post(slot ^ 1);
 
     Scores scores{};
     Scores weight_gradients{};
     if constexpr (Config::kSlices) {
       sum_over_slices(scores, weight_gradients, step);
+      if (params_.softcap.present()) Weigher::cap(scores, weight_gradients, params_.softcap, shared_.terms);
     } else {
       add_scores(scores);
     }
@@ -83,7 +82,7 @@ class Mainloop {
     fetch_queries(next, first_slice());
     fetch_out_gradients(next, first_slice());
     const QueryTerms terms = read_terms(next, head);
-    add_query_gradients(params_, shared_, step, head, warp_);
+    add_query_gradients(params_, shared_, step, head, warp());
     post_terms(terms);
     if (params_.posts != nullptr) {
       const int end = end_position(step, head);
@@ -145,7 +144,7 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void add_tile_gradients(const Rounded& weights, const Rounded& logit_gradients) {
-    const int pair = warp_ % kPairs;
+    const int pair = warp() % kPairs;
     const int weights_row = kTileKeys + pair * cuda::kWarpRows;
     Rounded blocks[2] = {weights};
     if (sums_keys()) {
@@ -183,11 +182,11 @@ class Mainloop {
 
   __device__ __forceinline__ void store_tile() {
     if (cuda::any_lane(assignment().shared_tile >= 0) &&
-        !gradients_.pool(params_.sharing, assignment(), warp_))
+        !gradients_.pool(params_.sharing, assignment(), warp()))
       return;
     const auto tensor = sums_keys() ? GradientOf::kKeys : GradientOf::kValues;
     gradients_.store(params_, assignment(), {{tensor, first_row()}, {tensor, partner_row()}},
-                     params_.first_channel, shared_.outboxes[warp_]);
+                     params_.first_channel, shared_.outboxes[warp()]);
   }
 
   __device__ __forceinline__ void fetch_keys_and_values(int channel) {
@@ -238,8 +237,15 @@ class Mainloop {
     return channel + kChannels < slice_count() * kChannels ? channel + kChannels : 0;
   }
 
-  [[nodiscard]] __device__ bool sums_keys() const { return warp_ < kPairs; }
-  [[nodiscard]] __device__ int first_row() const { return warp_ * cuda::kWarpRows; }
+  /// With slices, there are no registers in which to keep what follows from it.
+  [[nodiscard]] __device__ int warp() const {
+    const int warp = Config::kSlices ? ptx::fresh(warp_) : warp_;
+    __builtin_assume(warp >= 0 && warp < kKeyWarps);
+    return warp;
+  }
+
+  [[nodiscard]] __device__ bool sums_keys() const { return warp() < kPairs; }
+  [[nodiscard]] __device__ int first_row() const { return warp() * cuda::kWarpRows; }
   [[nodiscard]] __device__ int partner_row() const { return first_row() ^ kPairs * cuda::kWarpRows; }
   [[nodiscard]] __device__ const cuda::KeyAssignment& assignment() const { return shared_.assignment; }
 

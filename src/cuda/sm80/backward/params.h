@@ -22,6 +22,6 @@ struct Params : cuda::BackwardParams {
 
 static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");
 
-void launch_kernel(const Params& params, const Signature& signature, int blocks, const cuda::Queue& queue);
+void launch_kernel(const Params& params, DType dtype, int channels, int blocks, const cuda::Queue& queue);
 
 }  // namespace braid::sm80::backward

@@ -21,10 +21,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 }  // namespace
 
 void launch_kernel(const Params& params, const Signature& signature, dim3 blocks, const cuda::Queue& queue) {
-  visit_shape<kHalfShapes, kFloatShapes>(signature, [&]<typename Element, Shape kShape>() {
-    using Kind = Config<Element, kShape>;
-    cuda::launch(forward_kernel<Kind>, {blocks, kThreads, sizeof(Shared<Kind>)}, queue, params);
-  });
+  visit_shape<kHalfShapes, kFloatShapes>(
+      signature.dtype, cuda::widest_dim(signature), [&]<typename Element, Shape kShape>() {
+        using Kind = Config<Element, kShape>;
+        cuda::launch(forward_kernel<Kind>, {blocks, kThreads, sizeof(Shared<Kind>)}, queue, params);
+      });
 }
 
 }  // namespace braid::sm80::forward

@@ -11,7 +11,8 @@ namespace {
 
 Shape shape_for(const Signature& signature) {
   Shape shape{};
-  visit_shape<kHalfShapes, kFloatShapes>(signature, [&]<typename, Shape kShape>() { shape = kShape; });
+  visit_shape<kHalfShapes, kFloatShapes>(signature.dtype, cuda::widest_dim(signature),
+                                         [&]<typename, Shape kShape>() { shape = kShape; });
   return shape;
 }
 

@@ -6,6 +6,7 @@
 
 #include "cuda/forward/desk.cuh"
 #include "cuda/forward/epilogue.cuh"
+#include "cuda/forward/logits.cuh"
 #include "cuda/forward/query_preparation.cuh"
 #include "cuda/sm80/fetch.cuh"
 #include "cuda/sm80/forward/bank.cuh"
@@ -101,10 +102,10 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void apply_masks(Scores& scores, const Step& step) const {
-    if (!cuda::any_lane(params_.scales_first || step.dense || step.mask != Step::kNoMask)) return;
+    if (!cuda::any_lane(params_.changes_scores() || step.dense || step.mask != Step::kNoMask)) return;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      if (params_.scales_first) scores[block].scale_rows({params_.logit_scale, params_.logit_scale});
+      cuda::change_scores(scores[block], params_);
       if (step.is_dense()) {
         const Input& mask = params_.plan.dense_mask;
         desk().slab.add_to(scores[block], mask,

@@ -17,9 +17,10 @@ inline constexpr int kMathRegisters = (3 * 168 - kFeederRegisters) / 2;
 
 inline constexpr int kKeyStages = 2;
 
-/// What the math warps can do beyond the usual. That code is large, and lying in the middle of the loop it
-/// would cost every other call microseconds of instruction fetches.
-enum class Extra : std::uint8_t { kNone, kDenseMask, kCarry };
+/// What the math warps can do beyond the usual: change logits by a dense mask or a cap, or keep a carry. That
+/// code is large, and lying in the middle of the loop it would cost every other call microseconds of
+/// instruction fetches.
+enum class Extra : std::uint8_t { kNone, kLogits, kCarry };
 
 /// Whether the queries fit in registers beside the output. If not, they keep their buffer through the tile.
 constexpr bool holds_queries(int channels) { return channels <= 128; }

@@ -52,8 +52,8 @@ void launch(const Params& params, int blocks, const cuda::Queue& queue) {
 template <typename Element, int kChannels>
 void launch(const Params& params, Extra extra, int blocks, const cuda::Queue& queue) {
   if (extra == Extra::kCarry) return launch<Config<Element, kChannels, Extra::kCarry>>(params, blocks, queue);
-  if (extra == Extra::kDenseMask)
-    return launch<Config<Element, kChannels, Extra::kDenseMask>>(params, blocks, queue);
+  if (extra == Extra::kLogits)
+    return launch<Config<Element, kChannels, Extra::kLogits>>(params, blocks, queue);
   return launch<Config<Element, kChannels, Extra::kNone>>(params, blocks, queue);
 }
 

@@ -45,7 +45,7 @@ class KeyLoader {
   /// Masks and the next stride are worked out before the rings have room, while this warp would only wait.
   __device__ void send_stride(const Assignment& assignment, Walk<Config>& walk) {
     const plan::Stride stride = walk.stride();
-    StepNote note{.flags = {params_.scales_first ? StepFlags::kScaled : 0U},
+    StepNote note{.flags = {params_.changes_scores() ? StepFlags::kChanged : 0U},
                   .first_key = stride.first_key,
                   .keys = min(stride.keys.size(), kStepKeys)};
     if (stride.dense) note.flags.bits |= StepFlags::kDense;

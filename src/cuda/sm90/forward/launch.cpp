@@ -67,9 +67,9 @@ int count_blocks(const Forward& problem, const plan::Plan& plan, int tiles, int 
   return std::min(tiles, processors);
 }
 
-Extra extra_for(const Round& round, const plan::Plan& plan) {
-  if (!round.is_only()) return Extra::kCarry;
-  return plan.maps.plain != nullptr ? Extra::kDenseMask : Extra::kNone;
+Extra extra_for(const Forward& problem, const plan::Plan& plan) {
+  if (!problem.round.is_only()) return Extra::kCarry;
+  return plan.maps.plain != nullptr || problem.softcap > 0 ? Extra::kLogits : Extra::kNone;
 }
 
 }  // namespace
@@ -77,7 +77,8 @@ Extra extra_for(const Round& round, const plan::Plan& plan) {
 bool serves(const Forward& problem) {
   if (has_narrow_tiles(problem.signature)) return true;
   return problem.signature.dtype != DType::kFloat32 && cuda::widest_dim(problem.signature) <= 256 &&
-         problem.round.is_only() && !problem.dense_mask.present() && !cuda::scales_first(problem);
+         problem.round.is_only() && !problem.dense_mask.present() && !cuda::scales_first(problem) &&
+         problem.softcap == 0;
 }
 
 std::string describe(const Signature& signature) {
@@ -94,7 +95,7 @@ std::size_t carry_bytes(const Signature& signature, int rows) {
 void run(const Forward& problem, cuda::Queue& queue) {
   const int processors = queue.usable_processors(problem.round.spare_processors);
   const plan::Survey survey = plan::make_plan(problem, kTileRows, processors, queue);
-  const Extra extra = extra_for(problem.round, survey.plan);
+  const Extra extra = extra_for(problem, survey.plan);
   const Variant variant{problem.signature.dtype, tile_channels(problem.signature, extra), extra};
 
   const int tiles = cuda::count_query_tiles(problem, kTileRows);

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/forward/epilogue.cuh"
+#include "cuda/forward/logits.cuh"
 #include "cuda/forward/query_preparation.cuh"
 #include "cuda/mask.cuh"
 #include "cuda/sm90/forward/shared.cuh"
@@ -185,8 +186,8 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void apply_masks() {
-    if constexpr (Config::kExtra == Extra::kDenseMask) {
-      if (flags_.has(StepFlags::kScaled)) scores_.scale_rows({params_.logit_scale, params_.logit_scale});
+    if constexpr (Config::kExtra == Extra::kLogits) {
+      if (flags_.has(StepFlags::kChanged)) cuda::change_scores(scores_, params_);
       if (flags_.has(StepFlags::kDense)) add_dense_mask();
     }
     if (flags_.has(StepFlags::kMasked))
@@ -218,7 +219,7 @@ class Mainloop {
     } else {
       cuda::store_lse(finished_tile(), first_row(), 0, totals.lse);
     }
-    if (Config::kExtra == Extra::kDenseMask && params_.keeps_remainders)
+    if (Config::kExtra == Extra::kLogits && params_.keeps_remainders)
       cuda::store_lse(finished_tile(), first_row(), 1, totals.remainders);
     return totals.normalizers;
   }

@@ -18,8 +18,8 @@ struct StepFlags {
     kEndsTile = 2,  ///< And other outputs.
     kMasked = 4,    ///< Some scores are hidden, as the step's mask says.
     kDense = 8,     ///< The dense mask applies.
-    kScaled = 16,   ///< The scores must be scaled to logits, which is what an additive mask is added to.
-    kAltered = kMasked | kDense | kScaled,
+    kChanged = 16,  ///< The scores must be capped, or scaled to the logits that an additive mask is added to.
+    kAltered = kMasked | kDense | kChanged,
   };
 
   static constexpr int kMaskShift = 8;
