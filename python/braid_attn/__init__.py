@@ -31,11 +31,12 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
+    from . import compat as compat
     from . import diffusers as diffusers
     from . import distributed as distributed
 else:
 
     def __getattr__(name: str) -> _typing.Any:
-        if name in ("diffusers", "distributed"):
+        if name in ("compat", "diffusers", "distributed"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,14 @@
+"""What vllm-omni runs in each of its processes, by this package's entry point."""
+
+import os
+
+
+def register() -> None:
+    """vllm-omni takes no new names for backends, so Braid's stands in for the one that is asked for."""
+    name = os.environ.get("BRAID_VLLM_OMNI_BACKEND")
+    if not name:
+        return
+    from vllm_omni.diffusion.attention.backends import registry
+
+    slot = registry.DiffusionAttentionBackendEnum[name.upper()]
+    registry.register_diffusion_backend(slot, "braid_attn.compat.vllm_omni.BraidBackend")

@@ -1,0 +1,102 @@
+"""The backend for vllm-omni, against a stand-in for the few names that it uses."""
+
+import dataclasses
+import importlib
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import reference
+from braid_attn.compat._vllm_omni_plugin import register
+from reference import assert_close
+
+
+@dataclasses.dataclass
+class Metadata:
+    attn_mask: object = None
+    joint_attn_mask: object = None
+    joint_query: object = None
+    joint_key: object = None
+    joint_value: object = None
+    joint_strategy: str = "front"
+    extra: dict = dataclasses.field(default_factory=dict)
+    full_attn_spans: object = None
+
+
+@pytest.fixture
+def omni(monkeypatch):
+    state = SimpleNamespace(sp_active=False, registered={})
+    context = SimpleNamespace(is_forward_context_available=lambda: True, get_forward_context=lambda: state)
+    backends = SimpleNamespace(
+        abstract=SimpleNamespace(AttentionImpl=object, AttentionBackend=object, AttentionMetadata=Metadata),
+        registry=SimpleNamespace(
+            DiffusionAttentionBackendEnum={"TORCH_SDPA": "its slot"},
+            register_diffusion_backend=state.registered.__setitem__,
+        ),
+    )
+    monkeypatch.setitem(sys.modules, "vllm_omni.diffusion", SimpleNamespace(forward_context=context))
+    monkeypatch.setitem(sys.modules, "vllm_omni.diffusion.attention.backends", backends)
+    backend = importlib.import_module("braid_attn.compat.vllm_omni").BraidBackend
+    state.attend = backend.get_impl_cls()(num_heads=2, head_size=64, softmax_scale=0.2, role="self").forward
+    yield state
+    del sys.modules["braid_attn.compat.vllm_omni"]
+
+
+def exact(q, k, v, visible=None):
+    bias = None if visible is None else torch.where(visible.to(q.device), 0, -torch.inf)
+    return reference.attention(q, k, v, scale=0.2, bias=bias)[0]
+
+
+def joint(tensors, **more):
+    return Metadata(**dict(zip(("joint_query", "joint_key", "joint_value"), tensors, strict=True)), **more)
+
+
+def test_masks(omni, bf16):
+    tensors, live = bf16.qkv(2, 24, 24, 2, 64), bf16.holes()
+    assert_close(omni.attend(*tensors), exact(*tensors))
+    for mask in (live, live.float(), live[:, None, None]):
+        assert_close(omni.attend(*tensors, Metadata(mask)), exact(*tensors, live[:, None, None]))
+
+
+@pytest.mark.parametrize("side", ["front", "rear"])
+def test_joint_rows_count_once(omni, bf16, side):
+    text, image, live = bf16.qkv(2, 24, 24, 2, 64), bf16.qkv(2, 50, 50, 2, 64), bf16.holes()
+    order = slice(None, None, 1 if side == "front" else -1)
+    joined = [torch.cat(pair[order], 1) for pair in zip(text, image, strict=True)]
+    mask = torch.cat((live, live.new_ones(2, 50))[order], 1)
+    want = exact(*joined, mask[:, None, None])
+    assert_close(omni.attend(*image, joint(text, joint_attn_mask=live, joint_strategy=side)), want)
+
+    # Sequence parallelism has joined them already. After a Ulysses exchange, a rank has some of the heads.
+    metadata = joint(text, attn_mask=mask, joint_attn_mask=live, joint_strategy=side)
+    assert_close(omni.attend(*(x[:, :, :1] for x in joined), metadata), want[:, :, :1])
+    omni.sp_active = True
+    assert_close(omni.attend(*joined, metadata), want)
+
+
+def test_packed_documents_stay_apart(omni, bf16):
+    tensors, edges = bf16.qkv(1, 30, 30, 2, 64), torch.tensor([0, 11, 30], device=bf16.device)
+    metadata = Metadata(extra={"cu_seqlens_q": edges, "cu_seqlens_k": edges, "unknown": 1})
+    blocks = reference.visible_in([(0, 11, 0, 11), (11, 30, 11, 30)], 30, 30)
+    assert_close(omni.attend(*tensors, metadata), exact(*tensors, blocks))
+
+
+def test_refusals(omni):
+    tensors = torch.randn(3, 1, 4, 2, 64)
+    with pytest.raises(NotImplementedError, match="full_attn_spans: "):
+        omni.attend(*tensors, Metadata(full_attn_spans=[[(0, 2)]]))
+    with pytest.raises(ValueError, match="joint_strategy: "):
+        omni.attend(*tensors, joint(tensors, joint_strategy="middle"))
+    with pytest.raises(ValueError, match="some are None"):
+        omni.attend(*tensors, Metadata(joint_key=tensors[0]))
+
+
+def test_the_plugin_does_nothing_unless_asked(omni, monkeypatch):
+    monkeypatch.delenv("BRAID_VLLM_OMNI_BACKEND", raising=False)
+    register()
+    assert not omni.registered
+    monkeypatch.setenv("BRAID_VLLM_OMNI_BACKEND", "torch_sdpa")
+    register()
+    assert omni.registered == {"its slot": "braid_attn.compat.vllm_omni.BraidBackend"}
