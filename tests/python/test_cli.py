@@ -95,6 +95,8 @@ def test_bench_writes_a_table_progress_and_json(capsys, tmp_path):
             masked_workloads.DenseMask(64, 2, kind)
             for kind in ("block-causal bools", "random bools", "random biases")
         ),
+        workloads.ModelStep(models.z_image, models.Size(1, 1, 32, 4, 8)),
+        workloads.ModelStep(models.wan, models.Size(1, 1, 5, 2, 3, 2)),
         training_workloads.DenseBackward(50, 70, 2),
         training_workloads.GroupedBackward(masked_workloads.h3_training(9, 3, 4, 11, 2)),
         training_workloads.LayerTraining(workloads.Layer(9, 30, 2)),

@@ -46,7 +46,7 @@ def _judge(contest: Contest, device: torch.device, rounds: int, block_ms: float)
         for index, call in enumerate(calls):
             try:
                 errors[name, index] = yardsticks[name].error(call())
-            except RuntimeError as refusal:
+            except (RuntimeError, ValueError) as refusal:
                 if name == BRAID:
                     raise
                 results[name].skipped = f"refused: {str(refusal).strip().splitlines()[0][:80]}"

@@ -1,6 +1,10 @@
 """diffusers transformers with random weights, and one denoising step's inputs for each."""
 
+from __future__ import annotations
+
 import copy
+import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +16,17 @@ class Size:
     heads: int
     blocks: int  # Of each kind.
     text_rows: int
-    side: int  # The image is side x side tokens.
+    side: int  # The image is side x side tokens, unless it has another.
+    other_side: int | None = None
+    frames: int = 1
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return self.frames, self.side, self.other_side or self.side
+
+    @property
+    def image_rows(self) -> int:
+        return math.prod(self.grid)
 
 
 @dataclass(frozen=True)
@@ -21,8 +35,11 @@ class Step:
     inputs: dict[str, Any]
 
     def __call__(self) -> torch.Tensor:
-        sample: torch.Tensor = self.model(**self.inputs, return_dict=False)[0]
-        return sample
+        samples: torch.Tensor | list[torch.Tensor] = self.model(**self.inputs, return_dict=False)[0]
+        return samples[0]
+
+    def copy(self) -> Step:
+        return Step(copy.deepcopy(self.model), self.inputs)
 
 
 def _build(class_name: str, device: torch.device, dtype: torch.dtype, **config: Any) -> Any:
@@ -33,14 +50,16 @@ def _build(class_name: str, device: torch.device, dtype: torch.dtype, **config: 
     with device:
         model = getattr(diffusers, class_name)(**config)
     for name, parameter in model.named_parameters():
-        if ".attn.norm_" in name:  # They start as ones, which would hide a norm that was skipped or swapped.
+        if re.search(
+            r"\.norm_(added_)?[qk]\.", name
+        ):  # They start as ones, which would hide a norm that was skipped or swapped.
             torch.nn.init.uniform_(parameter, 0.5, 2.0)
     return torch.nn.Module.to(model, dtype).eval()
 
 
 def _inputs(size: Size, text_width: int, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     return {
-        "hidden_states": torch.randn(1, size.side**2, 64, device=device, dtype=dtype),
+        "hidden_states": torch.randn(1, size.image_rows, 64, device=device, dtype=dtype),
         "encoder_hidden_states": torch.randn(1, size.text_rows, text_width, device=device, dtype=dtype),
         "timestep": torch.full((1,), 0.5, device=device, dtype=dtype),
     }
@@ -49,9 +68,9 @@ def _inputs(size: Size, text_width: int, device: torch.device, dtype: torch.dtyp
 def flux(size: Size, device: torch.device, dtype: torch.dtype) -> Step:
     blocks = {"num_layers": size.blocks, "num_single_layers": size.blocks}
     model = _build("FluxTransformer2DModel", device, dtype, num_attention_heads=size.heads, **blocks)
-    axis = torch.arange(size.side, device=device, dtype=torch.float32)
+    axes = (torch.arange(length, device=device, dtype=torch.float32) for length in size.grid)
     positions = {
-        "img_ids": torch.cartesian_prod(axis[:1], axis, axis),
+        "img_ids": torch.cartesian_prod(*axes),
         "txt_ids": torch.zeros(size.text_rows, 3, device=device),
     }
     inputs = _inputs(size, model.config.joint_attention_dim, device, dtype)
@@ -64,16 +83,45 @@ def qwen_image(size: Size, device: torch.device, dtype: torch.dtype) -> Step:
         "QwenImageTransformer2DModel", device, dtype, num_attention_heads=size.heads, num_layers=size.blocks
     )
     inputs = _inputs(size, model.config.joint_attention_dim, device, dtype)
-    return Step(model, {**inputs, "img_shapes": [[(1, size.side, size.side)]]})
+    return Step(model, {**inputs, "img_shapes": [[size.grid]]})
+
+
+def _latents(size: Size, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    frames, height, width = size.grid
+    return torch.randn(1, 16, frames, 2 * height, 2 * width, device=device, dtype=dtype)
+
+
+def z_image(size: Size, device: torch.device, dtype: torch.dtype) -> Step:
+    widths = {"dim": size.heads * 128, "n_heads": size.heads, "n_kv_heads": size.heads}
+    model = _build(
+        "ZImageTransformer2DModel", device, dtype, n_layers=size.blocks, n_refiner_layers=1, **widths
+    )
+    inputs = _inputs(size, model.config.cap_feat_dim, device, dtype)
+    return Step(
+        model,
+        {
+            "x": _latents(size, device, dtype),
+            "t": inputs["timestep"],
+            "cap_feats": inputs["encoder_hidden_states"],
+        },
+    )
+
+
+def wan(size: Size, device: torch.device, dtype: torch.dtype) -> Step:
+    model = _build(
+        "WanTransformer3DModel", device, dtype, num_attention_heads=size.heads, num_layers=size.blocks
+    )
+    inputs = _inputs(size, model.config.text_dim, device, dtype)
+    return Step(model, {**inputs, "hidden_states": _latents(size, device, dtype)})
 
 
 def on_braid(step: Step) -> Step:
     """The same step through a copy of the model that attends through Braid."""
     from ..diffusers import enable
 
-    model = copy.deepcopy(step.model)
-    enable(model)
-    return Step(model, step.inputs)
+    step = step.copy()
+    enable(step.model)
+    return step
 
 
 def in_float32(step: Step) -> Step:

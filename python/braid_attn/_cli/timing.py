@@ -68,4 +68,4 @@ def captured(step: Callable[[], Result]) -> Callable[[], Result]:
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
-    return float((got.double() - want.double()).norm() / want.double().norm())
+    return ((got.double() - want.double()).norm() / want.double().norm()).item()

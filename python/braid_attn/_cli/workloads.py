@@ -1,6 +1,5 @@
 """What the benchmark runs."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +12,7 @@ from .contest import BRAID, Contenders, Contest, Workload, Yardstick, error_agai
 from .layer_workloads import Layer
 from .masked_workloads import DenseMask, Packed, Padded, chunks, h3_training
 from .peers import peers
-from .timing import relative_error
+from .step_workloads import ModelStep
 from .training_workloads import DenseBackward, GroupedBackward, LayerTraining, ModulationBackward
 from .video_workloads import Cached, Modulation
 
@@ -64,35 +63,10 @@ class Dense:
         return Contest(contenders, Yardstick(error_against_float64(q, k, v), flops), tolerance, own)
 
 
-@dataclass(frozen=True)
-class ModelStep:
-    """One denoising step of a diffusers transformer. Errors are against the stock model in fp32."""
-
-    build: Callable[[models.Size, torch.device, torch.dtype], models.Step]
-    size: models.Size
-    compiled: bool = False
-    device_type: str = "cuda"
-
-    def describe(self) -> str:
-        size, mode = self.size, "compiled" if self.compiled else "eager"
-        return f"{size.text_rows} + {size.side**2} rows, {size.heads} x 128, depth {size.blocks}, {mode}"
-
-    def prepare(self, device: torch.device) -> Contest:
-        stock = self.build(self.size, device, torch.bfloat16)
-        steps = {BRAID: models.on_braid(stock), "stock diffusers": stock}
-        want = models.in_float32(stock)()
-        if self.compiled:
-            for step in steps.values():
-                step.model.compile_repeated_blocks(fullgraph=True, dynamic=False)
-        return Contest(
-            {name: [step] for name, step in steps.items()},
-            Yardstick(partial(relative_error, want=want)),
-            3e-2,
-        )
-
-
 _FLUX = models.Size(heads=24, blocks=2, text_rows=512, side=64)
 _QWEN = models.Size(heads=24, blocks=4, text_rows=77, side=83)
+_Z_IMAGE = models.Size(heads=30, blocks=2, text_rows=128, side=64)
+_WAN = models.Size(heads=40, blocks=1, text_rows=512, side=30, other_side=52, frames=21)
 _FLUX_LAYER = Layer(512, 4096)
 _H3_TRAIN = h3_training(3008, 330, 340, 5040, 56)
 _MODULATE_NORM = Modulation(35_568, 5376, "modulate with a norm")
@@ -142,6 +116,10 @@ WORKLOADS: dict[str, Workload] = {
     "flux-step-compiled": ModelStep(models.flux, _FLUX, compiled=True),
     "qwen-step": ModelStep(models.qwen_image, _QWEN),
     "qwen-step-compiled": ModelStep(models.qwen_image, _QWEN, compiled=True),
+    "z-image-step": ModelStep(models.z_image, _Z_IMAGE),
+    "z-image-step-compiled": ModelStep(models.z_image, _Z_IMAGE, compiled=True),
+    "wan-step": ModelStep(models.wan, _WAN),
+    "wan-step-compiled": ModelStep(models.wan, _WAN, compiled=True),
     "cpu": Dense(2048, 2048, 8, 128, device_type="cpu", dtype=torch.float32),
     "cpu-bf16": Dense(2048, 2048, 8, 128, device_type="cpu"),
     "cpu-backward": DenseBackward(2048, 2048, 8, device_type="cpu", dtype=torch.float32),

@@ -1,0 +1,55 @@
+"""The benchmark's denoising steps, on Braid and on each of diffusers' own backends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from . import models
+from .contest import BRAID, Contest, Yardstick
+from .timing import relative_error
+
+# The default comes last, since some releases of diffusers also keep the last choice for all models.
+_GPU_BACKENDS = {"diffusers, FlashAttention-3": "_flash_3", "diffusers, cuDNN": "_native_cudnn"}
+_DEFAULT_BACKEND = {"stock diffusers": "native"}
+
+
+def _on_backend(stock: models.Step, backend: str) -> list[models.Step]:
+    step = stock.copy()
+    try:
+        step.model.set_attention_backend(backend)
+    except RuntimeError:  # It is not installed.
+        return []
+    return [step]
+
+
+@dataclass(frozen=True)
+class ModelStep:
+    """One denoising step of a diffusers transformer. Errors are against the stock model in fp32."""
+
+    build: Callable[[models.Size, torch.device, torch.dtype], models.Step]
+    size: models.Size
+    compiled: bool = False
+    device_type: str = "cuda"
+
+    def describe(self) -> str:
+        size, mode = self.size, "compiled" if self.compiled else "eager"
+        return f"{size.text_rows} + {size.image_rows} rows, {size.heads} x 128, depth {size.blocks}, {mode}"
+
+    def prepare(self, device: torch.device) -> Contest:
+        stock = self.build(self.size, device, torch.bfloat16)
+        want = models.in_float32(stock)()
+        backends = (_GPU_BACKENDS if device.type == "cuda" else {}) | _DEFAULT_BACKEND
+        steps = {BRAID: [models.on_braid(stock)]}
+        steps |= {name: _on_backend(stock, backend) for name, backend in backends.items()}
+        if self.compiled:
+            torch.compiler.reset()
+            torch._dynamo.config.cache_size_limit = 64  # All the contenders' blocks share their code.
+            for step in (step for ways in steps.values() for step in ways):
+                step.model.compile_repeated_blocks(fullgraph=True, dynamic=False)
+        return Contest(
+            {name: [*ways] for name, ways in steps.items()},
+            Yardstick(partial(relative_error, want=want)),
+            3e-2,
+        )
