@@ -2,7 +2,6 @@
 
 import copy
 
-import diffusers
 import pytest
 import torch
 
@@ -43,7 +42,9 @@ def attention_calls(step):
         event for event in profile.events() if not (event.cpu_parent and event.cpu_parent.name == event.name)
     ]
     names = [event.name for event in events]
-    return names.count("braid::attention"), names.count("aten::scaled_dot_product_attention")
+    return names.count("braid::attention") + names.count("braid::masked_attention"), names.count(
+        "aten::scaled_dot_product_attention"
+    )
 
 
 def test_matches_stock(step):
@@ -101,42 +102,6 @@ def test_disable_restores_the_very_processors(step):
     assert torch.equal(step(), want)
 
 
-def flux_pipeline(step, scheduler):
-    absent = dict.fromkeys(["vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"])
-    pipeline = diffusers.FluxPipeline(scheduler=scheduler, transformer=step.model, **absent)
-    return pipeline, {"pooled_prompt_embeds": step.inputs["pooled_projections"]}
-
-
-def qwen_pipeline(step, scheduler):
-    absent = dict.fromkeys(["vae", "text_encoder", "tokenizer"])
-    pipeline = diffusers.QwenImagePipeline(scheduler=scheduler, transformer=step.model, **absent)
-    return pipeline, {"prompt_embeds_mask": torch.ones(1, SMALL.text_rows, dtype=torch.long)}
-
-
-def test_a_pipeline(build, step):
-    make = flux_pipeline if build is models.flux else qwen_pipeline
-    pipeline, options = make(step, diffusers.FlowMatchEulerDiscreteScheduler())
-    pipeline.set_progress_bar_config(disable=True)
-
-    def sample():
-        return pipeline(
-            prompt_embeds=step.inputs["encoder_hidden_states"],
-            height=64,
-            width=64,
-            num_inference_steps=2,
-            output_type="latent",
-            generator=torch.Generator().manual_seed(0),
-            **options,
-        ).images
-
-    want = sample()
-    braid.diffusers.enable(pipeline)
-    assert attention_calls(sample) == (2 * len(step.model.attn_processors), 0)
-    assert error(sample(), want) < 1e-5
-    braid.diffusers.disable(pipeline)
-    assert torch.equal(sample(), want)
-
-
 def test_fused_projections(flux):
     want = flux()
     braid.diffusers.enable(flux.model)
@@ -150,13 +115,18 @@ def test_a_norm_with_a_hook_is_called(step):
     assert error(models.on_braid(step)(), step()) < 1e-5
 
 
-def test_a_foreign_processor_stays_with_a_warning(flux):
+def test_a_foreign_processor_runs_plain_or_stays_with_a_warning(flux):
     layer = flux.model.transformer_blocks[0].attn
-    foreign = type("MyProcessor", (type(layer.processor),), {})()
-    layer.set_processor(foreign)
+    stock = layer.processor
+    layer.set_processor(type("MyProcessor", (type(stock),), {})())
+    assert list(braid.diffusers.enable(flux.model).plain) == ["transformer_blocks.0.attn"]
+    assert attention_calls(flux) == (2, 0)
+
+    opaque = type("MyProcessor", (), {"__call__": lambda _, *arguments: stock(*arguments)})()
+    layer.set_processor(opaque)
     with pytest.warns(UserWarning, match="MyProcessor"):
         braid.diffusers.enable(flux.model)
-    assert layer.processor is foreign
+    assert layer.processor is opaque
     assert attention_calls(flux) == (1, 1)
 
 

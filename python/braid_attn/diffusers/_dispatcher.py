@@ -36,8 +36,13 @@ def _hooks_of(module: Any) -> list[Any]:
     return [] if registry is None else list(registry.hooks.values())
 
 
+def skips_scores(layer: Any) -> bool:
+    """Perturbed-attention guidance stands in for torch's attention, for the length of the layer's call."""
+    return any(getattr(hook, "skip_attention_scores", False) for hook in _hooks_of(layer))
+
+
 def refuse_skipped_scores(layer: Any) -> None:
-    if any(getattr(hook, "skip_attention_scores", False) for hook in _hooks_of(layer)):
+    if skips_scores(layer):
         raise NotImplementedError(
             "model: has perturbed-attention guidance, which works only on torch's own attention; remove it"
         )
@@ -55,6 +60,20 @@ def refuse_hooks_that_need_all_rows(modules: Iterable[Any]) -> None:
 
 def can_dispatch(processor: Any) -> bool:
     return hasattr(processor, _SETTINGS[0])
+
+
+def native_backend_setting() -> dict[str, property]:
+    """For a class whose instances dispatch to torch's attention whatever is set, unless they are diverted."""
+    name, config = _SETTINGS
+    native = attention_dispatch.AttentionBackendName.NATIVE
+
+    def read(processor: Any) -> Any:
+        return _backend() if isinstance(getattr(processor, config, None), Diversion) else native
+
+    def write(processor: Any, backend: Any) -> None:
+        vars(processor)[name] = backend
+
+    return {name: property(read, write)}
 
 
 @dataclass

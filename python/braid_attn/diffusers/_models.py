@@ -3,16 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+from functools import partial
 from typing import Any
 
+import torch
+from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from torch import Tensor
 
+from .._stream import Stream
 from .._transforms import Rope
 from ._processor import IMAGE, TEXT, FusedProcessor, project_out
 
 
+def _doubled_rope(
+    tables: tuple[Tensor, Tensor] | None, states: Tensor, rows: slice = slice(None)
+) -> Rope | None:
+    """From tables that hold each angle twice."""
+    if tables is None:
+        return None
+    cos, sin = (table.to(states.device)[rows, ::2] for table in tables)
+    return Rope(cos, sin)
+
+
 class FluxProcessor(FusedProcessor):
-    """Text comes first. One pair of tables covers text and image, and holds each angle twice."""
+    """Text comes first. One pair of tables covers text and image."""
+
+    def __init__(self, replaced: object = None) -> None:
+        """diffusers makes new processors of a layer's class when it loads or unloads an IP-Adapter."""
+        super().__init__(replaced or FluxAttnProcessor())
 
     def __call__(
         self,
@@ -22,12 +40,7 @@ class FluxProcessor(FusedProcessor):
         attention_mask: Tensor | None = None,
         image_rotary_emb: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        def rope(rows: slice) -> Rope | None:
-            if image_rotary_emb is None:
-                return None
-            cos, sin = (table.to(hidden_states.device)[rows, ::2] for table in image_rotary_emb)
-            return Rope(cos, sin)
-
+        rope = partial(_doubled_rope, image_rotary_emb, hidden_states)
         text_rows = 0 if encoder_hidden_states is None else encoder_hidden_states.shape[1]
         image = self.stream(
             attn, IMAGE, hidden_states, rope(slice(text_rows, None)), fused=attn.fused_projections
@@ -38,6 +51,45 @@ class FluxProcessor(FusedProcessor):
             attn, TEXT, encoder_hidden_states, rope(slice(text_rows)), fused=attn.fused_projections
         )
         return self.attend_and_project(attn, text, image, attention_mask)
+
+
+class Flux2Processor(FluxProcessor):
+    """As FLUX.1's, but a layer always projects its output."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        out = super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
+        return project_out(attn, out) if isinstance(out, Tensor) else out
+
+
+class Flux2SingleProcessor(FusedProcessor):
+    """One projection feeds the attention and the MLP, and one takes both their outputs."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        projected = attn.to_qkv_mlp_proj(hidden_states)
+
+        # Under tensor parallelism a rank has the same share of each part.
+        whole = 3 * attn.inner_dim + attn.mlp_hidden_dim * attn.mlp_mult_factor
+        width = projected.shape[-1] * attn.inner_dim // whole
+        *qkv, hidden = projected.split([width] * 3 + [projected.shape[-1] - 3 * width], dim=-1)
+        rope = _doubled_rope(image_rotary_emb, hidden_states)
+        [out] = self.attend(
+            attn, [self.stream_of(attn, qkv, (attn.norm_q, attn.norm_k), rope)], attention_mask
+        )
+        result: Tensor = attn.to_out(torch.cat([out, attn.mlp_act_fn(hidden)], dim=-1))
+        return result
 
 
 class QwenImageProcessor(FusedProcessor):
@@ -101,11 +153,7 @@ class HunyuanProcessor(FusedProcessor):
         attention_mask: Tensor | None = None,
         image_rotary_emb: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        rope = None
-        if image_rotary_emb is not None:
-            cos, sin = (table.to(hidden_states.device)[:, ::2] for table in image_rotary_emb)
-            rope = Rope(cos, sin)
-        image = self.stream(attn, IMAGE, hidden_states, rope)
+        image = self.stream(attn, IMAGE, hidden_states, _doubled_rope(image_rotary_emb, hidden_states))
         if encoder_hidden_states is None:
             return self.attend(attn, [image], attention_mask)[0], None
         text = self.stream(attn, IMAGE if attn.add_q_proj is None else TEXT, encoder_hidden_states, None)
@@ -114,6 +162,17 @@ class HunyuanProcessor(FusedProcessor):
             image_out if attn.to_out is None else project_out(attn, image_out),
             text_out if attn.to_add_out is None else attn.to_add_out(text_out),
         )
+
+
+class HunyuanVideo15Processor(HunyuanProcessor):
+    """Its mask is of the last rows, and hides them as queries too. No dense mask is made of it here."""
+
+    def attend(self, attn: Any, streams: list[Stream], mask: Tensor | None) -> list[Tensor]:
+        if mask is not None:
+            *others, last = streams
+            live = torch.nn.functional.pad(mask.bool(), (last.q.shape[1] - mask.shape[1], 0), value=True)
+            streams = [*others, dataclasses.replace(last, key_mask=live, query_mask=live)]
+        return super().attend(attn, streams, None)
 
 
 class WanProcessor(FusedProcessor):
@@ -207,29 +266,3 @@ class NunchakuQwenImageProcessor(QwenImageProcessor):
 
 class NunchakuZImageProcessor(ZImageProcessor):
     is_fused = True
-
-
-# By the processor that each replaces. Those are named and not imported, since not all are in every release.
-# diffusers reuses names for other code, so its own come with their module.
-_STOCK = "diffusers.models.transformers.transformer_"
-_PROCESSORS: dict[str, type[FusedProcessor]] = {
-    f"{_STOCK}flux.FluxAttnProcessor": FluxProcessor,
-    f"{_STOCK}qwenimage.QwenDoubleStreamAttnProcessor2_0": QwenImageProcessor,
-    f"{_STOCK}z_image.ZSingleStreamAttnProcessor": ZImageProcessor,
-    "diffusers.models.controlnets.controlnet_z_image.ZSingleStreamAttnProcessor": ZImageProcessor,
-    f"{_STOCK}hunyuan_video.HunyuanVideoAttnProcessor2_0": HunyuanProcessor,
-    f"{_STOCK}hunyuanimage.HunyuanImageAttnProcessor": HunyuanProcessor,
-    f"{_STOCK}wan.WanAttnProcessor": WanProcessor,
-    f"{_STOCK}minimax_h3.MiniMaxH3AttnProcessor": MiniMaxH3Processor,
-    "NunchakuFluxFA2Processor": NunchakuFluxProcessor,
-    "NunchakuFluxFP16AttnProcessor": NunchakuFluxProcessor,
-    "NunchakuQwenImageNaiveFA2Processor": NunchakuQwenImageProcessor,
-    "NunchakuZSingleStreamAttnProcessor": NunchakuZImageProcessor,
-}
-
-
-def fused_processor_for(processor: object) -> FusedProcessor | None:
-    """A subclass may do anything, and gets none."""
-    kind = type(processor)
-    fused = _PROCESSORS.get(f"{kind.__module__}.{kind.__name__}") or _PROCESSORS.get(kind.__name__)
-    return None if fused is None else fused(processor)

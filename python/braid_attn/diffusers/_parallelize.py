@@ -14,10 +14,10 @@ from .._checks import require_integer
 from ..distributed._header import require_same
 from ..distributed._request import require_transport
 from ..distributed._team import Mesh, new_mesh
+from ._catalog import fused_processor_for
 from ._division import Division, JointRows
 from ._entrance import Entrance
 from ._hooks import AttentionHooks, InputHook, OutputHook, require_parallel_processor
-from ._models import fused_processor_for
 from ._plan import Plan, Split
 from ._plans import plan_for, planned_classes
 from ._processor import ROWS_ATTRIBUTE, require_one_device

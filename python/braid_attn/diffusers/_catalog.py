@@ -1,0 +1,32 @@
+"""Which of Braid's processors stands in for which of diffusers' and Nunchaku's."""
+
+from . import _models
+from ._processor import FusedProcessor
+
+# By the processor that each replaces. Those are named and not imported, since not all are in every release.
+# diffusers reuses names for other code, so its own come with their module.
+_STOCK = "diffusers.models.transformers.transformer_"
+_PROCESSORS: dict[str, type[FusedProcessor]] = {
+    f"{_STOCK}flux.FluxAttnProcessor": _models.FluxProcessor,
+    f"{_STOCK}flux2.Flux2AttnProcessor": _models.Flux2Processor,
+    f"{_STOCK}flux2.Flux2ParallelSelfAttnProcessor": _models.Flux2SingleProcessor,
+    f"{_STOCK}qwenimage.QwenDoubleStreamAttnProcessor2_0": _models.QwenImageProcessor,
+    f"{_STOCK}z_image.ZSingleStreamAttnProcessor": _models.ZImageProcessor,
+    "diffusers.models.controlnets.controlnet_z_image.ZSingleStreamAttnProcessor": _models.ZImageProcessor,
+    f"{_STOCK}hunyuan_video.HunyuanVideoAttnProcessor2_0": _models.HunyuanProcessor,
+    f"{_STOCK}hunyuan_video15.HunyuanVideo15AttnProcessor2_0": _models.HunyuanVideo15Processor,
+    f"{_STOCK}hunyuanimage.HunyuanImageAttnProcessor": _models.HunyuanProcessor,
+    f"{_STOCK}wan.WanAttnProcessor": _models.WanProcessor,
+    f"{_STOCK}minimax_h3.MiniMaxH3AttnProcessor": _models.MiniMaxH3Processor,
+    "NunchakuFluxFA2Processor": _models.NunchakuFluxProcessor,
+    "NunchakuFluxFP16AttnProcessor": _models.NunchakuFluxProcessor,
+    "NunchakuQwenImageNaiveFA2Processor": _models.NunchakuQwenImageProcessor,
+    "NunchakuZSingleStreamAttnProcessor": _models.NunchakuZImageProcessor,
+}
+
+
+def fused_processor_for(processor: object) -> FusedProcessor | None:
+    """A subclass may do anything, and gets none."""
+    kind = type(processor)
+    fused = _PROCESSORS.get(f"{kind.__module__}.{kind.__name__}") or _PROCESSORS.get(kind.__name__)
+    return None if fused is None else fused(processor)

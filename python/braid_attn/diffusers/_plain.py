@@ -1,0 +1,84 @@
+"""Runs any processor as it is, except that its attention goes to Braid."""
+
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from ..compat._sdpa import replace_sdpa
+from ._dispatcher import can_dispatch, native_backend_setting, skips_scores
+
+_ATTENTION_CALLS = {"scaled_dot_product_attention", "dispatch_attention_fn"}
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def calls_attention(kind: type, method: str) -> bool:
+    """Whether that method names one of those functions, or reaches one through its class or its module."""
+    seen: set[Any] = set()
+
+    def reaches(function: Any) -> bool:
+        function = getattr(function, "__wrapped__", getattr(function, "__func__", function))
+        if not isinstance(function, types.FunctionType) or function in seen:
+            return False
+        seen.add(function)
+        names = set(_names_in(function.__code__))
+        scopes = [function.__globals__, *map(vars, kind.__mro__)]
+        return bool(names & _ATTENTION_CALLS) or any(
+            reaches(scope.get(name)) for name in names for scope in scopes
+        )
+
+    return reaches(getattr(kind, method, None))
+
+
+def _twin(processor: Any, kind: type) -> Any:
+    twin: Any = object.__new__(kind)
+    object.__setattr__(twin, "__dict__", vars(processor))
+    return twin
+
+
+class PlainProcessor:
+    """The twin of a processor: of a subclass, and with the very same attributes.
+
+    So its weights keep their names, diffusers finds it by its class, and what is set on it outlasts it.
+    """
+
+    __slots__ = ()
+    stock_class: type
+
+    @property
+    def replaced(self) -> Any:
+        """diffusers also makes processors by calling a present one's class. Those have replaced none."""
+        return getattr(self, "_braid_original", None) or _twin(self, self.stock_class)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return plain_processor_for, (self.replaced,)
+
+
+@functools.cache
+def _plain_class(stock: type) -> type:
+    call: Any = stock.__call__
+
+    @functools.wraps(call)  # Layers pass on only the arguments that are in this signature.
+    def attend(self: Any, attn: Any, *arguments: Any, **options: Any) -> Any:
+        if skips_scores(attn):
+            return call(self, attn, *arguments, **options)
+        with replace_sdpa():
+            return call(self, attn, *arguments, **options)
+
+    members = {"__call__": attend, "__slots__": ("_braid_original",), "stock_class": stock}
+    if can_dispatch(stock):
+        members |= native_backend_setting()
+    return type(stock)(stock.__name__, (PlainProcessor, stock), members)
+
+
+def plain_processor_for(processor: Any) -> Any:
+    stock: type = type(processor)
+    twin = _twin(processor, _plain_class(stock))
+    object.__setattr__(twin, "_braid_original", processor)
+    return twin
