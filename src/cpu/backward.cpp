@@ -46,7 +46,8 @@ struct Job {
   }
 };
 
-QueryTerms measure_query(const Backward& problem, std::size_t index, Site site) {
+QueryTerms measure_query(const Job& job, std::size_t index, Site site) {
+  const Backward& problem = job.problem;
   const QueryOperand& piece = problem.forward.queries[index];
   const ResultGradients& gradients = problem.results[index];
   const float* lse = piece.lse.at<float>(site);
@@ -56,10 +57,9 @@ QueryTerms measure_query(const Backward& problem, std::size_t index, Site site) 
   Row gradient;
   load_row(piece.out.as_input(), site, channels, out.data());
   load_row(gradients.out, site, channels, gradient.data());
-  double delta = gradients.lse.present() ? -*gradients.lse.at<float>(site) : 0;
-#pragma omp simd reduction(+ : delta)
-  for (int channel = 0; channel < channels; ++channel) delta += double{out[channel]} * gradient[channel];
-  return {*lse, problem.forward.keeps_remainders ? lse[1] : 0, static_cast<float>(delta)};
+  float delta = job.kernel.dot(out.data(), gradient.data(), channels);
+  if (gradients.lse.present()) delta -= *gradients.lse.at<float>(site);
+  return {*lse, problem.forward.keeps_remainders ? lse[1] : 0, delta};
 }
 
 /// Also starts their sums at 0.
@@ -72,7 +72,7 @@ void prepare_queries(Job& job, int threads) {
     for_each_position(extent, threads, [&](Site site) {
       for (; site.head < extent.heads; ++site.head) {
         job.terms[job.first_term(site.sample, site.head) + first_query + site.row] =
-            measure_query(job.problem, index, site);
+            measure_query(job, index, site);
         if (forward.round.is_first)
           std::fill_n(job.problem.query_sums.from_row(first_query).at<float>(site), extent.channels, 0.0F);
       }

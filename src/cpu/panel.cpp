@@ -377,9 +377,21 @@ void find_query_gradients(const QueryGradientStep& step) {
   }
 }
 
+float dot(const float* left, const float* right, int count) {
+  float sum = 0;
+  for (int index = 0; index < count; ++index) {
+#ifdef FP_FAST_FMAF  // The products are fused wherever they can be. This loop might not be.
+    sum = __builtin_fmaf(left[index], right[index], sum);
+#else
+    sum += left[index] * right[index];
+#endif
+  }
+  return sum;
+}
+
 }  // namespace
 
-constinit const PanelKernel BRAID_PANEL_KERNEL{BRAID_PANEL_ISA,      kWidth,  run_step, run_step_back,
-                                               find_query_gradients, complete};
+constinit const PanelKernel BRAID_PANEL_KERNEL{BRAID_PANEL_ISA,      kWidth,   run_step, run_step_back,
+                                               find_query_gradients, complete, dot};
 
 }  // namespace braid::cpu

@@ -93,6 +93,9 @@ struct PanelKernel {
   void (*step_back)(const PanelStepBack&);
   void (*query_gradients)(const QueryGradientStep&);
   void (*complete)(Transfer&);
+
+  /// Rounds just as the steps' products do, so a row with all its weight on one key gets no gradient at all.
+  float (*dot)(const float*, const float*, int count);
 };
 
 // panel.cpp is compiled once for each of these. They are data, so reading one runs none of its instructions.

@@ -251,3 +251,10 @@ def test_offsets_beyond_two_to_the_31(gpu):
                 braid.attention, [x.contiguous() for x in (q, k, v)], seeds=[seed.contiguous()]
             )
         assert all(map(torch.equal, got, want))
+
+
+@pytest.mark.parametrize("dim", [24, 128])
+def test_on_the_cpu_a_lone_key_leaves_no_gradient_to_the_logits(dim):
+    q, k, v = (torch.randn(2, rows, 3, dim, requires_grad=True) for rows in (5, 1, 1))
+    out = braid.attention(q, k, v)
+    assert not any(x.any() for x in torch.autograd.grad(out, (q, k), torch.randn_like(out)))
