@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -45,7 +46,9 @@ def _judge(contest: Contest, device: torch.device, rounds: int, block_ms: float)
         results[name].skipped = "not installed"
         for index, call in enumerate(calls):
             try:
-                errors[name, index] = yardsticks[name].error(call())
+                with warnings.catch_warnings():  # torch warns of each kernel that it passes over.
+                    warnings.simplefilter("ignore")
+                    errors[name, index] = yardsticks[name].error(call())
             except (RuntimeError, ValueError) as refusal:
                 if name == BRAID:
                     raise
@@ -55,9 +58,8 @@ def _judge(contest: Contest, device: torch.device, rounds: int, block_ms: float)
 
     times = median_ms(ways, device, rounds, block_ms)
     ours = min(ms for (name, _), ms in times.items() if name == BRAID)
-    for way in sorted(
-        times, key=times.__getitem__, reverse=True
-    ):  # A contender's fastest way is written last.
+    slowest_first = sorted(times, key=times.__getitem__, reverse=True)
+    for way in slowest_first:  # A contender's fastest way is written last.
         name, ms = way[0], times[way]
         work = yardsticks[name].flops, yardsticks[name].bytes_moved
         tflops, terabytes = (amount / ms / 1e9 if amount else None for amount in work)

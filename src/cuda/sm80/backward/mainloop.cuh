@@ -35,7 +35,6 @@ class Mainloop {
   using Element = typename Config::Element;
   static constexpr int kChannels = Config::kChannels;
   static constexpr int kStepQueries = Config::kStepQueries;
-  static constexpr int kPairs = kKeyWarps / 2;
   static constexpr int kDepth = cuda::kFragmentDepth<Element>;
   using GradientOf = cuda::GradientOf;
   using Weigher = cuda::Weigher<Element, kStepQueries>;
@@ -43,6 +42,7 @@ class Mainloop {
   using Rounded = typename Weigher::Rounded;
 
   __device__ __forceinline__ void run_tile() {
+    weigher_.begin_tile(assignment(), first_row());
     if (slice_count() == 1) fetch_keys_and_values(0);
     for (int member = 0; member < params_.heads_per_key_head; ++member) {
       const int head = cuda::uniform(assignment().tile.head) * params_.heads_per_key_head + member;
@@ -131,9 +131,7 @@ class Mainloop {
       Weigher::make_exponents(scores, params_, offsets);
     }
     if (step.is_masked()) cuda::hide_scores(scores, shared_.guide.mask_of(step, first_row()));
-    Weigher weigher;  // Made anew, since there are no registers to keep it in.
-    weigher.begin_tile(assignment(), first_row());
-    return weigher.exponentiate(scores);
+    return weigher_.exponentiate(scores);
   }
 
   __device__ void share(const Rounded& block, int row) const {
@@ -144,7 +142,7 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void add_tile_gradients(const Rounded& weights, const Rounded& logit_gradients) {
-    const int pair = warp() % kPairs;
+    const int pair = warp() / 2;
     const int weights_row = kTileKeys + pair * cuda::kWarpRows;
     Rounded blocks[2] = {weights};
     if (sums_keys()) {
@@ -244,14 +242,15 @@ class Mainloop {
     return warp;
   }
 
-  [[nodiscard]] __device__ bool sums_keys() const { return warp() < kPairs; }
+  [[nodiscard]] __device__ bool sums_keys() const { return warp() % 2 == 0; }
   [[nodiscard]] __device__ int first_row() const { return warp() * cuda::kWarpRows; }
-  [[nodiscard]] __device__ int partner_row() const { return first_row() ^ kPairs * cuda::kWarpRows; }
+  [[nodiscard]] __device__ int partner_row() const { return first_row() ^ cuda::kWarpRows; }
   [[nodiscard]] __device__ const cuda::KeyAssignment& assignment() const { return shared_.assignment; }
 
   const Params& params_;
   Shared<Config>& shared_;
   int warp_;
+  Weigher weigher_;
   cuda::Operand<Element, kChannels> values_;
   cuda::TileGradients<Element, kChannels> gradients_;
 };

@@ -22,7 +22,7 @@ struct Shared {
   cuda::SwizzledTile<Element, Config::kStepQueries, Config::kChannels> queries;
   cuda::SwizzledTile<Element, Config::kStepQueries, Config::kChannels> out_gradients;
   union {
-    /// The gradients of all the logits, and below them the weights of half the warps.
+    /// The gradients of all the logits, and below them the weights of every other warp.
     cuda::SwizzledTile<Element, kTileKeys * 3 / 2, Config::kStepQueries> exchange;
     cuda::Outbox<Element> outboxes[kKeyWarps];
   };
