@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("name", ["api", "masks", "caches", "training", "distributed"])
+@pytest.mark.parametrize(
+    "name", ["api", "masks", "caches", "training", "distributed", "diffusers", "drop-ins", "migration"]
+)
 def test_examples(name):
     page = (Path(__file__).parents[2] / "docs" / f"{name}.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)

@@ -1,4 +1,4 @@
-"""Serves processors that Braid does not know, as a backend of diffusers' ``dispatch_attention_fn``.
+"""Divides processors that Braid does not know among ranks, as a backend of diffusers' dispatcher.
 
 diffusers has no public way to add a backend. Every private name of diffusers that Braid uses is in this file.
 """
@@ -18,6 +18,12 @@ from .._stream import Stream
 from ._division import JointRows
 
 _SETTINGS = ("_attention_backend", "_parallel_config")
+
+
+class ToldOfParallelism:
+    """diffusers sets this on the processors that have it."""
+
+    _parallel_config = None
 
 
 def uses_diffusers_parallelism(processor: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._attention import joint_attention
 from .._stream import Stream
 from .._transforms import RMSNorm, Rope
-from ._dispatcher import refuse_skipped_scores, uses_diffusers_parallelism
+from ._dispatcher import ToldOfParallelism, refuse_skipped_scores, uses_diffusers_parallelism
 
 # A layer whose rows are divided among ranks has their JointRows under this name.
 ROWS_ATTRIBUTE = "_braid_rows"
@@ -69,11 +69,8 @@ def project_out(attn: Any, out: Tensor) -> Tensor:
     return out
 
 
-class FusedProcessor:
+class FusedProcessor(ToldOfParallelism):
     """The base of processors that hand norm, RoPE and the joining of streams to Braid."""
-
-    # diffusers sets this on the processors that have it.
-    _parallel_config = None
 
     norms_across_heads = False
 
