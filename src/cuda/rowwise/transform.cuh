@@ -7,7 +7,7 @@
 
 #include "common/backend.h"
 #include "cuda/element.cuh"
-#include "cuda/ptx/warp.cuh"
+#include "cuda/team.cuh"
 
 namespace braid::cuda {
 
@@ -17,15 +17,15 @@ struct Pairs {
   float2 slots[kSlots];
 };
 
-__device__ __forceinline__ int pair_of(int slot) { return slot * kWarpSize + lane_index(); }
+__device__ __forceinline__ int pair_of(int slot, int lane = lane_index()) { return slot * kWarpSize + lane; }
 
 /// Reads a lane's cosines and sines from tables of `Element`, for every `row_step`th row from `site` on.
 template <typename Element, int kSlots>
 class AngleReader {
  public:
   __device__ AngleReader(const RowTransform& transform, Site site, int row_step = 1)
-      : cos_(transform.cos.at<Element>(site) + lane_index() * transform.cos.channel_stride),
-        sin_(transform.sin.at<Element>(site) + lane_index() * transform.cos.channel_stride),
+      : cos_(transform.cos.at<Element>(site) + lane_ * transform.cos.channel_stride),
+        sin_(transform.sin.at<Element>(site) + lane_ * transform.cos.channel_stride),
         slot_stride_(kWarpSize * transform.cos.channel_stride),
         step_(row_step * transform.cos.row_stride),
         pairs_(transform.pairs) {}
@@ -35,7 +35,7 @@ class AngleReader {
     Pairs<kSlots> angles;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      const bool turns = row_exists && pair_of(slot) < pairs_;
+      const bool turns = row_exists && pair_of(slot, lane_) < pairs_;
       angles.slots[slot] = {turns ? read(cos_, slot) : 1.0F, turns ? read(sin_, slot) : 0.0F};
     }
     cos_ += step_;
@@ -48,6 +48,7 @@ class AngleReader {
     return static_cast<float>(table[slot * slot_stride_]);
   }
 
+  int lane_ = WarpTeam::rank();
   const Element* cos_;
   const Element* sin_;
   std::int64_t slot_stride_;
@@ -65,7 +66,7 @@ class LaneTransform {
 
   /// The two channels in a slot. Past the rotated pairs, they are neighbours in either layout.
   [[nodiscard]] __device__ int2 channels(int slot) const {
-    const int pair = pair_of(slot);
+    const int pair = pair_of(slot, lane_);
     const bool split = transform_.layout == RopeLayout::kHalf && pair < transform_.pairs;
     return split ? int2{pair, pair + transform_.pairs} : int2{2 * pair, 2 * pair + 1};
   }
@@ -90,8 +91,9 @@ class LaneTransform {
     Row row;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      const Pair pair =
-          2 * pair_of(slot) < head_dim_ ? reinterpret_cast<const Pair*>(head)[pair_of(slot)] : Pair{};
+      const Pair pair = 2 * pair_of(slot, lane_) < head_dim_
+                            ? reinterpret_cast<const Pair*>(head)[pair_of(slot, lane_)]
+                            : Pair{};
       row.slots[slot] = pair.widened();
     }
     return row;
@@ -112,8 +114,8 @@ class LaneTransform {
     using Pair = ElementPair<Element>;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      if (2 * pair_of(slot) < head_dim_)
-        reinterpret_cast<Pair*>(head)[pair_of(slot)] = Pair::rounded(row.slots[slot]);
+      if (2 * pair_of(slot, lane_) < head_dim_)
+        reinterpret_cast<Pair*>(head)[pair_of(slot, lane_)] = Pair::rounded(row.slots[slot]);
     }
   }
 
@@ -189,8 +191,8 @@ class LaneTransform {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       // Only channels that pass through can lie beyond the head.
-      if (2 * pair_of(slot) < head_dim_) row.slots[slot].x -= mean;
-      if (2 * pair_of(slot) + 1 < head_dim_) row.slots[slot].y -= mean;
+      if (2 * pair_of(slot, lane_) < head_dim_) row.slots[slot].x -= mean;
+      if (2 * pair_of(slot, lane_) + 1 < head_dim_) row.slots[slot].y -= mean;
     }
     return row;
   }
@@ -213,6 +215,7 @@ class LaneTransform {
 
   const RowTransform& transform_;
   int head_dim_;
+  int lane_ = WarpTeam::rank();
 };
 
 }  // namespace braid::cuda
