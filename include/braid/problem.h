@@ -82,6 +82,14 @@ struct Window {
   std::optional<std::int64_t> after{};
 };
 
+enum class Precision : std::uint8_t {
+  kExact,
+
+  /// Both products run in 8 bits, for an error of a few percent. It needs Hopper, 16-bit tensors and head
+  /// dims up to 128, takes no segments or softcap, and has no backward pass.
+  kEightBit,
+};
+
 /// A query sees the keys that all the masks allow. Rows are numbered through the pieces, in order.
 struct Problem {
   std::vector<QueryPiece> queries{};
@@ -103,6 +111,8 @@ struct Problem {
 
   /// Above 0, each logit x becomes softcap * tanh(x / softcap), before the dense mask is added.
   float softcap = 0;
+
+  Precision precision = Precision::kExact;
 };
 
 /// Attention over some of the keys, as `merge` takes it.

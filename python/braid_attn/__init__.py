@@ -5,6 +5,7 @@ import typing as _typing
 
 from ._attention import attention, joint_attention
 from ._cache import KV, KVCache
+from ._measure import measure_8bit_error
 from ._native import build_info as _build_info
 from ._range_mask import RangeMask
 from ._rowwise import gated_residual, merge, modulate, norm_rope
@@ -24,6 +25,7 @@ __all__ = [
     "attention",
     "gated_residual",
     "joint_attention",
+    "measure_8bit_error",
     "merge",
     "modulate",
     "norm_rope",

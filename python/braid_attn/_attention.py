@@ -11,7 +11,7 @@ from torch import Tensor
 from . import _ops
 from ._autocast import autocast
 from ._cache import KV, KVCache, require_store
-from ._checks import require, require_causal, require_scale, require_some, require_strided
+from ._checks import require, require_causal, require_precision, require_scale, require_some, require_strided
 from ._encoding import encode, encode_shifts
 from ._ops.joint_problem import DROP, KEEP, KEEP_IN_CACHE
 from ._range_mask import RangeMask, table_of
@@ -38,13 +38,6 @@ def split_mask(mask: Mask | None, samples: int) -> tuple[Tensor | None, list[Ten
     return None, [table_of(item) for item in mask]
 
 
-def _require_exact(precision: str) -> None:
-    if precision == "8bit":
-        raise NotImplementedError("precision: '8bit' is not implemented; only 'exact' is accepted")
-    if precision != "exact":
-        raise ValueError(f"precision: got {precision!r}; expected 'exact'")
-
-
 def _require_past(past: Iterable[KV]) -> list[KV]:
     require("past", past, Iterable, "an iterable of KV")
     pieces = []
@@ -62,6 +55,7 @@ def _attend(
     keep: list[int],
     scale: float | None,
     return_lse: bool,
+    precision: str,
 ) -> list[Tensor]:
     """The results of the simplest op that can say all this."""
     pieces: list[KV | Stream] = [*past, *streams]
@@ -77,12 +71,15 @@ def _attend(
         return_lse,
     )
     row_masks = [stream.query_mask for stream in streams] + [piece.key_mask for piece in pieces]
-    if mask is None and not (causal or past or any(keep) or any(rows is not None for rows in row_masks)):
+    is_open = mask is None and not causal and all(rows is None for rows in row_masks)
+    if is_open and precision == "exact" and not (past or any(keep)):
         return _ops.attention(*plain)
 
     dense_mask, tables = split_mask(mask, streams[0].q.shape[0])
     shifts = encode_shifts([piece.shift for piece in past] + [None] * len(streams))
     masked = (*plain, row_masks, *shifts, [DROP] * len(past) + keep, causal, dense_mask)
+    if precision == "8bit":
+        return _ops.ranged_attention_8bit(*masked, tables) if tables else _ops.masked_attention_8bit(*masked)
     return _ops.ranged_attention(*masked, tables) if tables else _ops.masked_attention(*masked)
 
 
@@ -144,7 +141,8 @@ def joint_attention(
         store: Receives a compact, detached `KV` for each stream with ``keep``, once the call has succeeded.
         scale: Multiplies the logits; ``D ** -0.5`` by default.
         return_lse: Also return the natural log of each softmax denominator.
-        precision: Only ``"exact"``.
+        precision: ``"8bit"`` is faster, and errs by a few percent. It needs a Hopper GPU, 16-bit tensors and
+            head dims up to 128, and has no gradient. What ``store`` receives is exact either way.
 
     Returns:
         One contiguous ``[B, Sq, H, Dv]`` output for each stream. With ``return_lse``, those and one fp32
@@ -152,11 +150,12 @@ def joint_attention(
     """
     streams = require_some("streams", streams, Stream)
     require_scale(scale)
-    _require_exact(precision)
+    require_precision(precision)
     require_store(store)
     fate = DROP if store is None else KEEP_IN_CACHE if isinstance(store, KVCache) else KEEP
     keep = [fate if stream.keep else DROP for stream in streams]
-    results = _attend(streams, _require_past(past), mask, require_causal(causal), keep, scale, return_lse)
+    pieces = _require_past(past)
+    results = _attend(streams, pieces, mask, require_causal(causal), keep, scale, return_lse, precision)
 
     count = len(streams)
     if store is not None:

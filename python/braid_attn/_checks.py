@@ -9,6 +9,8 @@ import torch
 T = TypeVar("T")
 
 MAX_HEAD_DIM = 512
+MAX_8BIT_HEAD_DIM = 128
+PRECISIONS = "exact", "8bit"  # In the order of the native module's numbers.
 
 
 def require(name: str, value: object, kinds: type | tuple[type, ...], expected: str) -> None:
@@ -48,6 +50,11 @@ def require_activations(name: str, value: torch.Tensor) -> None:
 
 def require_scale(scale: object) -> None:
     require("scale", scale, (float, int, torch.SymFloat, type(None)), "a number or None")
+
+
+def require_precision(precision: object) -> None:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision: got {precision!r}; expected 'exact' or '8bit'")
 
 
 def require_causal(causal: object) -> bool:

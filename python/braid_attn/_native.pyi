@@ -16,7 +16,9 @@ Keys: TypeAlias = tuple[View, View, Transform, View | None, Rope | None, Pair | 
 # causal, RangeMasks, dense mask, the boundaries of segments
 Masks: TypeAlias = tuple[bool, Sequence[Table], View | None, Pair | None]
 Limits: TypeAlias = tuple[int | None, int | None, float]  # the window before and after, softcap
-Problem: TypeAlias = tuple[Sequence[Queries], Sequence[Keys], float | None, Masks, Limits]  # float: the scale
+Problem: TypeAlias = tuple[
+    Sequence[Queries], Sequence[Keys], float | None, Masks, Limits, int
+]  # scale, precision
 Context: TypeAlias = tuple[int, int, int, Callable[[int], int]]  # GPU or -1, stream, threads, allocate
 
 # Gradients that are None are not wanted, except that of an LSE, which is then 0.
@@ -77,7 +79,7 @@ def gated_residual_backward(
     update: View, gate: View, index: View | None, gradients: GatedGradients, context: Context, /
 ) -> None: ...
 def check_attention(problem: Problem, context: Context, /) -> None: ...
-def carry_bytes(q: View, v: View, context: Context, /) -> int: ...
+def carry_bytes(q: View, v: View, precision: int, context: Context, /) -> int: ...
 def backward_carry_bytes(q: View, context: Context, /) -> int: ...
 def attend_round(problem: Problem, placement: Placement, round: Round, context: Context, /) -> None: ...
 def attend_round_backward(

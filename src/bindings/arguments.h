@@ -31,7 +31,7 @@ using PyKeys = std::tuple<PyView, PyView, PyTransform, std::optional<PyView>, st
 using PyMasks = std::tuple<bool, std::vector<PyTable>, std::optional<PyView>, std::optional<PyPair>>;
 using PyLimits = std::tuple<std::optional<std::int64_t>, std::optional<std::int64_t>, float>;
 using PyProblem =
-    std::tuple<std::vector<PyQueries>, std::vector<PyKeys>, std::optional<float>, PyMasks, PyLimits>;
+    std::tuple<std::vector<PyQueries>, std::vector<PyKeys>, std::optional<float>, PyMasks, PyLimits, int>;
 using PyContext = std::tuple<int, std::uintptr_t, int, nb::callable>;
 
 inline MutableView to_view(const PyView& view) {
@@ -91,7 +91,7 @@ void run(const PyContext& py_context, Operation operation) {
 }
 
 inline Problem to_problem(const PyProblem& py_problem) {
-  const auto& [queries, keys, scale, masks, limits] = py_problem;
+  const auto& [queries, keys, scale, masks, limits, precision] = py_problem;
   const auto& [before, after, softcap] = limits;
   const auto& [causal, tables, dense_mask, segments] = masks;
   Problem problem{.scale = scale,
@@ -99,7 +99,8 @@ inline Problem to_problem(const PyProblem& py_problem) {
                   .dense_mask = to_view(dense_mask),
                   .segments = to_pair<Segments>(segments),
                   .window = {before, after},
-                  .softcap = softcap};
+                  .softcap = softcap,
+                  .precision = static_cast<Precision>(precision)};
   for (const auto& [q, transform, out, lse, mask] : queries) {
     problem.queries.push_back(
         {to_view(q), to_transform(transform), to_view(out), to_view(lse), to_view(mask)});

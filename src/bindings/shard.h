@@ -51,11 +51,13 @@ inline void py_check(const PyProblem& problem, const PyContext& py_context) {
   run(py_context, std::bind_front(check, to_problem(problem)));
 }
 
-inline std::size_t py_carry_bytes(const PyView& py_q, const PyView& py_v, const PyContext& py_context) {
+inline std::size_t py_carry_bytes(const PyView& py_q, const PyView& py_v, int precision,
+                                  const PyContext& py_context) {
   const TensorView q = to_view(py_q);
   const TensorView v = to_view(py_v);
   std::size_t bytes = 0;
-  run(py_context, [&](const Context& context) { bytes = carry_bytes(q, v, context); });
+  run(py_context,
+      [&](const Context& context) { bytes = carry_bytes(q, v, static_cast<Precision>(precision), context); });
   return bytes;
 }
 

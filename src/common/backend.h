@@ -17,6 +17,8 @@ namespace braid {
 
 inline constexpr int kMaxHeadDim = 512;
 
+inline constexpr int kMaxEightBitHeadDim = 128;
+
 /// A modulation holds a whole row in registers for its norm.
 inline constexpr int kMaxNormChannels = 16384;
 
@@ -67,6 +69,9 @@ struct KeyOperand {
   Input v{};
   Input mask{};
   RowTransform shift{};  ///< A rotation that the keys still lack, the same in all their rows.
+
+  /// Only in 8 bits, the keys may lack their norm and RoPE too, and get them as they are quantised.
+  RowTransform transform{};
 };
 
 template <typename Operand>
@@ -91,6 +96,7 @@ struct Signature {
   int key_heads = 1;
   int head_dim = 0;   ///< Of queries and keys.
   int value_dim = 0;  ///< Of values and outputs.
+  Precision precision = Precision::kExact;
 
   /// The extent of the values that go with these keys, or of the output of these queries.
   [[nodiscard]] BRAID_HOST_DEVICE Extent of_values(Extent extent) const {
@@ -178,7 +184,7 @@ struct ModulationBackward;
 
 struct Parcel;  // parcel.h
 
-/// A device, for the length of one call. Every back end runs every signature.
+/// A device, for the length of one call. Every back end runs every exact signature.
 ///
 /// The row-wise operations take any layout. For `attend` and `attend_backward`, the core sees to it that each
 /// q, k, v and out that has elements, each gradient of the last three, and the sums for q pass
@@ -192,6 +198,8 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual std::string describe(const Signature& signature) const = 0;
+
+  [[nodiscard]] virtual bool has_eight_bits() const { return false; }
 
   /// Whether `attend` can use a tensor of this layout where it lies.
   [[nodiscard]] virtual bool addresses_directly(const Input& tensor) const = 0;

@@ -24,11 +24,12 @@ void prepare_inputs(Backend& backend, const Problem& problem, LoweredProblem& lo
   }
   for (std::size_t index = 0; index < forward.keys.size(); ++index) {
     KeyOperand& piece = forward.keys[index];
-    const RowTransform& transform = key_transforms[index];
+    RowTransform& transform = key_transforms[index];
     if (const auto& kept = problem.keys[index].kept) {
       prepass.keep(piece.k, piece.extent, transform, strided(kept->k));
       prepass.keep(piece.v, signature.of_values(piece.extent), {}, strided(kept->v));
     } else if (is_needed) {
+      if (signature.precision == Precision::kEightBit) piece.transform = std::exchange(transform, {});
       if (kernel_prepares || !lacks_only_shift(piece, transform))
         prepass.consider(piece.k, piece.extent, transform);
       prepass.consider(piece.v, signature.of_values(piece.extent));
@@ -43,6 +44,7 @@ void prepare_inputs(Backend& backend, const Problem& problem, LoweredProblem& lo
 void attention_on(Backend& backend, const Problem& problem, const Round& round) {
   LoweredProblem lowered = lower_problem(problem);
   Forward& forward = lowered.forward;
+  check_precision(backend, forward);
   forward.round = round;
   const bool has_queries = std::ranges::any_of(
       forward.queries, [](const QueryOperand& piece) { return piece.extent.elements() > 0; });

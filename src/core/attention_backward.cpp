@@ -172,6 +172,8 @@ class Differentiation {
 
 void attention_backward_on(Backend& backend, const Problem& problem, const AttentionGradients& gradients,
                            const Round& round) {
+  if (problem.precision != Precision::kExact)
+    throw Unsupported("precision: '8bit' has no gradient; use 'exact'");
   Differentiation(backend, problem, gradients, round).run();
 }
 

@@ -44,8 +44,8 @@ std::vector<Parcel> lower_cargo(std::span<const Cargo> cargo, bool is_packing) {
 }  // namespace
 
 void check(const Problem& problem, const Context& context) {
-  open_backend(context);
-  lower_problem(problem);
+  const auto backend = open_backend(context);
+  check_precision(*backend, lower_problem(problem).forward);
 }
 
 void localize_masks(Problem& problem, const Placement& placement) {
@@ -66,7 +66,8 @@ void localize_masks(Problem& problem, const Placement& placement) {
   for (const plan::Ranges& mask : masks) problem.ranges.push_back(RangeMask::from_table(mask.encode()));
 }
 
-std::size_t carry_bytes(const TensorView& q, const TensorView& v, const Context& context) {
+std::size_t carry_bytes(const TensorView& q, const TensorView& v, Precision precision,
+                        const Context& context) {
   const Extent queries = extent_of(q);
   const Extent values = extent_of(v);
   const Signature signature{.dtype = q.dtype,
@@ -74,7 +75,8 @@ std::size_t carry_bytes(const TensorView& q, const TensorView& v, const Context&
                             .heads = queries.heads,
                             .key_heads = values.heads,
                             .head_dim = queries.channels,
-                            .value_dim = values.channels};
+                            .value_dim = values.channels,
+                            .precision = precision};
   return open_backend(context)->carry_bytes(signature, queries.rows);
 }
 

@@ -29,7 +29,8 @@ struct Placement {
 void localize_masks(Problem& problem, const Placement& placement);
 
 /// The sizes of the carries. Only dtypes and shapes count, and `v` may be that of any round.
-std::size_t carry_bytes(const TensorView& q, const TensorView& v, const Context& context);
+std::size_t carry_bytes(const TensorView& q, const TensorView& v, Precision precision,
+                        const Context& context);
 std::size_t backward_carry_bytes(const TensorView& q, const Context& context);
 
 void attend(const Problem& problem, const Round& round, const Context& context);

@@ -40,6 +40,11 @@ struct Operand {
     }
   }
 
+  /// For bytes: a lane's elements of a row from `index` on, which the tensor cores take as neighbours.
+  __device__ void set_four(int row, int index, std::uint32_t bytes) {
+    fragments[index / 8].registers[index / 4 % 2 * 2 + row] = bytes;
+  }
+
   /// What became of an accumulator's `at(row, index)`.
   [[nodiscard]] __device__ float widened(int row, int index) const {
     if constexpr (std::is_same_v<Element, float>) {

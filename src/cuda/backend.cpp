@@ -42,6 +42,7 @@ class CudaBackend final : public Backend {
     return sm80::forward::describe(signature);
   }
 
+  [[nodiscard]] bool has_eight_bits() const override { return kBuiltForHopper && is_hopper_; }
   [[nodiscard]] bool addresses_directly(const Input& tensor) const override { return is_aligned(tensor, 16); }
   [[nodiscard]] int channel_multiple() const override { return kChannelMultiple; }
   [[nodiscard]] bool prepares_queries(const Signature& signature) const override {
@@ -54,6 +55,7 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::size_t carry_bytes(const Signature& signature, int rows) const override {
     if constexpr (kBuiltForHopper) {
+      if (signature.precision == Precision::kEightBit) return sm90::eight_bit::carry_bytes(signature, rows);
       if (is_hopper_ && sm90::has_narrow_tiles(signature)) return sm90::forward::carry_bytes(signature, rows);
     }
     return sm80::forward::carry_bytes(signature, rows);
@@ -64,6 +66,7 @@ class CudaBackend final : public Backend {
 
   void attend(const Forward& problem) override {
     if constexpr (kBuiltForHopper) {
+      if (problem.signature.precision == Precision::kEightBit) return sm90::eight_bit::run(problem, queue_);
       if (is_hopper_ && sm90::forward::serves(problem)) return sm90::forward::run(problem, queue_);
     }
     sm80::forward::run(problem, queue_);

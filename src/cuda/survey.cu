@@ -70,6 +70,10 @@ void complete(const plan::Survey& survey, Queue& queue) {
 
 void complete(const plan::KeyPlan& plan, Queue& queue) {
   complete(plan.survey, queue);
+  run_census(plan, queue);
+}
+
+void run_census(const plan::KeyPlan& plan, Queue& queue) {
   if (!plan.census.seen.present()) return;
   queue.clear(plan.census.seen.data, plan.census.bytes);
   launch_early(census_kernel, grid_for(ceil_div<std::int64_t>(plan.census.item_count(), kWarpSize)), queue,

@@ -10,6 +10,9 @@ namespace braid::cuda {
 /// tiles.
 int* run_survey(const plan::Survey& survey, Queue& queue);
 
+/// Does nothing if no key can be unseen.
+void run_census(const plan::KeyPlan& plan, Queue& queue);
+
 /// Queues the survey, and the census, if the plan needs them.
 void complete(const plan::Survey& survey, Queue& queue);
 void complete(const plan::KeyPlan& plan, Queue& queue);

@@ -42,6 +42,17 @@ struct alignas(16) Bits {
     });
   }
 
+  /// Each row moves this far on, which is less than kSize.
+  [[nodiscard]] BRAID_HOST_DEVICE Bits moved(unsigned rows) const {
+    Bits set = *this;
+    for (; rows >= kWordBits; rows -= kWordBits) set = {{0, set.words[0], set.words[1], set.words[2]}};
+    return generate([&](int index) {
+      const std::uint32_t below = index > 0 ? set.words[index - 1] : 0;
+      return static_cast<std::uint32_t>((std::uint64_t{set.words[index]} << kWordBits | below) << rows >>
+                                        kWordBits);
+    });
+  }
+
   [[nodiscard]] BRAID_HOST_DEVICE bool any() const {
     return (words[0] | words[1] | words[2] | words[3]) != 0;
   }

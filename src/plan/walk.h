@@ -45,7 +45,14 @@ struct Place {
   bool all_see = false;
 };
 
-template <typename Team, int kTileRows, int kStepKeys>
+/// Where a step ends, if its piece does not end first.
+enum class StepEnd : std::uint8_t {
+  kWhenFull,
+  kOnGrid,  ///< At the next multiple of its size, within the piece. This is for keys that are stored in
+            ///< blocks.
+};
+
+template <typename Team, int kTileRows, int kStepKeys, StepEnd kStepEnd = StepEnd::kWhenFull>
 class Walk {
  public:
   static_assert(kStepKeys <= Bits::kSize && kTileRows % Team::kSize == 0);
@@ -91,7 +98,7 @@ class Walk {
   [[nodiscard]] BRAID_HOST_DEVICE Stride stride() const {
     const int steady_end = min_of(min_of(at_.piece_end, at_.next_event), at_.open_end);
     const int whole_steps = static_cast<unsigned>(steady_end - at_.key) / kStepKeys * kStepKeys;
-    const int end = max_of(at_.key + whole_steps, step_end());
+    const int end = skipped_keys() > 0 ? step_end() : max_of(at_.key + whole_steps, step_end());
     Stride stride{.keys = {at_.piece, at_.key - at_.piece_start, end - at_.piece_start},
                   .first_key = at_.key,
                   .hides = !at_.all_see || end > at_.next_event};
@@ -133,7 +140,13 @@ class Walk {
     }
   }
 
-  [[nodiscard]] BRAID_HOST_DEVICE int step_end() const { return min_of(at_.key + kStepKeys, at_.piece_end); }
+  [[nodiscard]] BRAID_HOST_DEVICE int skipped_keys() const {
+    return kStepEnd == StepEnd::kOnGrid ? (at_.key - at_.piece_start) % kStepKeys : 0;
+  }
+
+  [[nodiscard]] BRAID_HOST_DEVICE int step_end() const {
+    return min_of(at_.key - skipped_keys() + kStepKeys, at_.piece_end);
+  }
 
   [[nodiscard]] BRAID_HOST_DEVICE Bits live_keys() const {
     Bits keys = Bits::first(step_end() - at_.key);

@@ -53,6 +53,7 @@ Plan complete_plan(const Forward& problem, Memory& memory, int tile_rows = kTile
 }
 
 /// What all the tiles of a plan do.
+template <StepEnd kStepEnd = StepEnd::kWhenFull>
 struct Tally {
   std::multiset<std::pair<int, int>> pairs;  ///< Query and key.
   int steps = 0;
@@ -67,14 +68,17 @@ struct Tally {
   void add(const Plan& plan, const Tile& tile, const Leg& leg) {
     RowCursor cursors[kTileRows];
     Bits rows[kTileRows];
-    Walk<Solo, kTileRows, kStepKeys> walk(plan, cursors, tile, leg,
-                                          [&](int row) { return row < tile.rows.size(); });
+    Walk<Solo, kTileRows, kStepKeys, kStepEnd> walk(plan, cursors, tile, leg,
+                                                    [&](int row) { return row < tile.rows.size(); });
     while (!walk.done()) {
       const Stride stride = walk.stride();
       const int keys = stride.keys.size();
       EXPECT_EQ(stride.first_key, plan.key_starts[stride.keys.piece] + stride.keys.begin);
       EXPECT_LE(stride.first_key + keys, plan.key_starts[stride.keys.piece + 1]);
       EXPECT_TRUE(keys < kStepKeys || keys % kStepKeys == 0);
+      if (const int skipped = stride.keys.begin % kStepKeys; kStepEnd == StepEnd::kOnGrid && skipped > 0) {
+        EXPECT_LE(skipped + keys, kStepKeys);
+      }
       steps += ceil_div(keys, kStepKeys);
       if (stride.hides) {
         ++hiding_strides;
@@ -106,6 +110,13 @@ std::multiset<std::pair<int, int>> pairs_from_the_keys_side(const Forward& probl
     if (live[key]) pairs.emplace(query, key);
   }
   return pairs;
+}
+
+TEST(Bits, MoveByAnyDistance) {
+  for (int rows = 0; rows < Bits::kSize; ++rows) {
+    const Bits moved = (Bits::first(70) - Bits::first(3)).moved(rows);
+    for (int row = 0; row < Bits::kSize; ++row) ASSERT_EQ(moved.has(row), row >= rows + 3 && row < rows + 70);
+  }
 }
 
 class RandomPlan : public testing::TestWithParam<int> {
@@ -170,6 +181,7 @@ TEST_P(RandomPlan, MeetsEveryVisiblePairOnceAndNoOther) {
     }
     CountingMemory memory;
     ASSERT_EQ(Tally(complete_plan(problem, memory)).pairs, want) << "trial " << trial;
+    ASSERT_EQ(Tally<StepEnd::kOnGrid>(complete_plan(problem, memory)).pairs, want) << "trial " << trial;
     ASSERT_EQ(pairs_from_the_keys_side(problem), want) << "trial " << trial;
   }
 }

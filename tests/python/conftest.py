@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import braid_attn as braid
+from braid_attn._cli import info
 
 pytest.register_assert_rewrite("gradients", "reference", "sharding")
 
@@ -22,6 +23,7 @@ hypothesis.settings.load_profile("seeded")
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 NEEDS_GPU = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU of compute capability 8.0 or more")
+HAS_HOPPER_KERNELS = HAS_GPU and "wgmma" in info.kernel(torch.device("cuda", 0), torch.bfloat16, 128)
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
@@ -94,6 +96,14 @@ def bf16(request):
 
 @pytest.fixture(params=[_choice("cuda", torch.bfloat16)])
 def gpu(request):
+    return request.param
+
+
+@pytest.fixture(params=[_choice("cuda", dtype) for dtype in DTYPES[1:]])
+def eight_bit(request):
+    """Wherever precision="8bit" runs."""
+    if not HAS_HOPPER_KERNELS:
+        pytest.skip("needs the kernels for Hopper")
     return request.param
 
 

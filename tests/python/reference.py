@@ -7,6 +7,7 @@ import torch
 import braid_attn as braid
 
 BOUND = {torch.bfloat16: 4e-3, torch.float16: 6e-4, torch.float32: 1e-5}
+BOUND_IN_8_BITS = 4.5e-2
 
 
 def norm_rope(x, norm=None, rope=None, dtype=torch.float64):
@@ -161,6 +162,26 @@ def sdpa(q, k, v, *, scale=None, bias=None):
         k, v = (t.repeat_interleave(group, 2) for t in (k, v))
         heads_first = (t.transpose(1, 2).contiguous() for t in (q, k, v))
         return torch.nn.functional.scaled_dot_product_attention(*heads_first, scale=scale).transpose(1, 2)
+
+
+def plain_fp8(q, k, v):
+    """What FP8 kernels commonly do: E4M3 throughout, with one scale for each head."""
+
+    def rounded(x, peak):
+        return (x * (448 / peak)).float().to(torch.float8_e4m3fn).double() * (peak / 448)
+
+    q, k, v = (rounded(x.double(), x.double().abs().amax((1, 3), keepdim=True)) for x in (q, k, v))
+    logits = torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
+    weights = (logits - logits.amax(-1, keepdim=True)).exp()
+    return torch.einsum("bhqk,bkhd->bqhd", rounded(weights, 1) / weights.sum(-1, keepdim=True), v)
+
+
+def assert_beats_plain_fp8(q, k, v):
+    """Prints both errors, which `pytest -rP` shows."""
+    want, out = attention(q, k, v)[0], braid.attention(q, k, v, precision="8bit")
+    ours, plain = error(out, want), error(plain_fp8(q, k, v), want)
+    print(f"8 bits {ours:.3f}, plain FP8 {plain:.3f}")
+    assert ours <= min(BOUND_IN_8_BITS, plain)
 
 
 def error(got, want):

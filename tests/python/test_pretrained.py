@@ -42,3 +42,8 @@ def test_every_layer_meets_the_accuracy_contract(backend, activations):
     for layer in activations:
         q, k, v = (x.to(backend.device, backend.dtype) for x in layer)
         reference.assert_attends_like_flash(q, k, v)
+
+
+def test_in_8_bits_every_layer_beats_plain_fp8(eight_bit, activations):
+    for layer in activations:
+        reference.assert_beats_plain_fp8(*(x.to(eight_bit.device, eight_bit.dtype) for x in layer))

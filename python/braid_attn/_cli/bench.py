@@ -80,7 +80,7 @@ def _print_table(title: str, results: list[Result]) -> None:
         ratio = f"{result.braid_speedup:.3f}x"
         amount = result.tflops or result.terabytes_per_s
         memory = "" if result.peak_megabytes is None else f"{result.peak_megabytes:>10.0f}"
-        rate = "" if amount is None else f"{amount:.3g}"
+        rate = "" if amount is None else f"{amount:.{4 if amount >= 999.5 else 3}g}"
         print(f"  {result.name:<30}{result.ms:>10.3f}{rate:>10}{ratio:>10}{result.error:>10.1e}{memory}")
     sys.stdout.flush()
 
@@ -115,11 +115,10 @@ def run(names: list[str], rounds: int, block_ms: float, json_path: Path | None) 
         }
         torch.manual_seed(0)
         try:
-            contest = workload.prepare(device)
-        except ModuleNotFoundError as missing:
+            results = _judge(contest := workload.prepare(device), device, rounds, block_ms)
+        except (ModuleNotFoundError, NotImplementedError) as missing:  # Only Hopper has 8 bits.
             print(f"\n{name}: skipped; {missing}")
             continue
-        results = _judge(contest, device, rounds, block_ms)
         _print_table(f"{name}: {entry['problem']}, on {entry['device']}", results)
         if not (results[0].error or 0) <= contest.tolerance:
             print(f"  Braid's error is above {contest.tolerance:.0e}")

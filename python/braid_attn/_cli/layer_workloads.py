@@ -46,8 +46,8 @@ class Layer:
         return 4.0 * (self.text_rows + self.image_rows) ** 2 * self.heads * self.head_dim
 
     @staticmethod
-    def fused(streams: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-        return joint_attention(
+    def fused(streams: list[tuple[Tensor, ...]], precision: str = "exact") -> tuple[Tensor, ...]:
+        described = [
             Stream(
                 q,
                 k,
@@ -57,7 +57,8 @@ class Layer:
                 rope=Rope(cos[:, ::2], sin[:, ::2]),
             )
             for q, k, v, wq, wk, cos, sin in streams
-        )
+        ]
+        return joint_attention(described, precision=precision)
 
     @staticmethod
     def unfused_steps(streams: list[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor, Tensor]:
@@ -75,6 +76,12 @@ class Layer:
             torch.cat([v for _, _, v, *_ in streams], 1),
         )
 
+    def yardstick(self, streams: list[tuple[Tensor, ...]]) -> Yardstick:
+        error = error_against_float64(
+            *self.unfused_steps([tuple(x.float() for x in stream) for stream in streams])
+        )
+        return Yardstick(lambda outs: error(torch.cat(outs, 1)), self.flops)
+
     def prepare(self, device: torch.device) -> Contest:
         streams = self.streams(device)
 
@@ -91,7 +98,4 @@ class Layer:
                     [partial(unfused, steps, peer.attend)] if peer.attend else []
                 )
 
-        error = error_against_float64(
-            *self.unfused_steps([tuple(x.float() for x in stream) for stream in streams])
-        )
-        return Contest(contenders, Yardstick(lambda outs: error(torch.cat(outs, 1)), self.flops), 8e-3)
+        return Contest(contenders, self.yardstick(streams), 8e-3)

@@ -68,4 +68,4 @@ def captured(step: Callable[[], Result]) -> Callable[[], Result]:
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
-    return ((got.double() - want.double()).norm() / want.double().norm()).item()
+    return float((got.double() - want.double()).norm().div(want.double().norm()).detach())

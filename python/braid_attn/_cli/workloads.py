@@ -9,6 +9,7 @@ from torch import Tensor
 from .._attention import attention
 from . import models
 from .contest import BRAID, Contenders, Contest, Workload, Yardstick, error_against_float64
+from .eight_bit_workloads import EightBitDense, EightBitLayer
 from .layer_workloads import Layer
 from .masked_workloads import DenseMask, Packed, Padded, chunks, h3_training
 from .peers import peers
@@ -89,6 +90,10 @@ WORKLOADS: dict[str, Workload] = {
     "vae-fp32": Dense(16_384, 16_384, 1, 512, dtype=torch.float32),
     "flux-layer": _FLUX_LAYER,
     "qwen-layer": Layer(77, 6889),
+    "flux-8bit": EightBitDense(4608, 24),
+    "wan-8bit": EightBitDense(32_760, 12),
+    "cogvideo-8bit": EightBitDense(17_776, 30, 64),
+    "qwen-layer-8bit": EightBitLayer(Layer(77, 6889)),
     "hunyuan": Padded(5224, (4156, 4396), 28),
     "varlen": Packed(tuple(range(300, 4200, 250)), 24),
     "chunks": chunks(8, 1560, 24),

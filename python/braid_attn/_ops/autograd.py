@@ -4,7 +4,7 @@ This stands in for ``register_autograd``, which overlooks lists of optional tens
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -71,6 +71,17 @@ class Derivative:
         raise NotImplementedError(
             "create_graph: Braid has no second derivatives; only first ones are provided"
         )
+
+
+def refuse_8bit_gradient() -> NoReturn:
+    raise NotImplementedError("precision: '8bit' has no gradient; use 'exact', or torch.no_grad()")
+
+
+class EightBitDerivative(Derivative):
+    """It refuses at once, and not after the rest of a forward pass."""
+
+    def forward(self, ctx: Any, run: Callable[..., Any], arguments: Arguments) -> NoReturn:
+        refuse_8bit_gradient()
 
 
 def _saveable(x: Tensor | None) -> Tensor | None:

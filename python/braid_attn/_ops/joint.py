@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .autograd import EightBitDerivative
 from .call import Call, new_lse, new_output
 from .joint_backward import JointDerivative
 from .joint_problem import KEEP_IN_CACHE, MASKED, PLAIN, RANGED, JointArguments
@@ -32,7 +33,7 @@ def _allocate(given: JointArguments) -> list[Tensor]:
     return results
 
 
-def _run(given: JointArguments) -> list[Tensor]:
+def run(given: JointArguments) -> list[Tensor]:
     if KEEP_IN_CACHE in given.keep:
         refuse_recomputation()
     results = _allocate(given)
@@ -44,12 +45,14 @@ def _run(given: JointArguments) -> list[Tensor]:
     return results
 
 
-def _define(name: str, arguments: str, *, ends_on_host: bool = False) -> Callable[..., list[Tensor]]:
+def _define(name: str, arguments: str, precision: str = "exact") -> Callable[..., list[Tensor]]:
+    ends_on_host = arguments == RANGED
+    is_exact = precision == "exact"
     op: Callable[..., list[Tensor]] = define_op(
         f"{name}({arguments}) -> Tensor[]",
-        lambda *given: _run(JointArguments(*given)),
+        lambda *given: run(JointArguments(*given, precision=precision)),  # type: ignore[misc]
         lambda *given: _allocate(JointArguments(*given)),
-        JointDerivative(name, arguments, ends_on_host=ends_on_host),
+        JointDerivative(name, arguments, ends_on_host=ends_on_host) if is_exact else EightBitDerivative(),
         ends_on_host=ends_on_host,
     )
     return op
@@ -57,4 +60,6 @@ def _define(name: str, arguments: str, *, ends_on_host: bool = False) -> Callabl
 
 attention = _define("attention", PLAIN)
 masked_attention = _define("masked_attention", MASKED)
-ranged_attention = _define("ranged_attention", RANGED, ends_on_host=True)
+ranged_attention = _define("ranged_attention", RANGED)
+masked_attention_8bit = _define("masked_attention_8bit", MASKED, "8bit")
+ranged_attention_8bit = _define("ranged_attention_8bit", RANGED, "8bit")

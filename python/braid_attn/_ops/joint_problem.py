@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
+from .._checks import PRECISIONS
 from .._encoding import Tables
 from .call import NO_LIMITS, Call, range_table
 
@@ -46,6 +47,7 @@ class JointArguments(NamedTuple):
     causal: bool = False
     mask: Tensor | None = None
     ranges: Sequence[Tensor] = ()
+    precision: str = "exact"  # This one is in the name of the op.
 
     def leading_values(self) -> Tensor:
         """Those of the first stream, which set the width of all values and outputs."""
@@ -83,4 +85,4 @@ class JointArguments(NamedTuple):
 
         ranges = [range_table(table) for table in self.ranges]
         masks = self.causal, ranges, call.optional_view("mask", self.mask), None
-        return queries, keys, self.scale, masks, NO_LIMITS
+        return queries, keys, self.scale, masks, NO_LIMITS, PRECISIONS.index(self.precision)

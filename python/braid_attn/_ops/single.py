@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._checks import PRECISIONS
 from .autograd import Arguments, Derivative, Gradients, or_zeros
 from .call import Call, new_lse, new_output
 from .registration import define_op
@@ -54,6 +55,7 @@ class _Single(NamedTuple):
             self.scale,
             (self.causal, (), None, segments),
             (self.before, self.after, self.softcap),
+            PRECISIONS.index("exact"),
         )
 
 

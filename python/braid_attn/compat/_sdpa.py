@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._attention import attention
-from .._checks import require_optional, require_strided
+from .._checks import require_optional, require_precision, require_strided
 from ._options import refuse
 
 _TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
@@ -22,7 +23,7 @@ def _as_batch(x: Tensor, samples: torch.Size) -> Tensor:
 
 
 def _attend_from_top_left(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, attend: Callable[..., Tensor]
 ) -> Tensor:
     """torch's causal mask has the first query face the first key, and Braid's the last the last."""
     queries, keys = q.shape[1], k.shape[1]
@@ -31,7 +32,7 @@ def _attend_from_top_left(
 
     def part(rows: slice, seen: int, causal: bool) -> Tensor:
         window = None if mask is None else mask[:, :, rows, :seen]
-        return attention(q[:, rows], k[:, :seen], v[:, :seen], mask=window, causal=causal, scale=scale)
+        return attend(q[:, rows], k[:, :seen], v[:, :seen], mask=window, causal=causal)
 
     if queries <= keys:
         return part(slice(None), queries, True)
@@ -47,6 +48,8 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    precision: str = "exact",
 ) -> Tensor:
     """As torch's, on ``[..., H, S, D]``, but without dropout and without a gradient for the mask."""
     refuse(dropout_p=dropout_p)
@@ -75,25 +78,31 @@ def scaled_dot_product_attention(
     if heads_first and mask is None and q.shape[:2] == k.shape[:2] == v.shape[:2]:
         q, k, v = (x.flatten(0, 1)[:, None] for x in (q, k, v))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    attend = partial(attention, scale=scale, precision=precision)
     if is_causal:
-        out = _attend_from_top_left(q, k, v, mask, scale)
+        out = _attend_from_top_left(q, k, v, mask, attend)
     else:
-        out = attention(q, k, v, mask=mask, causal=from_bottom_right, scale=scale)
+        out = attend(q, k, v, mask=mask, causal=from_bottom_right)
     out = out.transpose(1, 2).reshape(shape)
     return out.contiguous() if heads_first else out
 
 
 class _Replacement(TorchFunctionMode):
+    def __init__(self, precision: str) -> None:
+        super().__init__()
+        self._precision = precision
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is _TORCH_SDPA:
-            func = scaled_dot_product_attention
+            func = partial(scaled_dot_product_attention, precision=self._precision)
         elif func is Tensor.unflatten:  # From here, torch.compile cannot trace the method.
             func = torch.unflatten
         return func(*args, **(kwargs or {}))
 
 
-def replace_sdpa() -> AbstractContextManager[Any]:
+def replace_sdpa(*, precision: str = "exact") -> AbstractContextManager[Any]:
     """Within this context, and on this thread, every call of torch's function runs on Braid."""
-    return _Replacement()
+    require_precision(precision)
+    return _Replacement(precision)

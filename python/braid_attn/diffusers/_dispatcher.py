@@ -88,13 +88,16 @@ class Diversion:
 
     rows: JointRows
     processor: Any
+    precision: str
     saved: dict[str, Any]
     was_taken: bool = False
 
     @classmethod
-    def begin(cls, rows: JointRows, processor: Any) -> Diversion:
+    def begin(cls, rows: JointRows, processor: Any, precision: str) -> Diversion:
         settings = vars(processor)
-        diversion = cls(rows, processor, {name: settings[name] for name in _SETTINGS if name in settings})
+        diversion = cls(
+            rows, processor, precision, {name: settings[name] for name in _SETTINGS if name in settings}
+        )
         settings.update(zip(_SETTINGS, (_backend(), diversion), strict=True))
         return diversion
 
@@ -127,10 +130,13 @@ def _attend(
             raise NotImplementedError(f"{name}: got {given}, which a parallelized layer does not take")
     if attn_mask is not None and attn_mask.dim() == 2:
         attn_mask = attn_mask[:, None, None]
+    precision = "exact" if _parallel_config is None else _parallel_config.precision
     if _parallel_config is None or _parallel_config.is_past_joint_attention():  # Every rank has these keys.
-        return attention(query, key, value, mask=attn_mask, scale=scale)
+        return attention(query, key, value, mask=attn_mask, scale=scale, precision=precision)
     _parallel_config.was_taken = True
-    return _parallel_config.rows.attend([Stream(query, key, value)], attn_mask, scale)[0]
+    return _parallel_config.rows.attend(
+        [Stream(query, key, value)], attn_mask, scale=scale, precision=precision
+    )[0]
 
 
 @functools.cache

@@ -103,7 +103,7 @@ class JointRows:
     division: Division
     sequences: tuple[str, ...]
 
-    def attend(self, streams: list[Stream], mask: Tensor | None, scale: float | None = None) -> list[Tensor]:
+    def attend(self, streams: list[Stream], mask: Tensor | None, **options: Any) -> list[Tensor]:
         """Takes a stream for each sequence, or one for all. ``mask`` covers this rank's keys, or all."""
         division = self.division
         rows = [division.own_rows(sequence) for sequence in self.sequences]
@@ -119,13 +119,13 @@ class JointRows:
         lengths = [division.shards_of(sequence) for sequence in self.sequences]
         sharded = [shards for shards in lengths if shards is not None]
         if len(streams) == len(counts):
-            return self._attend(streams, key_mask, lengths, scale)
+            return self._attend(streams, key_mask, lengths, options)
         if len(sharded) == len(lengths):  # With no mask on pairs of rows, their order is of no account.
             return self._attend(
-                streams, key_mask, [[sum(shard) for shard in zip(*sharded, strict=True)]], scale
+                streams, key_mask, [[sum(shard) for shard in zip(*sharded, strict=True)]], options
             )
         parts = [_part_of(streams[0], rows_of(index, counts)) for index in range(len(counts))]
-        return [torch.cat(self._attend(parts, key_mask, lengths, scale), 1)]
+        return [torch.cat(self._attend(parts, key_mask, lengths, options), 1)]
 
     def _own_key_mask(self, mask: Tensor, rows: list[slice], own_count: int) -> Tensor:
         if mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[1] != 1 or mask.shape[2] != 1:
@@ -146,7 +146,7 @@ class JointRows:
         streams: list[Stream],
         key_mask: Tensor | None,
         lengths: list[list[int] | None],
-        scale: float | None,
+        options: dict[str, Any],
     ) -> list[Tensor]:
         if key_mask is not None:
             masks = key_mask.split([stream.k.shape[1] for stream in streams], 1)
@@ -157,9 +157,9 @@ class JointRows:
             replicated=[index for index, shards in enumerate(lengths) if shards is None],
             ring_group=mesh.ring,
             ulysses_group=mesh.ulysses,
-            scale=scale,
             shard_lengths=lengths,
             transport=self.division.transport,
+            **options,
         )
         return list(outs)
 

@@ -15,6 +15,7 @@ import torch
 from ._dispatcher import Diversion, can_dispatch
 from ._division import Division, JointRows
 from ._plan import Gather, Split
+from ._precision import precision_of
 from ._processor import FusedProcessor
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -74,7 +75,7 @@ class AttentionHooks:
     def before(self, layer: Any, args: tuple[Any, ...]) -> None:
         if not isinstance(layer.processor, FusedProcessor):
             require_parallel_processor(layer, self.path)
-            self.diversion = Diversion.begin(self.rows, layer.processor)
+            self.diversion = Diversion.begin(self.rows, layer.processor, precision_of(layer))
 
     def after(self, layer: Any, args: tuple[Any, ...], output: Any) -> None:
         """If the layer raised, ``output`` is None."""

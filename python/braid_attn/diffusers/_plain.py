@@ -7,6 +7,7 @@ from typing import Any
 
 from ..compat._sdpa import replace_sdpa
 from ._dispatcher import can_dispatch, native_backend_setting, skips_scores
+from ._precision import precision_of
 
 _ATTENTION_CALLS = {"scaled_dot_product_attention", "dispatch_attention_fn"}
 
@@ -68,7 +69,7 @@ def _plain_class(stock: type) -> type:
     def attend(self: Any, attn: Any, *arguments: Any, **options: Any) -> Any:
         if skips_scores(attn):
             return call(self, attn, *arguments, **options)
-        with replace_sdpa():
+        with replace_sdpa(precision=precision_of(attn)):
             return call(self, attn, *arguments, **options)
 
     members = {"__call__": attend, "__slots__": ("_braid_original",), "stock_class": stock}

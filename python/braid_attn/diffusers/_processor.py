@@ -12,6 +12,7 @@ from .._attention import joint_attention
 from .._stream import Stream
 from .._transforms import RMSNorm, Rope
 from ._dispatcher import ToldOfParallelism, refuse_skipped_scores, uses_diffusers_parallelism
+from ._precision import precision_of
 
 # A layer whose rows are divided among ranks has their JointRows under this name.
 ROWS_ATTRIBUTE = "_braid_rows"
@@ -115,8 +116,8 @@ class FusedProcessor(ToldOfParallelism):
         if mask is not None and mask.dim() == 2:  # To diffusers, that is [B, Sk].
             mask = mask[:, None, None]
         rows = getattr(attn, ROWS_ATTRIBUTE, None)
-        outs = joint_attention(streams, mask=mask) if rows is None else rows.attend(streams, mask)
-        return [out.flatten(2) for out in outs]
+        attend = joint_attention if rows is None else rows.attend
+        return [out.flatten(2) for out in attend(streams, mask=mask, precision=precision_of(attn))]
 
     def attend_and_project(
         self, attn: Any, text: Stream, image: Stream, mask: Tensor | None

@@ -1,30 +1,24 @@
 """Swaps a model's attention processors for Braid's, and back."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from .._checks import MAX_HEAD_DIM
+from .._parts import named_models
 from ._catalog import fused_processor_for
 from ._dispatcher import uses_diffusers_parallelism
 from ._plain import PlainProcessor, calls_attention, plain_processor_for
+from ._precision import choose_precisions, head_dim_of, precision_of, set_precision
 from ._processor import IMAGE, FusedProcessor, require_one_device
 from ._report import Report
 
 
-def _named_models(model: Any) -> dict[torch.nn.Module, str]:
-    if isinstance(model, torch.nn.Module):
-        return {model: ""}
-    if not isinstance(getattr(model, "components", None), dict):
-        raise TypeError(f"model: got {type(model).__name__}; expected a diffusers model or pipeline")
-    return {part: name for name, part in model.components.items() if isinstance(part, torch.nn.Module)}
-
-
 def models_in(model: Any) -> list[torch.nn.Module]:
     """A model itself, or each model of a pipeline."""
-    return list(_named_models(model))
+    return list(named_models(model))
 
 
 def _has_processor(module: torch.nn.Module) -> bool:
@@ -41,7 +35,7 @@ def _obstacle_to_plain(layer: Any) -> str | None:
         return f"{name} calls neither torch's attention nor diffusers' dispatcher"
     if uses_diffusers_parallelism(layer.processor):
         return f"{name} runs under diffusers' own context parallelism"
-    head_dim = getattr(layer, "inner_dim", 0) // getattr(layer, "heads", 1)
+    head_dim = head_dim_of(layer)
     return (
         f"its head dim is {head_dim}, and Braid takes up to {MAX_HEAD_DIM}"
         if head_dim > MAX_HEAD_DIM
@@ -67,7 +61,7 @@ def _choose_processor(layer: Any, path: str, report: Report) -> Any:
 
 def _choose_processors(model: Any, report: Report) -> dict[Any, Any]:
     chosen: dict[Any, Any] = {}
-    for root, name in _named_models(model).items():
+    for root, name in named_models(model).items():
         left_before = len(report.untouched)
         for path, module in root.named_modules(prefix=name):
             if _has_processor(module):
@@ -79,11 +73,16 @@ def _choose_processors(model: Any, report: Report) -> dict[Any, Any]:
     return chosen
 
 
-def enable(model: Any) -> Report:
+def enable(model: Any, *, precision: str | Mapping[str, str] | None = None) -> Report:
     """Makes the attention layers in ``model`` attend through Braid, and reports what became of each.
 
     ``model`` is a diffusers model or pipeline. No weight and no other model is touched. Enabling again
     changes only the layers that have been given other processors since.
+
+    Args:
+        precision: ``"exact"`` or ``"8bit"`` for all layers. Or a dict of those by the paths in the report,
+            where ``*`` matches anything; other layers are then exact. So is any with a head dim above 128.
+            By default each layer keeps what it has, which at first is exact.
 
     Raises:
         NotImplementedError: If ``model`` has no layer that Braid can run, or one that it would fuse uses
@@ -97,6 +96,14 @@ def enable(model: Any) -> Report:
             f"model: {type(model).__name__} has no attention layer that Braid can run{reasons}"
         )
 
+    layers = {
+        path: layer
+        for root, name in named_models(model).items()
+        for path, layer in root.named_modules(prefix=name)
+        if path in report.fused or path in report.plain
+    }
+    precisions = {} if precision is None else choose_precisions(layers, precision)
+
     foreign = {
         type(processor).__name__
         for layer, processor in chosen.items()
@@ -109,11 +116,17 @@ def enable(model: Any) -> Report:
         )
     for layer, processor in chosen.items():
         layer.processor = processor  # Nunchaku's set_processor takes only the names of its own.
+    for layer, choice in precisions.items():
+        set_precision(layer, choice)
+    for path, layer in layers.items():
+        if precision_of(layer) == "8bit":
+            (report.fused if path in report.fused else report.plain)[path] += "; in 8 bits"
     return report
 
 
 def disable(model: Any) -> None:
     """Gives each layer of ``model`` the very processor that `enable` took from it."""
     for layer in attention_layers(model):
+        set_precision(layer, "exact")
         if isinstance(layer.processor, (FusedProcessor, PlainProcessor)):
             layer.processor = layer.processor.replaced

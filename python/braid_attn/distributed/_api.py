@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from .._attention import split_mask
 from .._autocast import autocast
-from .._checks import require, require_causal, require_scale, require_some
+from .._checks import require, require_causal, require_precision, require_scale, require_some
 from .._range_mask import RangeMask
 from .._stream import Stream
 from ._arguments import read_replicated
@@ -39,10 +39,12 @@ def _request(
     causal: bool,
     scale: float | None,
     transport: str,
+    precision: str,
 ) -> Request:
     streams = require_some("streams", streams, Stream)
     flags = read_replicated(replicated, streams)
     require_scale(scale)
+    require_precision(precision)
     dense_mask, tables = split_mask(mask, streams[0].q.shape[0])
     if dense_mask is not None:
         raise NotImplementedError(
@@ -50,7 +52,7 @@ def _request(
             "a list of them, or a key_mask and query_mask on each stream"
         )
     streams = [_autocast(stream) for stream in streams]
-    return Request(streams, flags, tables, require_causal(causal), scale, transport)
+    return Request(streams, flags, tables, require_causal(causal), scale, transport, precision)
 
 
 def joint_attention(
@@ -64,6 +66,7 @@ def joint_attention(
     scale: float | None = None,
     shard_lengths: Sequence[Sequence[Length] | None] | Sequence[int] | None = None,
     transport: Literal["exact", "8bit"] = "exact",
+    precision: str = "exact",
 ) -> tuple[Tensor, ...]:
     """`braid.joint_attention` over streams whose rows are divided among ranks. Every rank must call it.
 
@@ -83,13 +86,18 @@ def joint_attention(
             the exchange of headers, so nothing then checks that the ranks agree. A stream must then have a
             key mask on every rank or on none, and likewise a query mask.
         transport: ``"8bit"`` has Ulysses send queries, values and outputs in 8 bits, which is not exact.
+        precision: As for `braid.joint_attention`. Each rank quantises the keys that reach it.
 
     Returns:
         One contiguous output for each stream, with the rows and heads of its ``q`` and the width of ``v``.
     """
     mesh = Mesh.of(ring_group, ulysses_group)
     return tuple(
-        attend(mesh, lambda: _request(streams, replicated, mask, causal, scale, transport), shard_lengths)
+        attend(
+            mesh,
+            lambda: _request(streams, replicated, mask, causal, scale, transport, precision),
+            shard_lengths,
+        )
     )
 
 
@@ -108,6 +116,7 @@ def attention(
     scale: float | None = None,
     shard_lengths: Sequence[Length] | None = None,
     transport: Literal["exact", "8bit"] = "exact",
+    precision: str = "exact",
 ) -> Tensor:
     """A `joint_attention` of one sharded stream, and perhaps one replicated stream.
 
@@ -136,7 +145,7 @@ def attention(
             streams.insert(replicated[0], Stream(*joint, key_mask=joint_key_mask))
         elif joint_key_mask is not None:
             raise ValueError("joint_key_mask: came without joint; expected both or neither")
-        return _request(streams, replicated, None, causal, scale, transport)
+        return _request(streams, replicated, None, causal, scale, transport, precision)
 
     require("shard_lengths", shard_lengths, (list, tuple, Tensor, type(None)), "a list or None")
     outs = attend(

@@ -33,10 +33,19 @@ def attend_now(mesh: Mesh, make_request: Callable[[], Request], shard_lengths: A
         return _engine.run(request, mesh, consensus, differentiates)
     masks = [RangeMask._of(table) for table in request.ranges]
     mask = masks[0] if len(masks) == 1 else masks or None
-    return list(joint_attention(request.streams, mask=mask, causal=request.causal, scale=request.scale))
+    return list(
+        joint_attention(
+            request.streams,
+            mask=mask,
+            causal=request.causal,
+            scale=request.scale,
+            precision=request.precision,
+        )
+    )
 
 
 def run_op(
+    precision: str,
     q: list[Tensor],
     k: list[Tensor],
     v: list[Tensor],
@@ -72,12 +81,13 @@ def run_op(
         lengths = [pairs[first : first + mesh.size] for first in range(0, len(pairs), mesh.size)]
     with torch.no_grad():
         return attend_now(
-            mesh, lambda: Request(streams, replicated, ranges, causal, scale, transport), lengths
+            mesh, lambda: Request(streams, replicated, ranges, causal, scale, transport, precision), lengths
         )
 
 
 # Other ranks wait for this one even if its own results are empty or unused, so the op must stay in the graph.
-_register_effectful_op(torch.ops.braid.distributed_attention.default, _EffectType.ORDERED)
+for _op in (torch.ops.braid.distributed_attention, torch.ops.braid.distributed_attention_8bit):
+    _register_effectful_op(_op.default, _EffectType.ORDERED)
 
 _attend_outside_graph = never_compiled(attend_now)
 
@@ -98,4 +108,5 @@ def attend(mesh: Mesh, make_request: Callable[[], Request], shard_lengths: Any) 
     names = [team.group.group_name if isinstance(team, Group) else None for team in (mesh.ring, mesh.ulysses)]
     options = request.replicated, request.scale, request.causal, *names, lengths, request.transport
     streams = given.q, given.k, given.v, given.tables, given.kinds, given.eps, given.row_masks
-    return list(_ops.distributed_attention(*streams, *options, request.ranges))
+    op = _ops.distributed_attention if request.precision == "exact" else _ops.distributed_attention_8bit
+    return list(op(*streams, *options, request.ranges))

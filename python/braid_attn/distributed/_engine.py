@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import _native
+from .._checks import PRECISIONS
 from .._ops.call import new_output, range_table
 from .._rowwise import norm_rope
 from .._stream import Stream, ropes_of
@@ -207,7 +208,11 @@ def run(request: Request, mesh: Mesh, consensus: Consensus, differentiates: bool
     )
     query_mask = _joined_masks(q, query_masks) if consensus.masks_queries else None
     masks = request.causal, request.ranges, _query_masks(mesh, layout, query_mask), key_mask
-    whole = _Pass(mesh, Ring(mesh.ring, layout, request.scale, *masks), request.replicated)
+    whole = _Pass(
+        mesh,
+        Ring(mesh.ring, layout, request.scale, PRECISIONS.index(request.precision), *masks),
+        request.replicated,
+    )
     if not differentiates:
         return whole.forward([q, k, v], residents, keeps_lse=False)[0]
 

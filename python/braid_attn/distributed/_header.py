@@ -57,6 +57,7 @@ def _facts(request: Request, differentiates: bool) -> dict[str, Any]:
         "causal: the value": request.causal,
         "scale: the value": first.q.shape[3] ** -0.5 if request.scale is None else request.scale,
         "transport: the value": request.transport,
+        "precision: the value": request.precision,
         "q, k, v: the need for a gradient": differentiates,
     }
 

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from .. import _native
 from .._encoding import encode
+from .._ops.autograd import refuse_8bit_gradient
 from .._ops.call import Call
 from .._ops.joint_problem import JointArguments
 from .._stream import Stream, ropes_of
@@ -25,6 +26,7 @@ class Request:
     causal: bool
     scale: float | None
     transport: str
+    precision: str
 
     def arguments(self) -> JointArguments:
         """Of this rank's rows alone, and so without the masks that number all rows."""
@@ -41,6 +43,7 @@ class Request:
             row_masks=[stream.query_mask for stream in streams] + [stream.key_mask for stream in streams],
             shifts=[None] * (2 * len(streams)),
             shift_layouts=[0] * len(streams),
+            precision=self.precision,
         )
 
 
@@ -81,4 +84,6 @@ def check_alone(request: Request, mesh: Mesh) -> bool:
     differentiates = is_differentiated(given)
     if differentiates and request.transport != "exact":
         raise NotImplementedError("transport: '8bit' has no gradient; use 'exact', or torch.no_grad()")
+    if differentiates and request.precision != "exact":
+        refuse_8bit_gradient()
     return differentiates

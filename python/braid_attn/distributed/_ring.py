@@ -63,6 +63,7 @@ class Ring:
     team: Team
     layout: Layout
     scale: float | None
+    precision: int
     causal: bool
     ranges: Sequence[Tensor]
     query_masks: Sequence[Tensor | None]  # For each block.
@@ -84,7 +85,9 @@ class Ring:
         lses = [queries.new_empty(shape, dtype=torch.float32) if keeps_lse else None for shape in shapes]
         results = Results(queries, out, keys, lses)
         carries = [
-            new_buffer(_native.carry_bytes(view, meeting.v, context) if rounds > 1 else 0, device)
+            new_buffer(
+                _native.carry_bytes(view, meeting.v, self.precision, context) if rounds > 1 else 0, device
+            )
             for view, meeting in zip(views, self._shard(0).meetings, strict=True)
         ]
         spare = new_buffer(self.capacity if rounds > 1 else 0, device)
@@ -198,7 +201,7 @@ class Ring:
             for (k, v), mask in zip(self._pieces(call, block, step, keys, residents), masks, strict=False)
         ]
         tables = list(map(range_table, self.ranges))
-        return [queries], pieces, self.scale, (self.causal, tables, None, None), NO_LIMITS
+        return [queries], pieces, self.scale, (self.causal, tables, None, None), NO_LIMITS, self.precision
 
     def _key_gradients(
         self, call: Call, block: int, step: int, buffer: Tensor, residents: Sequence[Resident]

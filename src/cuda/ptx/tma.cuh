@@ -29,6 +29,15 @@ __device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map, i
       : "memory");
 }
 
+/// The same for plain bytes, which come in multiples of 16.
+__device__ __forceinline__ void tma_load(void* target, const void* source, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(target)),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
 /// Brings the box to L2.
 __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.x),

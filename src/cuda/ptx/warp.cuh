@@ -68,9 +68,14 @@ __device__ __forceinline__ float reciprocal(float x) {
   return x;
 }
 
-/// Unlike fminf, this does not lose a NaN.
+/// Unlike fminf and fmaxf, these do not lose a NaN.
 __device__ __forceinline__ float min_or_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
 

@@ -51,6 +51,12 @@ __device__ __forceinline__ void pin(float (&registers)[kCount]) {
   for (int index = 0; index < kCount; ++index) asm volatile("" : "+f"(registers[index])::"memory");
 }
 
+template <int kCount>
+__device__ __forceinline__ void pin(int (&registers)[kCount]) {
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) asm volatile("" : "+r"(registers[index])::"memory");
+}
+
 // An asm statement needs every operand spelled out. The left operand and the options follow the accumulators.
 #define BRAID_SUMS_8(n)                                                                                \
   "+f"(sums[(n)]), "+f"(sums[(n) + 1]), "+f"(sums[(n) + 2]), "+f"(sums[(n) + 3]), "+f"(sums[(n) + 4]), \
@@ -112,6 +118,48 @@ __device__ __forceinline__ void wgmma(float (&sums)[32], std::uint64_t left, std
   if constexpr (!kHalf) BRAID_SHARED_WGMMA_64("bf16");
 }
 
+#define BRAID_BYTE_INPUTS                                                                         \
+  "r"(left.registers[0]), "r"(left.registers[1]), "r"(left.registers[2]), "r"(left.registers[3]), \
+      "l"(right), "r"(static_cast<int>(accumulate))
+#define BRAID_INTEGERS_8(n)                                                                            \
+  "+r"(sums[(n)]), "+r"(sums[(n) + 1]), "+r"(sums[(n) + 2]), "+r"(sums[(n) + 3]), "+r"(sums[(n) + 4]), \
+      "+r"(sums[(n) + 5]), "+r"(sums[(n) + 6]), "+r"(sums[(n) + 7])
+
+/// Products of bytes have a depth of 32, along which the right operand must be contiguous. These are signed
+/// integers, in 64 columns.
+__device__ __forceinline__ void wgmma_bytes(int (&sums)[32], const Fragment& left, std::uint64_t right,
+                                            bool accumulate) {
+  asm volatile(
+      "{\n.reg .pred keep;\nsetp.ne.b32 keep, %37, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 {" BRAID_NAMES_32
+      "}, {%32, %33, %34, %35}, %36, keep;\n}"
+      : BRAID_INTEGERS_8(0), BRAID_INTEGERS_8(8), BRAID_INTEGERS_8(16), BRAID_INTEGERS_8(24)
+      : BRAID_BYTE_INPUTS);
+}
+
+/// These are E4M3 floats, in 64 columns or 72. Their sums keep only some 13 bits.
+__device__ __forceinline__ void wgmma_bytes(float (&sums)[32], const Fragment& left, std::uint64_t right,
+                                            bool accumulate) {
+  asm volatile(
+      "{\n.reg .pred keep;\nsetp.ne.b32 keep, %37, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" BRAID_NAMES_32
+      "}, {%32, %33, %34, %35}, %36, keep, 1, 1;\n}"
+      : BRAID_SUMS_32
+      : BRAID_BYTE_INPUTS);
+}
+
+__device__ __forceinline__ void wgmma_bytes(float (&sums)[36], const Fragment& left, std::uint64_t right,
+                                            bool accumulate) {
+  asm volatile(
+      "{\n.reg .pred keep;\nsetp.ne.b32 keep, %41, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n72k32.f32.e4m3.e4m3 {" BRAID_NAMES_32
+      ", %32, %33, %34, %35}, {%36, %37, %38, %39}, %40, keep, 1, 1;\n}"
+      : BRAID_SUMS_32, "+f"(sums[32]), "+f"(sums[33]), "+f"(sums[34]), "+f"(sums[35])
+      : BRAID_BYTE_INPUTS);
+}
+
+#undef BRAID_BYTE_INPUTS
+#undef BRAID_INTEGERS_8
 #undef BRAID_SUMS_8
 #undef BRAID_SUMS_32
 #undef BRAID_SUMS_40

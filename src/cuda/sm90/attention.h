@@ -18,6 +18,11 @@ std::string describe(const Signature& signature);
 void run(const Forward& problem, cuda::Queue& queue);
 }  // namespace forward
 
+namespace eight_bit {
+std::size_t carry_bytes(const Signature& signature, int rows);
+void run(const Forward& problem, cuda::Queue& queue);
+}  // namespace eight_bit
+
 namespace backward {
 void run(const Backward& problem, cuda::Queue& queue);
 }  // namespace backward

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/sm90/block.h"
+#include "plan/walk.h"
 
 namespace braid::sm90::forward {
 
@@ -35,6 +36,7 @@ struct Config {
 
   static constexpr bool kHoldsQueries = holds_queries(kChannels);
   static constexpr int kStepKeys = step_keys(kChannels);
+  static constexpr plan::StepEnd kStepEnd = plan::StepEnd::kWhenFull;
 
   /// The keys of a step whose weights are made while the rest of the previous step's are still being read.
   static constexpr int kEarlyKeys = kHoldsQueries ? 48 : 32;

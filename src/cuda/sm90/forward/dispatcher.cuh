@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cuda/launch.cuh"
-#include "cuda/sm90/forward/shared.cuh"
+#include "cuda/sm90/forward/query_side.cuh"
 #include "cuda/team.cuh"
 
 namespace braid::sm90::forward {
@@ -14,7 +14,7 @@ namespace braid::sm90::forward {
 template <typename Config>
 class Dispatcher {
  public:
-  __device__ Dispatcher(const Params& params, Shared<Config>& shared, std::uint32_t turn)
+  __device__ Dispatcher(const QueryParams& params, QuerySide<Config>& shared, std::uint32_t turn)
       : params_(params), shared_(shared), turn_(turn), assignment_(shared.assignment(turn)) {}
 
   /// Finds the next leg of the last tile, or the next tile with a live query, or the end of the work.
@@ -82,8 +82,8 @@ class Dispatcher {
     assignment_.describe<Element>(params_, params_.queries[tile.rows.piece].facts, tile, leg);
   }
 
-  const Params& params_;
-  Shared<Config>& shared_;
+  const QueryParams& params_;
+  QuerySide<Config>& shared_;
   std::uint32_t turn_;
   Assignment& assignment_;
 };

@@ -14,17 +14,10 @@ class KeyLoader {
   __device__ void run() {
     if (params_.keys.is_uploaded()) acquire_maps();
     prefetch_maps(0);
-    for (std::uint32_t turn = 0;; ++turn) {
-      shared_.assignment_posted.wait(turn % 2);
-      Assignment& assignment = shared_.assignment(turn);
-      if (assignment.ends_work()) return;
-      Cursor<1> cursor = query_cursor(turn);
-      shared_.query_ring.release(cursor);
-
-      Walk<Config> walk(params_.plan, assignment.row_cursors, assignment.place);
+    for_each_assignment(params_, shared_, [&](const Assignment& assignment, Walk<Config>& walk) {
       if (walk.done()) send_empty_step(assignment);
       while (!walk.done()) send_stride(assignment, walk);
-    }
+    });
   }
 
  private:

@@ -5,14 +5,9 @@
 #include "cuda/sm90/attention.h"
 #include "cuda/sm90/forward/params.h"
 #include "cuda/sm90/placeholder.h"
-#include "cuda/survey.h"
-#include "plan/planner.h"
 
 namespace braid::sm90::forward {
 namespace {
-
-/// In a round this short, the blocks keep in step and the carry fits in L2.
-constexpr int kFewWaves = 4;
 
 /// Only two sizes of tile have the extras, since each kernel takes seconds to compile.
 int tile_channels(const Signature& signature, Extra extra) {
@@ -20,14 +15,6 @@ int tile_channels(const Signature& signature, Extra extra) {
   if (channels > 128) return 256;
   return extra == Extra::kNone && channels <= 96 ? std::max(round_up(channels, 16), 64)
                                                  : round_up(channels, 64);
-}
-
-decltype(Params::queries) query_table(const Forward& problem, cuda::Queue& queue) {
-  std::vector<QuerySource> sources;
-  sources.reserve(problem.queries.size());
-  for (const QueryOperand& piece : problem.queries)
-    sources.push_back({make_map(piece.q, piece.extent, kTileRows), cuda::gather_facts(piece, queue)});
-  return {sources, queue};
 }
 
 /// With heads of 72 or 88 channels, rows begin and end inside sectors, and TMA then takes longer than the
@@ -61,12 +48,6 @@ decltype(Params::keys) key_table(const Forward& problem, int step, cuda::Queue& 
   return {sources, queue};
 }
 
-int count_blocks(const Forward& problem, const plan::Plan& plan, int tiles, int processors) {
-  // Transfers also get the processors that would not shorten the work by a wave.
-  if (plan.is_open && problem.round.spare_processors > 0) return ceil_div(tiles, ceil_div(tiles, processors));
-  return std::min(tiles, processors);
-}
-
 Extra extra_for(const Forward& problem, const plan::Plan& plan) {
   if (!problem.round.is_only()) return Extra::kCarry;
   return plan.maps.plain != nullptr || problem.softcap > 0 ? Extra::kLogits : Extra::kNone;
@@ -88,29 +69,16 @@ std::string describe(const Signature& signature) {
 }
 
 std::size_t carry_bytes(const Signature& signature, int rows) {
-  const std::size_t row_bytes = cuda::carried_row_bytes(tile_channels(signature, Extra::kCarry));
-  return row_bytes * round_up(rows, kTileRows) * signature.heads * signature.samples;
+  return carry_bytes_of(signature, rows, tile_channels(signature, Extra::kCarry));
 }
 
 void run(const Forward& problem, cuda::Queue& queue) {
-  const int processors = queue.usable_processors(problem.round.spare_processors);
-  const plan::Survey survey = plan::make_plan(problem, kTileRows, processors, queue);
-  const Extra extra = extra_for(problem, survey.plan);
+  const auto [query_params, blocks] = make_schedule(problem, queue);
+  const Extra extra = extra_for(problem, query_params.plan);
   const Variant variant{problem.signature.dtype, tile_channels(problem.signature, extra), extra};
-
-  const int tiles = cuda::count_query_tiles(problem, kTileRows);
-  const int blocks = count_blocks(problem, survey.plan, tiles, processors);
-  const bool is_short = survey.plan.is_open && tiles <= kFewWaves * blocks;
-
-  // A transfer may hold more processors than were left to it. In a long round, the blocks that it delays can
-  // make up for that by taking fewer tiles.
-  const bool is_even = is_short || (survey.plan.is_open && problem.round.spare_processors == 0);
-  Params params{cuda::make_forward_params(problem, survey.plan), query_table(problem, queue),
-                key_table(problem, step_keys(variant.channels), queue)};
-  params.claimed = is_even ? nullptr : cuda::run_survey(survey, queue);
-  params.is_self_contained = survey.plan.is_self_contained() && problem.queries.size() <= kShortQueries &&
-                             problem.keys.size() <= kShortKeys;
-  params.eviction = is_short ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+  Params params{query_params, key_table(problem, step_keys(variant.channels), queue)};
+  params.is_self_contained =
+      params.plan.is_self_contained() && !params.queries.is_uploaded() && !params.keys.is_uploaded();
   hold_places(problem.round.spare_processors, queue);
   launch_kernel(params, variant, blocks, queue);
 }

@@ -8,8 +8,8 @@
 
 #include "cuda/forward/epilogue.cuh"
 #include "cuda/forward/logits.cuh"
-#include "cuda/forward/query_preparation.cuh"
 #include "cuda/mask.cuh"
+#include "cuda/sm90/forward/query_loader.cuh"
 #include "cuda/sm90/forward/shared.cuh"
 #include "cuda/softmax.cuh"
 
@@ -31,7 +31,7 @@ class Mainloop {
       : params_(params), shared_(shared), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
-    prepare_first_queries();
+    prepare_first_queries(params_, shared_, warp_);
     if (!take_queries()) return;
     turns().begin();
     first_step();
@@ -125,17 +125,6 @@ class Mainloop {
     await_output();
     output_.scale_rows(normalizers.values);
     store_tile();
-  }
-
-  /// With nothing else to do yet, these warps prepare the first queries far sooner than the query warps
-  /// could.
-  __device__ void prepare_first_queries() {
-    shared_.queries_landed.wait(0);
-    const Assignment& assignment = shared_.assignment(0);
-    const cuda::QueryPreparation preparation(params_, assignment, shared_.queries);
-    if (assignment.ends_work() || !preparation.is_needed()) return;
-    preparation.template run<4>({warp_, kMathWarps});
-    ptx::sync_threads<kMathWarps * cuda::kWarpSize>(1);
   }
 
   /// Moves the next assignment's queries to registers, if they fit. Returns false if the block has no more.

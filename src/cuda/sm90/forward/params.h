@@ -1,36 +1,19 @@
 // The arguments of the Hopper forward kernel.
 #pragma once
 
-#include <cuda.h>
-
-#include "common/table.h"
-#include "cuda/forward/params.h"
-#include "cuda/ptx/eviction.h"
 #include "cuda/sm90/forward/config.h"
+#include "cuda/sm90/forward/schedule.h"
 
 namespace braid::sm90::forward {
-
-struct QuerySource {
-  CUtensorMap q{};
-  cuda::QueryFacts facts{};
-};
 
 struct KeySource {
   CUtensorMap k{};
   CUtensorMap v{};
 };
 
-inline constexpr int kShortQueries = 3;
-inline constexpr int kShortKeys = 4;
-
-struct Params : cuda::ForwardParams {
-  Table<QuerySource, kShortQueries> queries;
-  Table<KeySource, kShortKeys> keys;
-
-  /// Counts the tiles taken after each block's first. Null if they all cost the same.
-  int* claimed = nullptr;
+struct Params : QueryParams {
+  Table<KeySource> keys;
   bool is_self_contained = false;  ///< Whether all that planning reads is in these arguments.
-  ptx::Eviction eviction = ptx::Eviction::kNormal;  ///< Of all loads, if there is a carry.
 };
 
 static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");

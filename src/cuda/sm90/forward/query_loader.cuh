@@ -6,14 +6,14 @@
 
 #include "cuda/forward/query_preparation.cuh"
 #include "cuda/sm90/forward/dispatcher.cuh"
-#include "cuda/sm90/forward/shared.cuh"
+#include "cuda/sm90/forward/query_side.cuh"
 
 namespace braid::sm90::forward {
 
 /// The dispatcher's work is slow, so it is done a whole turn ahead, before there is room for the queries.
 /// Returns the barrier that says they are ready.
 template <typename Config>
-__device__ ptx::Barrier& dispatch(const Params& params, Shared<Config>& shared, std::uint32_t turn) {
+__device__ ptx::Barrier& dispatch(const QueryParams& params, QuerySide<Config>& shared, std::uint32_t turn) {
   Dispatcher<Config> dispatcher(params, shared, turn);
   dispatcher.choose();
 
@@ -26,7 +26,7 @@ __device__ ptx::Barrier& dispatch(const Params& params, Shared<Config>& shared, 
 
 /// `warp` counts among the query warps. The first of them is also the dispatcher.
 template <typename Config>
-__device__ void load_queries(const Params& params, Shared<Config>& shared, int warp) {
+__device__ void load_queries(const QueryParams& params, QuerySide<Config>& shared, int warp) {
   for (std::uint32_t turn = 0;; ++turn) {
     ptx::Barrier& ready =
         warp == 0 ? dispatch(params, shared, turn) : shared.query_ring.acquire(query_cursor(turn));
@@ -43,6 +43,18 @@ __device__ void load_queries(const Params& params, Shared<Config>& shared, int w
     }
     arrive_as_warp(ready);
   }
+}
+
+/// With nothing else to do yet, the math warps prepare the first queries far sooner than the query warps
+/// could. `warp` counts among them.
+template <typename Config>
+__device__ void prepare_first_queries(const QueryParams& params, QuerySide<Config>& shared, int warp) {
+  shared.queries_landed.wait(0);
+  const Assignment& assignment = shared.assignment(0);
+  const cuda::QueryPreparation preparation(params, assignment, shared.queries);
+  if (assignment.ends_work() || !preparation.is_needed()) return;
+  preparation.template run<4>({warp, kMathWarps});
+  ptx::sync_threads<kMathWarps * cuda::kWarpSize>(1);
 }
 
 }  // namespace braid::sm90::forward

@@ -1,0 +1,90 @@
+"""Measures what 8 bits would cost each layer of a model."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ._checks import MAX_8BIT_HEAD_DIM
+from ._ops import joint
+from ._ops.joint_problem import JointArguments
+from ._parts import named_models
+
+_OPS = {
+    getattr(torch.ops.braid, name).default
+    for name in (
+        "attention",
+        "masked_attention",
+        "ranged_attention",
+        "masked_attention_8bit",
+        "ranged_attention_8bit",
+    )
+}
+
+
+def _relative_error(got: list[Tensor], want: list[Tensor]) -> Tensor:
+    got_all, want_all = (torch.cat([x.flatten() for x in outs]).double() for outs in (got, want))
+    error: Tensor = (got_all - want_all).norm() / want_all.norm().clamp(torch.finfo(torch.float64).tiny)
+    return error
+
+
+class _Comparison(TorchFunctionMode):
+    """Runs each of Braid's attention ops in both precisions, and goes on with the exact result."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.running = [""]  # The paths of the modules that have been entered and not left.
+        self.errors: dict[str, list[Tensor]] = {}
+
+    def enter(self, path: str, *_: Any) -> None:
+        self.running.append(path)
+
+    def leave(self, *_: Any) -> None:
+        self.running.pop()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func not in _OPS:
+            return func(*args, **(kwargs or {}))
+        given = JointArguments(*args)
+        exact = joint.run(given)
+        if max(given.q[0].shape[-1], given.v[0].shape[-1]) <= MAX_8BIT_HEAD_DIM:
+            count = len(given.q)
+            error = _relative_error(joint.run(given._replace(precision="8bit"))[:count], exact[:count])
+            self.errors.setdefault(self.running[-1], []).append(error)
+        return exact
+
+
+def measure_8bit_error(model: Any, step: Callable[[], object]) -> dict[str, float]:
+    """Calls ``step``, and finds the error that ``precision="8bit"`` would make in each layer of ``model``.
+
+    The step runs exactly, eagerly and without gradients, so each layer is measured on its true inputs. Layers
+    with a head dim above 128, and those divided among ranks, are left out.
+
+    Args:
+        model: A module that calls Braid's attention, or a pipeline of such.
+        step: Runs it on real inputs, once or for a whole picture.
+
+    Returns:
+        By the path of the innermost module around a call, the relative L2 error of the attention's output. Of
+        several calls, the worst counts.
+    """
+    comparison = _Comparison()
+    with ExitStack() as stack:
+        for root, name in named_models(model).items():
+            for path, module in root.named_modules(prefix=name):
+                stack.enter_context(module.register_forward_pre_hook(partial(comparison.enter, path)))
+                stack.enter_context(module.register_forward_hook(comparison.leave, always_call=True))
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), comparison:
+            step()
+    if not comparison.errors:
+        raise ValueError(
+            "step: made no call of Braid's attention that could run in 8 bits; "
+            "expected it to run the model, after braid.diffusers.enable if that is one of diffusers'"
+        )
+    return {path: max(map(float, errors)) for path, errors in comparison.errors.items()}

@@ -1,0 +1,56 @@
+// A warp's queries, quantised in its registers.
+#pragma once
+
+#include "cuda/ptx/bytes.cuh"
+#include "cuda/sm90/eight_bit/block.cuh"
+
+namespace braid::sm90::eight_bit {
+
+/// A logit is score * factor + bias, where a score is a product of integers times its key's scale.
+struct RowTerms {
+  float factors[cuda::kLaneRows];
+  float biases[cuda::kLaneRows];
+};
+
+struct Queries {
+  cuda::Operand<std::int8_t, kChannels> codes;
+  RowTerms terms;
+
+  /// Each row has a scale of its own. Its bias is what the keys' centre would have added, from the row as it
+  /// was.
+  template <typename Tile>
+  __device__ __forceinline__ void take(Tile& tile, int first_row, const Profile& profile, float logit_scale) {
+    using Pair = cuda::ElementPair<typename Tile::Element>;
+    constexpr int kRuns = kChannels / 16;  // A lane has four of every 16 channels.
+    const int first_channel = ptx::fresh_lane_index() % cuda::kQuadLanes * 4;
+#pragma unroll
+    for (int row = 0; row < cuda::kLaneRows; ++row) {
+      float4 fours[kRuns];
+      float peak = kLeastPeak;
+      float bias = 0;
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        const int channel = first_channel + run * 16;
+        const auto words = reinterpret_cast<const uint2&>(tile.at(first_row + cuda::warp_row(row), channel));
+        const auto centres = reinterpret_cast<const float4&>(profile.key_centres[channel]);
+        const auto [x, y] = Pair{words.x}.widened();
+        const auto [z, w] = Pair{words.y}.widened();
+        fours[run] = {x, y, z, w};
+        peak = fmaxf(peak, fmaxf(fmaxf(fabsf(x), fabsf(y)), fmaxf(fabsf(z), fabsf(w))));
+        bias += x * centres.x + y * centres.y + z * centres.z + w * centres.w;  // A NaN goes on in this.
+      }
+      const float scale = cuda::lane_max<cuda::kQuadLanes>(peak) * (1 / kLargestInteger);
+      const float inverse = ptx::reciprocal(scale);
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        const auto [x, y, z, w] = fours[run];
+        codes.set_four(row, 4 * run,
+                       ptx::pack_integers<std::int8_t>({x * inverse, y * inverse, z * inverse, w * inverse}));
+      }
+      terms.factors[row] = scale * logit_scale;
+      terms.biases[row] = cuda::lane_sum<cuda::kQuadLanes>(bias) * logit_scale;
+    }
+  }
+};
+
+}  // namespace braid::sm90::eight_bit

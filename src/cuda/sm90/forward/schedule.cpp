@@ -1,0 +1,53 @@
+#include "cuda/sm90/forward/schedule.h"
+
+#include <algorithm>
+
+#include "cuda/sm90/attention.h"
+#include "cuda/sm90/block.h"
+#include "cuda/survey.h"
+#include "plan/planner.h"
+
+namespace braid::sm90::forward {
+namespace {
+
+/// In a round this short, the blocks keep in step and the carry fits in L2.
+constexpr int kFewWaves = 4;
+
+decltype(QueryParams::queries) query_table(const Forward& problem, cuda::Queue& queue) {
+  std::vector<QuerySource> sources;
+  sources.reserve(problem.queries.size());
+  for (const QueryOperand& piece : problem.queries)
+    sources.push_back({make_map(piece.q, piece.extent, kTileRows), cuda::gather_facts(piece, queue)});
+  return {sources, queue};
+}
+
+int count_blocks(const Forward& problem, const plan::Plan& plan, int tiles, int processors) {
+  // Transfers also get the processors that would not shorten the work by a wave.
+  if (plan.is_open && problem.round.spare_processors > 0) return ceil_div(tiles, ceil_div(tiles, processors));
+  return std::min(tiles, processors);
+}
+
+}  // namespace
+
+Schedule make_schedule(const Forward& problem, cuda::Queue& queue) {
+  const int processors = queue.usable_processors(problem.round.spare_processors);
+  const plan::Survey survey = plan::make_plan(problem, kTileRows, processors, queue);
+  const int tiles = cuda::count_query_tiles(problem, kTileRows);
+  const int blocks = count_blocks(problem, survey.plan, tiles, processors);
+  const bool is_short = survey.plan.is_open && tiles <= kFewWaves * blocks;
+
+  // A transfer may hold more processors than were left to it. In a long round, the blocks that it delays can
+  // make up for that by taking fewer tiles.
+  const bool is_even = is_short || (survey.plan.is_open && problem.round.spare_processors == 0);
+  return {{cuda::make_forward_params(problem, survey.plan), query_table(problem, queue),
+           is_even ? nullptr : cuda::run_survey(survey, queue),
+           is_short ? ptx::Eviction::kFirst : ptx::Eviction::kNormal},
+          blocks};
+}
+
+std::size_t carry_bytes_of(const Signature& signature, int rows, int channels) {
+  const std::size_t row_bytes = cuda::carried_row_bytes(channels);
+  return row_bytes * round_up(rows, kTileRows) * signature.heads * signature.samples;
+}
+
+}  // namespace braid::sm90::forward
