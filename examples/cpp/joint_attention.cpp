@@ -55,6 +55,7 @@ class Arena {
   }
 
  private:
+  // NOLINTNEXTLINE(readability-convert-member-functions-to-static): with CUDA, it looks at the device.
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const {
 #ifdef WITH_CUDA
     if (void* memory = nullptr; device_.kind == braid::DeviceKind::kCuda) {

@@ -1,12 +1,11 @@
 """Measures what 8 bits would cost each layer of a model."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from ._checks import MAX_8BIT_HEAD_DIM
@@ -35,13 +34,18 @@ def _relative_error(got: list[Tensor], want: list[Tensor]) -> Tensor:
 class _Comparison(TorchFunctionMode):
     """Runs each of Braid's attention ops in both precisions, and goes on with the exact result."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
+        self.paths = {
+            module: path
+            for root, name in named_models(model).items()
+            for path, module in root.named_modules(prefix=name)
+        }
         self.running = [""]  # The paths of the modules that have been entered and not left.
         self.errors: dict[str, list[Tensor]] = {}
 
-    def enter(self, path: str, *_: Any) -> None:
-        self.running.append(path)
+    def enter(self, module: torch.nn.Module, *_: Any) -> None:
+        self.running.append(self.paths.get(module, self.running[-1]))
 
     def leave(self, *_: Any) -> None:
         self.running.pop()
@@ -74,14 +78,16 @@ def measure_8bit_error(model: Any, step: Callable[[], object]) -> dict[str, floa
         By the path of the innermost module around a call, the relative L2 error of the attention's output. Of
         several calls, the worst counts.
     """
-    comparison = _Comparison()
-    with ExitStack() as stack:
-        for root, name in named_models(model).items():
-            for path, module in root.named_modules(prefix=name):
-                stack.enter_context(module.register_forward_pre_hook(partial(comparison.enter, path)))
-                stack.enter_context(module.register_forward_hook(comparison.leave, always_call=True))
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), comparison:
-            step()
+    comparison = _Comparison(model)
+    # The hooks are global, since a norm with a hook of its own is no longer fused.
+    with (
+        register_module_forward_pre_hook(comparison.enter),
+        register_module_forward_hook(comparison.leave, always_call=True),
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+        comparison,
+    ):
+        step()
     if not comparison.errors:
         raise ValueError(
             "step: made no call of Braid's attention that could run in 8 bits; "

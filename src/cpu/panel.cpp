@@ -70,6 +70,7 @@ class ScaledExp {
   }
 
  private:
+  // NOLINTNEXTLINE(modernize-use-std-numbers): they are fitted, and ln 2 would fit worse.
   static constexpr float kSeries[] = {0.0013264727F, 0.009671513F, 0.055507336F, 0.24022242F, 0.693147F, 1};
   static constexpr float kLog2E = std::numbers::log2e_v<float>;
   static constexpr float kRounder = 0x1.8p23F;  ///< Adding this leaves the nearest integer in the low bits.

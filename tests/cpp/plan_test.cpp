@@ -112,6 +112,24 @@ std::multiset<std::pair<int, int>> pairs_from_the_keys_side(const Forward& probl
   return pairs;
 }
 
+/// By the definition, one pair at a time.
+std::multiset<std::pair<int, int>> visible_pairs(Reach reach, int queries, const std::vector<Block>& blocks,
+                                                 const std::vector<std::uint8_t>& live) {
+  const int keys = static_cast<int>(live.size());
+  std::multiset<std::pair<int, int>> pairs;
+  for (int query = 0; query < queries; ++query) {
+    for (int key = 0; key < keys; ++key) {
+      const bool in_block = std::ranges::any_of(blocks, [&](const Block& block) {
+        return block.q_start <= query && query < block.q_stop && block.k_start <= key && key < block.k_stop;
+      });
+      const int distance = key - (query + keys - queries);
+      if (in_block && live[key] != 0 && -reach.before <= distance && distance <= reach.after)
+        pairs.emplace(query, key);
+    }
+  }
+  return pairs;
+}
+
 TEST(Bits, MoveByAnyDistance) {
   for (int rows = 0; rows < Bits::kSize; ++rows) {
     const Bits moved = (Bits::first(70) - Bits::first(3)).moved(rows);
@@ -167,18 +185,7 @@ TEST_P(RandomPlan, MeetsEveryVisiblePairOnceAndNoOther) {
       first += piece.extent.rows;
     }
 
-    std::multiset<std::pair<int, int>> want;
-    for (int query = 0; query < queries; ++query) {
-      for (int key = 0; key < keys; ++key) {
-        const bool in_block = std::ranges::any_of(blocks, [&](const Block& block) {
-          return block.q_start <= query && query < block.q_stop && block.k_start <= key && key < block.k_stop;
-        });
-        const int distance = key - (query + keys - queries);
-        if (in_block && live[key] != 0 && -problem.reach.before <= distance &&
-            distance <= problem.reach.after)
-          want.emplace(query, key);
-      }
-    }
+    const auto want = visible_pairs(problem.reach, queries, blocks, live);
     CountingMemory memory;
     ASSERT_EQ(Tally(complete_plan(problem, memory)).pairs, want) << "trial " << trial;
     ASSERT_EQ(Tally<StepEnd::kOnGrid>(complete_plan(problem, memory)).pairs, want) << "trial " << trial;

@@ -134,6 +134,15 @@ def test_measuring_a_model_of_ones_own_reports_each_layers_worst_call(monkeypatc
     assert vars(model[0]) == vars(before[0])
 
 
+def test_measuring_sees_the_norms_fused(monkeypatch):
+    subject, run, calls = tiny_models.flux(), joint.run, []
+    monkeypatch.setattr(joint, "run", lambda given: calls.append(given) or run(given._replace(precision="exact")))
+    braid.diffusers.enable(subject)
+    braid.measure_8bit_error(subject, subject)
+    assert calls
+    assert all(given.tables[0] is not None for given in calls)
+
+
 def test_measuring_a_stock_model_says_what_to_do():
     subject = tiny_models.flux()
     with pytest.raises(ValueError, match=r"^step: .*braid.diffusers.enable"):

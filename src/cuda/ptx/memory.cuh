@@ -28,6 +28,7 @@ __device__ __forceinline__ void copy_or_clear_async(std::uint32_t target, const 
 /// Waits for all this thread's copies.
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// NOLINTNEXTLINE(readability-non-const-parameter): the instruction writes to the sum.
 __device__ __forceinline__ void add_to_global(float* sum, float more) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(more) : "memory");
 }

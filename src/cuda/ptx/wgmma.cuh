@@ -89,6 +89,7 @@ __device__ __forceinline__ void pin(int (&registers)[kCount]) {
 
 /// Starts sums = left * right, plus sums if `accumulate`: 64 rows, kColumns columns, depth 16.
 template <typename Element, Major kMajor, int kColumns>
+// NOLINTNEXTLINE(readability-non-const-parameter): the instruction writes to the sums.
 __device__ __forceinline__ void wgmma(float* sums, const Fragment& left, std::uint64_t right,
                                       bool accumulate) {
   static_assert(kColumns == 64 || kColumns == 80 || kColumns == 96 || kColumns == 128);
