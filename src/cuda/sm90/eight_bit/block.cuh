@@ -32,6 +32,9 @@ struct Block {
   float value_scale;
 };
 
-static_assert(offsetof(Block, value_scale) < kBlockBytes && kBlockBytes <= sizeof(Block));
+static_assert(sizeof(Block) == kBlockBytes);
+
+/// Without the padding at its end.
+inline constexpr int kFetchedBytes = offsetof(Block, value_scale) + sizeof(uint4);
 
 }  // namespace braid::sm90::eight_bit

@@ -29,10 +29,10 @@ class BlockLoader {
     if (cuda::any_lane(stride.hides || stride.keys.size() < kBlockKeys)) add_mask(note, walk, skipped);
     __syncwarp();
 
-    const int first = params_.keys.block_starts[stride.keys.piece] + stride.keys.begin / kBlockKeys;
-    const std::byte* block = params_.keys.block(assignment.tile.sample, assignment.key_head, first);
+    const int first = params_.first_blocks[stride.keys.piece] + stride.keys.begin / kBlockKeys;
+    const Block* block = params_.keys.block(assignment.tile.sample, assignment.key_head, first);
 #pragma unroll 1
-    for (int left = cuda::uniform(stride.keys.size() / kBlockKeys); left > 1; --left, block += kBlockBytes)
+    for (int left = cuda::uniform(stride.keys.size() / kBlockKeys); left > 1; --left, ++block)
       send(block, note);
     walk.move_past(stride);
     if (walk.done()) note.flags.bits |= StepFlags::kEndsLeg;
@@ -51,12 +51,12 @@ class BlockLoader {
       rows[row] = rows[row].moved(skipped);
   }
 
-  __device__ void send(const std::byte* block, const StepNote& note) {
+  __device__ void send(const Block* block, const StepNote& note) {
     ptx::Barrier& filled = shared_.ring.acquire(cursor_);
     if (ptx::elect_one()) {
       shared_.notes[cursor_.stage] = note;
-      filled.arrive_expecting(kBlockBytes);
-      ptx::tma_load(&shared_.stages[cursor_.stage].block, block, kBlockBytes, filled);
+      filled.arrive_expecting(kFetchedBytes);
+      ptx::tma_load(&shared_.stages[cursor_.stage].block, block, kFetchedBytes, filled);
     }
     cursor_.advance();
   }

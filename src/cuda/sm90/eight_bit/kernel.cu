@@ -36,15 +36,19 @@ void launch(const Params& params, int blocks, const cuda::Queue& queue) {
 
 template <typename Element>
 void launch_for(const Params& params, int blocks, const cuda::Queue& queue) {
+#ifndef XFAST
   if (params.plan.maps.plain != nullptr)
     return launch<Config<Element, Extra::kLogits>>(params, blocks, queue);
+#endif
   launch<Config<Element, Extra::kNone>>(params, blocks, queue);
 }
 
 }  // namespace
 
 void launch_kernel(const Params& params, DType dtype, int blocks, const cuda::Queue& queue) {
+#ifndef XFAST
   if (dtype == DType::kFloat16) return launch_for<__half>(params, blocks, queue);
+#endif
   launch_for<__nv_bfloat16>(params, blocks, queue);
 }
 

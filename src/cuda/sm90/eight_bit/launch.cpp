@@ -1,3 +1,4 @@
+#include <memory>
 #include <vector>
 
 #include "cuda/rowwise/rowwise.h"
@@ -17,14 +18,22 @@ Input find_seen_keys(const Forward& problem, cuda::Queue& queue) {
   return plan.census.seen.as_input();
 }
 
-Quantized quantize(const Forward& problem, cuda::Queue& queue) {
+/// They are aligned as in shared memory.
+std::byte* allocate_blocks(std::size_t count, cuda::Queue& queue) {
+  constexpr std::size_t kAlignment = 1024;
+  std::size_t bytes = count * kBlockBytes + kAlignment;
+  void* start = queue.allocate_array<std::byte>(bytes);
+  return static_cast<std::byte*>(std::align(kAlignment, count * kBlockBytes, start, bytes));
+}
+
+/// `first_blocks` ends with the number of blocks in a head.
+Quantized quantize(const Forward& problem, const std::vector<int>& first_blocks, cuda::Queue& queue) {
   std::vector<Piece> pieces;
-  std::vector<int> block_starts{0};
   int keys = 0;
   for (const KeyOperand& piece : problem.keys) {
     const Moments* moments = cuda::measure_across_heads(piece.k, piece.extent, piece.transform, queue);
-    pieces.push_back({piece.k, piece.v, piece.mask, piece.transform, moments, keys, piece.extent.rows});
-    block_starts.push_back(block_starts.back() + ceil_div(piece.extent.rows, kBlockKeys));
+    pieces.push_back({piece.k, piece.v, piece.mask, piece.transform, moments, keys, first_blocks[pieces.size()],
+                      piece.extent.rows});
     keys += piece.extent.rows;
   }
 
@@ -36,11 +45,14 @@ Quantized quantize(const Forward& problem, cuda::Queue& queue) {
       .signature = signature,
       .key_count = keys,
       .target = {.profiles = queue.allocate_array<Profile>(heads),
-                 .blocks = queue.allocate_array<std::byte>(heads * block_starts.back() * kBlockBytes),
-                 .block_starts = {block_starts, queue},
+                 .blocks = allocate_blocks(heads * first_blocks.back(), queue),
+                 .block_count = first_blocks.back(),
                  .key_heads = signature.key_heads}};
   launch_profile(params, queue);
-  if (keys > 0) launch_quantize(params, block_starts.back(), queue);
+  if (keys > 0) {
+    launch_quantize_keys(problem, pieces, params.target, queue);
+    launch_quantize_values(params, queue);
+  }
   return params.target;
 }
 
@@ -51,10 +63,14 @@ std::size_t carry_bytes(const Signature& signature, int rows) {
 }
 
 void run(const Forward& problem, cuda::Queue& queue) {
-  const Quantized keys = quantize(problem, queue);
+  std::vector<int> first_blocks{0};
+  for (const KeyOperand& piece : problem.keys)
+    first_blocks.push_back(first_blocks.back() + ceil_div(piece.extent.rows, kBlockKeys));
+  const Quantized keys = quantize(problem, first_blocks, queue);
+  const Table<int, 16> table{first_blocks, queue};
   const auto [query_params, blocks] = forward::make_schedule(problem, queue);
   hold_places(problem.round.spare_processors, queue);
-  launch_kernel({query_params, keys}, problem.signature.dtype, blocks, queue);
+  launch_kernel({query_params, keys, table}, problem.signature.dtype, blocks, queue);
 }
 
 }  // namespace braid::sm90::eight_bit

@@ -10,26 +10,38 @@
 #include "cuda/sm90/eight_bit/softmax.cuh"
 #include "cuda/sm90/forward/query_loader.cuh"
 
+#ifndef XTURNS
+#define XTURNS 0
+#endif
 namespace braid::sm90::eight_bit {
 
 /// Starts product = left * transpose(the rows of 128 bytes from `rows` on), as one batch.
 template <typename Sum, int kCount, typename Byte>
 __device__ __forceinline__ void start_product(Sum (&product)[kCount], const cuda::Operand<Byte, 128>& left,
-                                              const void* rows) {
+                                              const void* rows, bool never) {
   constexpr int kDepth = cuda::kFragmentDepth<Byte>;
   const ptx::MatrixDescriptor right(rows, 0);
   ptx::wgmma_fence();
 #pragma unroll
   for (int depth = 0; depth < cuda::kBoxRowBytes; depth += kDepth)
-    ptx::wgmma_bytes(product, left.fragments[depth / kDepth], right.advanced(depth), depth > 0);
+    ptx::wgmma_bytes(product, left.fragments[depth / kDepth], right.advanced(depth), depth > 0 || never);
   ptx::wgmma_commit();
 }
 
-template <int kPending, typename Sum, int kCount>
-__device__ __forceinline__ void await_product(Sum (&product)[kCount]) {
-  ptx::wgmma_wait<kPending>();
-  ptx::pin(product);
+template <int kCount>
+__device__ __forceinline__ void forget(float (&r)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) r[i] = 0;
 }
+#define XFENCE asm volatile("pmevent 0;" ::: "memory")
+#ifndef XORDER
+#define XORDER 1
+#endif
+#ifndef XTIE
+#define XTIE 7
+#endif
+#define XTAKE(n) if (XTURNS / 10 == n) Turns(warp_ / kGroupWarps).take()
+#define XPASS(n) if (XTURNS % 10 == n) Turns(warp_ / kGroupWarps).pass()
 
 template <typename Config>
 class Mainloop {
@@ -40,9 +52,7 @@ class Mainloop {
 
   __device__ __forceinline__ void run() {
     forward::prepare_first_queries(params_, shared_, warp_);
-#ifdef XTURNS
-    Turns(warp_ / kGroupWarps).begin();
-#endif
+    if (XTURNS) Turns(warp_ / kGroupWarps).begin();
     for (; take_queries(); ++turn_) {
       if (cuda::any_lane(assignment().leg == 0)) begin_tile();
       run_leg();
@@ -51,94 +61,242 @@ class Mainloop {
   }
 
  private:
-  static constexpr int kHalf = 64;  ///< Of the keys, or of the channels.
+  static constexpr int kHalfSize = 64;  ///< Of the keys, or of the channels.
   static constexpr bool kTakesDenseMask = Config::kExtra == Extra::kLogits;
 
   __device__ __forceinline__ void run_leg() {
     shared_.ring.wait(cursor_);
-    if (cuda::any_lane(note().keys == 0)) return shared_.ring.release(cursor_);
-    for (;; shared_.ring.wait(cursor_)) {
-      const StepFlags flags{cuda::uniform(note().flags.bits)};
-      Scores scores = make_scores();
-      apply_masks(scores, flags);
-      const RowTerms terms = kTakesDenseMask ? RowTerms{{1, 1}, {0, 0}} : queries_.terms;
-      add_output(softmax_.weigh(scores, terms, output_));
-      if (flags.has(StepFlags::kEndsLeg)) return;
+    if (cuda::any_lane(note(cursor_).keys == 0)) return shared_.ring.release(cursor_);
+    forget(scores_.all.values); forget(early_);
+    first_scores();
+    while (!flags_.has(StepFlags::kEndsLeg)) {
+      if constexpr (kTakesDenseMask) {
+        last_output();
+        shared_.ring.wait(cursor_);
+        forget(scores_.all.values);
+        first_scores();
+      } else {
+        step();
+      }
+    }
+    last_output();
+  }
+
+  __device__ __forceinline__ void first_scores() {
+    start_scores<0>(cursor_);
+    start_scores<1>(cursor_);
+    ptx::wgmma_wait<0>();
+    take_scores<0>(cursor_);
+    take_scores<1>(cursor_);
+    finish_scores(cursor_);
+  }
+
+  /// Turns the scores of one block into output, and makes those of the next.
+  __device__ __forceinline__ void step() {
+    const Cursor<kStages> next = cursor_.next();
+    const Encoder encoder = make_encoder();
+    encoder.encode<0>(scores_, weights_);
+#if XORDER == 0
+    shared_.ring.wait(next);
+    XTAKE(1);
+    start_scores<0>(next);
+    XFENCE;
+    encoder.encode<1>(scores_, weights_);
+    XTAKE(2);
+    start_scores<1>(next);
+    start_output<0>();
+    XPASS(1);
+    admit();
+    XFENCE;
+    ptx::wgmma_wait<2>();
+    take_scores<0>(next);
+    XFENCE;
+    ptx::wgmma_wait<0>();
+    add_output<0>();
+    start_output<1>();
+    XPASS(2);
+    XFENCE;
+    take_scores<1>(next);
+#elif XORDER == 1
+    encoder.encode<1>(scores_, weights_);
+    shared_.ring.wait(next);
+    XTAKE(1);XTAKE(2);
+    start_output<0>();
+    start_scores<0>(next);
+    start_scores<1>(next);
+    XPASS(1);
+    admit();
+    XFENCE;
+    ptx::wgmma_wait<2>();
+    add_output<0>();
+    start_output<1>();
+    XPASS(2);
+    XFENCE;
+    ptx::wgmma_wait<2>();
+    take_scores<0>(next);
+    XFENCE;
+    ptx::wgmma_wait<1>();
+    take_scores<1>(next);
+#elif XORDER == 2
+    shared_.ring.wait(next);
+    XTAKE(1);
+    start_scores<0>(next);
+    XFENCE;
+    encoder.encode<1>(scores_, weights_);
+    XTAKE(2);
+    start_output<0>();
+    start_scores<1>(next);
+    XPASS(1);
+    admit();
+    XFENCE;
+    ptx::wgmma_wait<2>();
+    take_scores<0>(next);
+    XFENCE;
+    ptx::wgmma_wait<1>();
+    add_output<0>();
+    start_output<1>();
+    XPASS(2);
+    XFENCE;
+    ptx::wgmma_wait<1>();
+    take_scores<1>(next);
+#elif XORDER == 3
+    shared_.ring.wait(next);
+    XTAKE(1);
+    start_scores<0>(next);
+    XFENCE;
+    encoder.encode<1>(scores_, weights_);
+    XTAKE(2);
+    start_output<0>();
+    XPASS(1);
+    admit();
+    XFENCE;
+    ptx::wgmma_wait<1>();
+    start_scores<1>(next);
+    XFENCE;
+    take_scores<0>(next);
+    XFENCE;
+    ptx::wgmma_wait<1>();
+    add_output<0>();
+    start_output<1>();
+    XPASS(2);
+    XFENCE;
+    ptx::wgmma_wait<1>();
+    take_scores<1>(next);
+#endif
+    finish_scores(next);
+    ptx::wgmma_wait<0>();
+    shared_.ring.release(cursor_);
+    add_output<1>();
+  }
+
+  __device__ __forceinline__ void last_output() {
+    if constexpr (kTakesDenseMask) forget(early_);
+    const Encoder encoder = make_encoder();
+    encoder.encode<0>(scores_, weights_);
+    encoder.encode<1>(scores_, weights_);
+    start_output<0>();
+    admit();
+    ptx::wgmma_wait<0>();
+    add_output<0>();
+    start_output<1>();
+    ptx::wgmma_wait<0>();
+    shared_.ring.release(cursor_);
+    add_output<1>();
+  }
+
+  template <int kHalf>
+  __device__ __forceinline__ void start_scores(Cursor<kStages> at) {
+#if XTIE & 1
+#pragma unroll
+    for (int i = 0; i < 32; ++i) products_[kHalf][i] = __float_as_int(scores_.all.values[kHalf * 32 + i]);
+    ptx::pin(products_[kHalf]);
+#endif
+    start_product(products_[kHalf], queries_.codes, &stage(at).block.keys.at(kHalf * kHalfSize, 0), (XTIE & 1) && params_.value_dim < 0);
+  }
+
+  template <int kHalf>
+  __device__ __forceinline__ void take_scores(Cursor<kStages> at) {
+    ptx::pin(products_[kHalf]);
+    scores_.take<kHalf>(products_[kHalf], stage(at).block);
+  }
+
+  __device__ __forceinline__ void finish_scores(Cursor<kStages> at) {
+    flags_ = {cuda::uniform(note(at).flags.bits)};
+    if constexpr (kTakesDenseMask) make_logits(note(at));
+    if (flags_.has(StepFlags::kMasked)) {
+      cuda::hide_scores(scores_.all, &shared_.masks[flags_.mask()][first_row()]);
+#if XLANE
+      scores_.find_peaks();
+      scores_.peaks[0] *= scores_.lane_scale; scores_.peaks[1] *= scores_.lane_scale;
+#else
+      if constexpr (!kTakesDenseMask) scores_.find_peaks();
+#endif
+    }
+    if constexpr (kTakesDenseMask) scores_.find_peaks();
+    scores_.share_peaks();
+  }
+
+  __device__ __forceinline__ void make_logits(const StepNote& note) {
+    const RowTerms& terms = queries_.terms;
+    scores_.all.for_each([&](float& score, int row, int /*index*/) {
+      score = fmaf(score, terms.factors[row], terms.biases[row]);
+    });
+    if (!flags_.has(StepFlags::kDense)) return;
+    const Input& mask = params_.plan.dense_mask;
+    const auto block = cuda::DenseBlock::of(mask, assignment().tile, first_row(), note.first_key, note.keys);
+    cuda::add_dense_mask(scores_.all, mask, block, desk().slab);
+  }
+
+  /// Also notes the levels, since the next block's peaks come before they are needed.
+  __device__ __forceinline__ Encoder make_encoder() {
+    const RowTerms terms = kTakesDenseMask ? RowTerms{{1, 1}, {0, 0}} : queries_.terms;
+#pragma unroll
+    for (int row = 0; row < cuda::kLaneRows; ++row)
+      levels_[row] = fmaf(scores_.peaks[row], terms.factors[row], terms.biases[row]);
+    return {scores_, terms};
+  }
+
+  __device__ __forceinline__ void admit() {
+    const float scale = stage(cursor_).block.value_scale;
+    sizes_ = softmax_.admit(levels_, output_);
+    factors_ = {sizes_.values[0] * scale, sizes_.values[1] * scale};
+  }
+
+  template <int kHalf>
+  __device__ __forceinline__ void start_output() {
+    if constexpr (kHalf == 0) start_product(early_, weights_, stage(cursor_).ones, (XTIE & 2) && params_.value_dim < 0);
+    if constexpr (kHalf == 1) {
+#if XTIE & 4
+      start_product(early_, weights_, &stage(cursor_).block.values.at(kHalfSize - 8, 0), (XTIE & 2) && params_.value_dim < 0);
+#else
+#pragma unroll
+      for (int i = 0; i < 32; ++i) late_[i] = early_[i];
+      start_product(late_, weights_, &stage(cursor_).block.values.at(kHalfSize, 0), (XTIE & 2) && params_.value_dim < 0);
+#endif
     }
   }
 
-  __device__ __forceinline__ Scores make_scores() const {
-    Block& block = stage().block;
-    int first[32];
-    int second[32];
-#ifdef XTURNS
-    Turns(warp_ / kGroupWarps).take();
-#endif
-    start_product(first, queries_.codes, &block.keys.at(0, 0));
-    start_product(second, queries_.codes, &block.keys.at(kHalf, 0));
-
-    Scores scores;
-    await_product<1>(first);
-    scores.scale<0>(first, block);
-    end_basic_block();
-    await_product<0>(second);
-#ifdef XTURNS
-    Turns(warp_ / kGroupWarps).pass();
-#endif
-    scores.scale<1>(second, block);
-    return scores;
-  }
-
-  /// ptxas hoists a wait for wgmma to the top of its basic block. This other wait is already over.
-  __device__ void end_basic_block() const {
-#ifndef XNOSPLIT
-    shared_.ring.wait(cursor_);
-#endif
-  }
-
-  __device__ __forceinline__ void apply_masks(Scores& scores, StepFlags flags) {
-    if constexpr (kTakesDenseMask) make_logits(scores.all, flags);
-    if (!kTakesDenseMask && !flags.has(StepFlags::kMasked)) return;
-    if (flags.has(StepFlags::kMasked))
-      cuda::hide_scores(scores.all, &shared_.masks[flags.mask()][first_row()]);
-    scores.find_peaks();
-  }
-
-  __device__ __forceinline__ void make_logits(cuda::StepScores& scores, StepFlags flags) {
-    const RowTerms& terms = queries_.terms;
-    scores.for_each([&](float& score, int row, int /*index*/) {
-      score = fmaf(score, terms.factors[row], terms.biases[row]);
-    });
-    if (!flags.has(StepFlags::kDense)) return;
-    const Input& mask = params_.plan.dense_mask;
-    const auto block =
-        cuda::DenseBlock::of(mask, assignment().tile, first_row(), note().first_key, note().keys);
-    cuda::add_dense_mask(scores, mask, block, desk().slab);
-  }
-
-  /// Ends the step.
-  __device__ __forceinline__ void add_output(const Weights& weights) {
-    float first[36];  // It begins with the sums of the weights.
-    float second[32];
-    start_product(first, weights.codes, stage().ones);
-    start_product(second, weights.codes, &stage().block.values.at(kHalf, 0));
-    const float scale = stage().block.value_scale;
-    const float factors[] = {weights.sizes[0] * scale, weights.sizes[1] * scale};
-    const auto add_half = [&](int half, const float* product) {
+  template <int kHalf>
+  __device__ __forceinline__ void add_output() {
+    if constexpr (kHalf == 0) {
+      ptx::pin(early_);
+      softmax_.count({early_[0] * sizes_.values[0], early_[2] * sizes_.values[1]});
+    } else {
+#if XTIE & 4
+      ptx::pin(early_);
 #pragma unroll
-      for (int index = 0; index < 32; ++index) {
-        float& sum = output_.values[half * 32 + index];
-        sum = fmaf(product[index], factors[index / 2 % 2], sum);
-      }
-    };
-
-    await_product<1>(first);
-    softmax_.count({first[0] * weights.sizes[0], first[2] * weights.sizes[1]});
-    add_half(0, first + 4);
-    end_basic_block();
-    await_product<0>(second);
-    shared_.ring.release(cursor_);
-    add_half(1, second);
+      for (int i = 0; i < 32; ++i) late_[i] = early_[i + 4];
+#else
+      ptx::pin(late_);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) early_[i] = late_[i];
+#endif
+    }
+#pragma unroll
+    for (int index = 0; index < 32; ++index) {
+      float& sum = output_.values[kHalf * 32 + index];
+      sum = fmaf(kHalf == 0 ? early_[4 + index] : late_[index], factors_.values[index / 2 % 2], sum);
+    }
   }
 
   /// Returns false if the block has no more.
@@ -197,8 +355,8 @@ class Mainloop {
   }
 
   [[nodiscard]] __device__ const Assignment& assignment() const { return shared_.assignment(turn_); }
-  [[nodiscard]] __device__ Stage& stage() const { return shared_.stages[cursor_.stage]; }
-  [[nodiscard]] __device__ const StepNote& note() const { return shared_.notes[cursor_.stage]; }
+  [[nodiscard]] __device__ Stage& stage(Cursor<kStages> at) const { return shared_.stages[at.stage]; }
+  [[nodiscard]] __device__ const StepNote& note(Cursor<kStages> at) const { return shared_.notes[at.stage]; }
   [[nodiscard]] __device__ auto& desk() const { return shared_.desks[warp_]; }
   [[nodiscard]] __device__ int first_row() const { return warp_ * kWarpRows; }
 
@@ -211,6 +369,14 @@ class Mainloop {
   Queries queries_;
   Output output_;
   Softmax softmax_;
+  StepFlags flags_;
+  Products products_[2];
+  Scores scores_;
+  Weights weights_;
+  float levels_[2];
+  cuda::RowFactors sizes_, factors_;
+  float early_[36];
+  float late_[32];
 };
 
 }  // namespace braid::sm90::eight_bit

@@ -1,26 +1,26 @@
 // Profiles each head from a sample of the rows that are seen. A true mean would take a trip through all of
 // them, and be no better: a centre has only to be near, and an outlier should not move it.
 #include "cuda/launch.cuh"
-#include "cuda/sm90/eight_bit/piece_reader.cuh"
+#include "cuda/sm90/eight_bit/piece.cuh"
 
 namespace braid::sm90::eight_bit {
 namespace {
 
-/// Each warp averages a few rows, and a centre is a median of medians of those means, by threes.
+/// Each warp draws a key, and averages a few values. A centre is a median of medians of those, by threes.
 constexpr int kWarps = 27;
 constexpr int kWarpDraws = 4;
 constexpr int kDraws = kWarps * kWarpDraws;
 constexpr int kThreads = kWarps * cuda::kWarpSize;
 
-using Means = float[kWarps][kChannels];
+using Samples = float[kWarps][kChannels];
 
 template <int kCount = kWarps>
-__device__ __forceinline__ float median_of(const Means& means, int channel, int first = 0) {
+__device__ __forceinline__ float median_of(const Samples& samples, int channel, int first = 0) {
   if constexpr (kCount == 1) {
-    return means[first][channel];
+    return samples[first][channel];
   } else {
     const auto third = [&](int index) {
-      return median_of<kCount / 3>(means, channel, first + index * kCount / 3);
+      return median_of<kCount / 3>(samples, channel, first + index * kCount / 3);
     };
     const float a = third(0);
     const float b = third(1);
@@ -34,8 +34,8 @@ struct Shared {
   int seen_before[kThreads];  ///< Each thread's run of keys.
   int warp_totals[kWarps];
   int drawn[kDraws];
-  Means key_means;
-  Means value_means;
+  Samples keys;
+  Samples value_means;
   float value_centres[kChannels];
   std::uint32_t value_reaches[kChannels];  ///< The bits of the largest distance from the centre.
 };
@@ -53,20 +53,20 @@ class Profiler {
   __device__ void run() {
     const int seen = count_seen();
     if (thread_ < kDraws && seen > 0) shared_.drawn[thread_] = key_of_rank(rank_to_draw(seen));
-    for (int channel = cuda::lane_index(); channel < kChannels; channel += cuda::kWarpSize)
-      shared_.key_means[warp_][channel] = shared_.value_means[warp_][channel] = 0;
     __syncthreads();
 
     Row values[kWarpDraws]{};
+    if (seen > 0) {
 #pragma unroll
-    for (int draw = 0; draw < kWarpDraws; ++draw) {
-      if (seen > 0) values[draw] = add_to_means(shared_.drawn[draw * kWarps + warp_]);
+      for (int draw = 0; draw < kWarpDraws; ++draw) values[draw] = read_values(shared_.drawn[draw * kWarps + warp_]);
+      post_key(shared_.drawn[warp_ * kWarpDraws]);
     }
+    post_mean(values);
     __syncthreads();
 
     Profile& profile = params_.target.profile(sample_, head_);
     if (thread_ < kChannels) {
-      profile.key_centres[thread_] = median_of(shared_.key_means, thread_);
+      profile.key_centres[thread_] = seen > 0 ? median_of(shared_.keys, thread_) : 0;
       shared_.value_centres[thread_] = median_of(shared_.value_means, thread_);
       shared_.value_reaches[thread_] = 0;
     }
@@ -89,14 +89,26 @@ class Profiler {
     return pieces[last_where(params_.pieces.size(), [&](int at) { return pieces[at].first_key <= key; })];
   }
 
-  [[nodiscard]] __device__ bool sees(int key) const {
-    const Piece& piece = piece_of(key);
-    return is_seen(params_, piece, {sample_, key - piece.first_key, head_});
+  [[nodiscard]] __device__ Site site_of(const Piece& piece, int key) const {
+    return {sample_, key - piece.first_key, head_};
+  }
+
+  [[nodiscard]] __device__ int count_seen_between(int key, int end) const {
+    int count = 0;
+    while (key < end) {
+      const Piece& piece = piece_of(key);
+      const int stop = min(end, piece.first_key + piece.rows);
+      if (!piece.mask.present() && !params_.seen_keys.present()) {
+        count += stop - key;
+        key = stop;
+      }
+      for (; key < stop; ++key) count += is_seen(params_, piece, site_of(piece, key)) ? 1 : 0;
+    }
+    return count;
   }
 
   __device__ int count_seen() {
-    int own = 0;
-    for (int index = 0; index < run_keys_; ++index) own += sees(thread_ * run_keys_ + index) ? 1 : 0;
+    const int own = count_seen_between(thread_ * run_keys_, min((thread_ + 1) * run_keys_, params_.key_count));
 
     const auto add = [](int a, int b) { return a + b; };
     int in_warp = 0;
@@ -120,36 +132,59 @@ class Profiler {
   /// Among the keys that are seen.
   [[nodiscard]] __device__ int key_of_rank(int rank) const {
     const int run = last_where(kThreads, [&](int at) { return shared_.seen_before[at] <= rank; });
-    for (int key = run * run_keys_, left = rank - shared_.seen_before[run];; ++key) {
-      if (sees(key) && left-- == 0) return key;
+    int key = run * run_keys_;
+    for (int wanted = rank + 1 - shared_.seen_before[run]; wanted > 0;) {
+      const int end = key + wanted;
+      wanted -= count_seen_between(key, end);
+      key = end;
+    }
+    return key - 1;
+  }
+
+  /// Halved.
+  [[nodiscard]] __device__ Row read_values(int key) const {
+    const Piece& piece = piece_of(key);
+    const Element* head = piece.v.at<Element>(site_of(piece, key));
+    Row values;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot)
+      values.slots[slot] = read_pair(head, params_.signature.value_dim, slot).widened();
+    Lane::scale(values, 0.5F);
+    return values;
+  }
+
+  /// The mean of a constant channel is exact.
+  __device__ void post_mean(const Row (&values)[kWarpDraws]) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      float2 mean{};
+#pragma unroll
+      for (const Row& row : values) {
+        mean.x += finite_or_zero(row.slots[slot].x) / kWarpDraws;
+        mean.y += finite_or_zero(row.slots[slot].y) / kWarpDraws;
+      }
+      shared_.value_means[warp_][2 * cuda::pair_of(slot)] = mean.x;
+      shared_.value_means[warp_][2 * cuda::pair_of(slot) + 1] = mean.y;
     }
   }
 
-  /// Returns the key's values, halved. The mean of a constant channel is exact.
-  __device__ Row add_to_means(int key) {
+  /// After its norm and RoPE.
+  __device__ void post_key(int key) {
     const Piece& piece = piece_of(key);
-    const Site site{sample_, key - piece.first_key, head_};
-    cuda::ElementPair<Element> pairs[kSlots];
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot)
-      pairs[slot] = read_values<Element>(piece, site, params_.signature.value_dim, slot);
-    const KeyReader<Element> reader(piece, params_.signature.head_dim, head_);
-    Row keys[1];
-    reader.read(keys, site);
-
-    const auto add = [&](Means& means, int2 channels, float2 pair) {
-      means[warp_][channels.x] += finite_or_zero(pair.x) / kWarpDraws;
-      means[warp_][channels.y] += finite_or_zero(pair.y) / kWarpDraws;
-    };
-    Row values;
+    const Site site = site_of(piece, key);
+    const Lane lane(piece.transform, params_.signature.head_dim);
+    Row rows[] = {lane.gather(piece.k.at<Element>(site), 1)};
+    const Row angles = lane.load_angles(site);
+    Moments moments[1];
+    if (piece.transform.scope == NormScope::kHead) lane.measure(rows, moments);
+    if (piece.transform.scope == NormScope::kAllHeads) moments[0] = piece.moments[sample_ * piece.rows + site.row];
+    Lane::normalize(rows[0], moments[0], lane.load_weight(head_), lane.load_bias(head_));
+    Lane::rotate(rows[0], angles);
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      values.slots[slot] = {pairs[slot].widened().x / 2, pairs[slot].widened().y / 2};
-      add(shared_.key_means, reader.channels(slot), keys[0].slots[slot]);
-      add(shared_.value_means, {2 * cuda::pair_of(slot), 2 * cuda::pair_of(slot) + 1}, values.slots[slot]);
+      shared_.keys[warp_][lane.channels(slot).x] = finite_or_zero(rows[0].slots[slot].x);
+      shared_.keys[warp_][lane.channels(slot).y] = finite_or_zero(rows[0].slots[slot].y);
     }
-    __syncwarp();  // The next piece may give the lanes other channels.
-    return values;
   }
 
   __device__ void measure_reaches(const Row (&values)[kWarpDraws]) {

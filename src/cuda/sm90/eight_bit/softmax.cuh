@@ -20,19 +20,39 @@ namespace braid::sm90::eight_bit {
 
 using Output = cuda::Accumulator<kChannels>;
 
+using Products = int[32];  ///< With half of a block's keys.
+using Weights = cuda::Operand<std::uint8_t, kBlockKeys>;
+
 /// A step's scores, and the largest in this lane's share of each row.
 struct Scores {
+  static constexpr int kPerHalf = cuda::StepScores::kPerRow / 2;
+
   cuda::StepScores all;
   float peaks[cuda::kLaneRows];
 
-  /// Takes in the products with half the block's keys. The first half starts the peaks afresh.
+  /// The first half starts the peaks afresh.
   template <int kHalf>
-  __device__ __forceinline__ void scale(const int (&products)[32], const Block& block) {
+  __device__ __forceinline__ void take(const Products& products, const Block& block) {
     const int quad_lane = cuda::lane_index() % cuda::kQuadLanes;
-    constexpr int kCount = cuda::StepScores::kPerRow / 2;
+#if XLANE
+    if (kHalf == 0) lane_scale = block.key_scales[quad_lane];
 #pragma unroll
-    for (int first = 0; first < kCount; first += 4) {
-      const int index = kHalf * kCount + first;
+    for (int row = 0; row < 2; ++row) {
+      int p = kHalf == 0 ? INT_MIN : __float_as_int(peaks[row]);
+#pragma unroll
+      for (int i = 0; i < 16; i += 2) {
+        const int a = products[cuda::StepScores::position(row, i)], b = products[cuda::StepScores::position(row, i + 1)];
+        p = __vimax3_s32(p, a, b);
+        all.at(row, kHalf * 16 + i) = (float)a;
+        all.at(row, kHalf * 16 + i + 1) = (float)b;
+      }
+      peaks[row] = kHalf == 0 ? __int_as_float(p) : (float)p * lane_scale;
+    }
+    return;
+#endif
+#pragma unroll
+    for (int first = 0; first < kPerHalf; first += 4) {
+      const int index = kHalf * kPerHalf + first;
       const auto [x, y, z, w] = reinterpret_cast<const float4*>(block.key_scales)[index + quad_lane];
       const float scales[] = {x, y, z, w};
 #pragma unroll
@@ -42,8 +62,20 @@ struct Scores {
         all.at(row, index + place / 2) = static_cast<float>(product) * scales[place / 2];
       }
     }
-    find_peaks<kHalf * kCount, (kHalf + 1) * kCount>();
+#if XMAX3
+#pragma unroll
+    for (int index = kHalf * 16; index < kHalf * 16 + 16; index += 2) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row)
+        peaks[row] = __int_as_float(__vimax3_s32(index == 0 ? 0 : __float_as_int(peaks[row]), __float_as_int(all.at(row, index)), __float_as_int(all.at(row, index + 1))));
+    }
+    return;
+#endif
+    find_peaks<kHalf * kPerHalf, (kHalf + 1) * kPerHalf>();
   }
+#if XLANE
+  float lane_scale;
+#endif
 
   template <int kBegin = 0, int kEnd = cuda::StepScores::kPerRow>
   __device__ __forceinline__ void find_peaks() {
@@ -56,11 +88,59 @@ struct Scores {
       }
     }
   }
+
+  /// Makes them the peaks of the whole rows.
+  __device__ __forceinline__ void share_peaks() {
+#pragma unroll
+    for (float& peak : peaks) {
+#pragma unroll
+      for (int distance = 1; distance < cuda::kQuadLanes; distance *= 2)
+        peak = ptx::max_or_nan(peak, __shfl_xor_sync(cuda::kAllLanes, peak, distance));
+    }
+  }
 };
 
-struct Weights {
-  cuda::Operand<std::uint8_t, kBlockKeys> codes;
-  float sizes[cuda::kLaneRows];  ///< What a row's weights are to be multiplied by.
+/// The line from a step's scores to their codes. In a row that sees no key it gives NaN, whose code is 0.
+class Encoder {
+ public:
+  __device__ Encoder(const Scores& scores, const RowTerms& terms) {
+#pragma unroll
+    for (int row = 0; row < cuda::kLaneRows; ++row) {
+      const float steepest = kLargestOffset * ptx::reciprocal(fabsf(scores.peaks[row]));
+      slopes_[row] = fminf(terms.factors[row] * kCodesPerNat, steepest);
+      offsets_[row] = fmaf(-scores.peaks[row], slopes_[row], kTopCode);
+#if XLANE
+      slopes_[row] *= scores.lane_scale;
+#endif
+    }
+  }
+
+  template <int kHalf>
+  __device__ __forceinline__ void encode(const Scores& scores, Weights& weights) const {
+#pragma unroll
+    for (int index = kHalf * Scores::kPerHalf; index < (kHalf + 1) * Scores::kPerHalf; index += 4) {
+#pragma unroll
+      for (int row = 0; row < cuda::kLaneRows; ++row) {
+        const auto code = [&](int on) {
+          return fmaf(scores.all.at(row, index + on), slopes_[row], offsets_[row]);
+        };
+        weights.set_four(row, index, ptx::pack_integers<std::uint8_t>({code(0), code(1), code(2), code(3)}));
+      }
+    }
+  }
+
+ private:
+  static constexpr float kCodesPerNat = 8 * std::numbers::log2e_v<float>;
+
+  /// That of 448. The line errs as much there as it does on average, so the LSE needs no correction.
+  static constexpr float kTopCode = 126;
+
+  /// The rounding of a larger one could reach the code of NaN. It takes logits above 180,000, of which 8 bits
+  /// leave nothing that a flatter line could spoil.
+  static constexpr float kLargestOffset = 0x1p21F;
+
+  float slopes_[cuda::kLaneRows];
+  float offsets_[cuda::kLaneRows];
 };
 
 class Softmax {
@@ -73,41 +153,13 @@ class Softmax {
     for (Row& row : rows_) row = {.reference = -FLT_MAX};
   }
 
-  /// `terms` must have factors above 0. If a reference has to move, `output` shrinks.
-  __device__ __forceinline__ Weights weigh(Scores& scores, const RowTerms& terms, Output& output) {
-    float levels[cuda::kLaneRows];  // The largest logits.
-    float origins[cuda::kLaneRows];
-    float slopes[cuda::kLaneRows];
-    bool is_rare = false;
-#pragma unroll
-    for (int row = 0; row < cuda::kLaneRows; ++row) {
-      const float peak = quad_peak(scores.peaks[row]);
-      levels[row] = fmaf(peak, terms.factors[row], terms.biases[row]);
-      origins[row] = peak > -cuda::kInfinity ? peak : 0;
-      slopes[row] = terms.factors[row] * kCodesPerNat;
-      is_rare |= levels[row] > rows_[row].reference + kHeadroom ||
-                 fabsf(origins[row] * slopes[row]) > kLargestOffset;
-    }
-    if (cuda::any_lane(is_rare)) {
+  /// From a step's largest logits, what its weights are to be multiplied by. If a reference has to move,
+  /// `output` shrinks.
+  __device__ __forceinline__ cuda::RowFactors admit(const float (&levels)[cuda::kLaneRows], Output& output) {
+    if (cuda::any_lane(levels[0] > rows_[0].reference + kHeadroom ||
+                       levels[1] > rows_[1].reference + kHeadroom))
       rebase(levels, output);
-      scores.all.subtract_from_rows(origins);
-      origins[0] = origins[1] = 0;
-    }
-
-    Weights weights;
-#pragma unroll
-    for (int row = 0; row < cuda::kLaneRows; ++row) {
-      weights.sizes[row] = exp(levels[row] - rows_[row].reference);
-      const float offset = fmaf(-origins[row], slopes[row], kTopCode);
-      const auto code = [&](int index) { return fmaf(scores.all.at(row, index), slopes[row], offset); };
-#pragma unroll
-      for (int index = 0; index < cuda::StepScores::kPerRow; index += 4) {
-        weights.codes.set_four(row, index,
-                               ptx::pack_integers<std::uint8_t>(
-                                   {code(index), code(index + 1), code(index + 2), code(index + 3)}));
-      }
-    }
-    return weights;
+    return {exp(levels[0] - rows_[0].reference), exp(levels[1] - rows_[1].reference)};
   }
 
   /// Takes the sums of a step's weights, times their sizes.
@@ -127,16 +179,8 @@ class Softmax {
   }
 
  private:
-  static constexpr float kCodesPerNat = 8 * std::numbers::log2e_v<float>;
-
-  /// That of 448. The line errs as much there as it does on average, so the LSE needs no correction.
-  static constexpr float kTopCode = 126;
-
   /// How far a logit may pass its row's reference.
   static constexpr float kHeadroom = 11;
-
-  /// Beyond this size, the rounding of an offset would show in the codes.
-  static constexpr float kLargestOffset = 0x1p16F;
 
   struct Row {
     float reference;
@@ -144,13 +188,6 @@ class Softmax {
   };
 
   __device__ static float exp(float x) { return ptx::exp2(x * std::numbers::log2e_v<float>); }
-
-  __device__ static float quad_peak(float peak) {
-#pragma unroll
-    for (int distance = 1; distance < cuda::kQuadLanes; distance *= 2)
-      peak = ptx::max_or_nan(peak, __shfl_xor_sync(cuda::kAllLanes, peak, distance));
-    return peak;
-  }
 
   __device__ __forceinline__ void rebase(const float (&levels)[cuda::kLaneRows], Output& output) {
     float shrinkage[cuda::kLaneRows];
