@@ -47,8 +47,7 @@ if(90 IN_LIST architectures)
     src/cuda/sm90/eight_bit/kernel.cu
     src/cuda/sm90/eight_bit/launch.cpp
     src/cuda/sm90/eight_bit/profile.cu
-    src/cuda/sm90/eight_bit/quantize_keys.cu
-    src/cuda/sm90/eight_bit/quantize_values.cu
+    src/cuda/sm90/eight_bit/quantize.cu
     src/cuda/sm90/forward/kernel.cu
     src/cuda/sm90/forward/launch.cpp
     src/cuda/sm90/forward/schedule.cpp

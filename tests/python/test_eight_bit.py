@@ -52,7 +52,11 @@ def test_ragged_tails_and_narrow_heads(eight_bit, queries, keys, dim, value_dim)
 
 @pytest.mark.parametrize("scale", [-0.1, 0.0, 0.3])
 def test_any_scale(eight_bit, scale):
-    assert_joins([braid.Stream(*eight_bit.qkv(4, 200, 300, 8, 64))], scale=scale)
+    streams = [braid.Stream(*eight_bit.qkv(4, 200, 600, 8, 64))]
+    assert_joins(streams, scale=scale)
+    bias = torch.zeros(1, 1, 200, 600, device="cuda")
+    bias[..., :9] = -1  # The other blocks have none.
+    assert_joins(streams, scale=scale, mask=bias)
 
 
 def test_more_tiles_than_a_gpu_takes_at_once(eight_bit):
@@ -166,6 +170,21 @@ def test_rows_far_larger_than_the_rest_do_them_no_harm(eight_bit):
     assert_close(out[:, :-3], want[:, :-3], BOUND_IN_8_BITS)
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_large_key_that_all_see_and_shun_does_its_block_no_harm(eight_bit, dim):
+    q, k, v = eight_bit.qkv(1, 256, 1024, 2, dim)
+    q[..., 0], k[:, [130, 300, 700, 1023], :, 0] = 2, -1000
+    assert_joins([braid.Stream(q, k, v)])
+
+
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_the_largest_products_of_bytes(eight_bit, sign):
+    q, k, v = eight_bit.qkv(1, 128, 1024, 1, 128)
+    q[:], k[:] = 0.25, 0
+    k[:, 256:384] = sign * 0.5
+    assert_joins([braid.Stream(q, k, v)])
+
+
 @pytest.mark.parametrize("sink", [0, 5000, 19_999])
 def test_a_sink_leaves_the_faint_keys_their_weight(eight_bit, sink):
     q, k, v = eight_bit.qkv(1, 256, 20_000, 2, 128, logit_std=0.3)
@@ -177,7 +196,7 @@ def test_a_sink_leaves_the_faint_keys_their_weight(eight_bit, sink):
 
 def test_logits_of_any_size_give_a_mean_of_values(eight_bit):
     q, k, v = eight_bit.qkv(1, 200, 1000, 2, 64)
-    for scale in (30, 1e6, 1e30):
+    for scale in (30, 1e3, 1e6, 1e30):
         out = attend(q, k, v, scale=scale)
         assert (out.abs() <= 1.1 * v.abs().amax(1, keepdim=True)).all()
         assert (out.abs().amax(-1) > 0.5).all()
@@ -186,7 +205,7 @@ def test_logits_of_any_size_give_a_mean_of_values(eight_bit):
 @pytest.mark.parametrize("name", "qkv")
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_row_that_is_not_finite_shows(eight_bit, name, bad):
-    tensors = dict(zip("qkv", eight_bit.qkv(1, 200, 300, 2, 64), strict=True))
+    tensors = dict(zip("qkv", eight_bit.qkv(1, 200, 400, 2, 64), strict=True))
     tensors[name][0, 150, 0, 3] = bad
     out = attend(**tensors)
     assert not out[0, 150, 0, 3].isfinite()

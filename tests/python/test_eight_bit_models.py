@@ -136,7 +136,9 @@ def test_measuring_a_model_of_ones_own_reports_each_layers_worst_call(monkeypatc
 
 def test_measuring_sees_the_norms_fused(monkeypatch):
     subject, run, calls = tiny_models.flux(), joint.run, []
-    monkeypatch.setattr(joint, "run", lambda given: calls.append(given) or run(given._replace(precision="exact")))
+    monkeypatch.setattr(
+        joint, "run", lambda given: calls.append(given) or run(given._replace(precision="exact"))
+    )
     braid.diffusers.enable(subject)
     braid.measure_8bit_error(subject, subject)
     assert calls

@@ -1,4 +1,4 @@
-// Rounds four floats into the bytes of one register, from the lowest up.
+// Rounds four numbers into the bytes of one register, from the lowest up.
 #pragma once
 
 #include <cstdint>
@@ -6,20 +6,25 @@
 
 namespace braid::ptx {
 
-/// To the nearest `Byte`, which is a signed or an unsigned integer. NaN becomes 0. ptxas makes two
-/// instructions of all this.
+/// To the nearest `Byte`, which is a signed or an unsigned integer.
 template <typename Byte>
-__device__ __forceinline__ std::uint32_t pack_integers(float4 four) {
-  const auto shift_in = [](std::uint32_t word, float low, float high) {
-    const int2 pair{__float2int_rn(low), __float2int_rn(high)};
+__device__ __forceinline__ std::uint32_t pack_clamped(int4 four) {
+  const auto shift_in = [](std::uint32_t word, int low, int high) {
     if constexpr (std::is_signed_v<Byte>) {  // NOLINT(bugprone-branch-clone): the instructions differ.
-      asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(pair.y), "r"(pair.x));
+      asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
     } else {
-      asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(pair.y), "r"(pair.x));
+      asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
     }
     return word;
   };
   return shift_in(shift_in(0, four.z, four.w), four.x, four.y);
+}
+
+/// The same from floats, of which NaN becomes 0. ptxas makes two instructions of this as well.
+template <typename Byte>
+__device__ __forceinline__ std::uint32_t pack_integers(float4 four) {
+  return pack_clamped<Byte>(
+      {__float2int_rn(four.x), __float2int_rn(four.y), __float2int_rn(four.z), __float2int_rn(four.w)});
 }
 
 /// To the nearest finite E4M3 float. NaN stays.

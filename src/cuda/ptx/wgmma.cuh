@@ -21,11 +21,15 @@ class MatrixDescriptor {
       : low_((shared_address(start) & 0x3FFFF) >> 4 | (box_bytes >> 4) << 16) {}
 
   [[nodiscard]] __device__ std::uint64_t advanced(std::uint32_t bytes) const {
-    constexpr std::uint64_t kHigh = (1024 >> 4) | (std::uint64_t{1} << 30);
-    return kHigh << 32 | (low_ + (bytes >> 4));
+    return kSwizzled | std::uint64_t{1024 >> 4} << 32 | (low_ + (bytes >> 4));
   }
 
+  /// With the first 8 rows in the place of all the others.
+  [[nodiscard]] __device__ std::uint64_t repeated() const { return kSwizzled | low_; }
+
  private:
+  static constexpr std::uint64_t kSwizzled = std::uint64_t{1} << 62;
+
   std::uint32_t low_;
 };
 
@@ -42,6 +46,10 @@ template <int kPending>
 __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
+
+/// ptxas moves no instruction across this. Left alone, it hoists each wait for wgmma above the work that was
+/// meant to run meanwhile. The event itself is only counted by profilers.
+__device__ __forceinline__ void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
 
 /// The compiler does not know that wgmma is asynchronous. This stops it moving uses of these registers across
 /// a fence or a wait.
@@ -125,17 +133,27 @@ __device__ __forceinline__ void wgmma(float (&sums)[32], std::uint64_t left, std
 #define BRAID_INTEGERS_8(n)                                                                            \
   "+r"(sums[(n)]), "+r"(sums[(n) + 1]), "+r"(sums[(n) + 2]), "+r"(sums[(n) + 3]), "+r"(sums[(n) + 4]), \
       "+r"(sums[(n) + 5]), "+r"(sums[(n) + 6]), "+r"(sums[(n) + 7])
+#define BRAID_INTEGERS_64                                                               \
+  BRAID_INTEGERS_8(0), BRAID_INTEGERS_8(8), BRAID_INTEGERS_8(16), BRAID_INTEGERS_8(24), \
+      BRAID_INTEGERS_8(32), BRAID_INTEGERS_8(40), BRAID_INTEGERS_8(48), BRAID_INTEGERS_8(56)
 
 /// Products of bytes have a depth of 32, along which the right operand must be contiguous. These are signed
-/// integers, in 64 columns.
-__device__ __forceinline__ void wgmma_bytes(int (&sums)[32], const Fragment& left, std::uint64_t right,
+/// integers, in 128 columns.
+__device__ __forceinline__ void wgmma_bytes(int (&sums)[64], const Fragment& left, std::uint64_t right,
                                             bool accumulate) {
   asm volatile(
-      "{\n.reg .pred keep;\nsetp.ne.b32 keep, %37, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 {" BRAID_NAMES_32
-      "}, {%32, %33, %34, %35}, %36, keep;\n}"
-      : BRAID_INTEGERS_8(0), BRAID_INTEGERS_8(8), BRAID_INTEGERS_8(16), BRAID_INTEGERS_8(24)
+      "{\n.reg .pred keep;\nsetp.ne.b32 keep, %69, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" BRAID_NAMES_64
+      "}, {%64, %65, %66, %67}, %68, keep;\n}"
+      : BRAID_INTEGERS_64
       : BRAID_BYTE_INPUTS);
+}
+
+/// These are unsigned and both in shared memory, and they overwrite the sums.
+__device__ __forceinline__ void wgmma_bytes(int (&sums)[64], std::uint64_t left, std::uint64_t right) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.u8.u8 {" BRAID_NAMES_64 "}, %64, %65, 0;"
+               : BRAID_INTEGERS_64
+               : "l"(left), "l"(right));
 }
 
 /// These are E4M3 floats, in 64 columns or 72. Their sums keep only some 13 bits.
@@ -161,6 +179,7 @@ __device__ __forceinline__ void wgmma_bytes(float (&sums)[36], const Fragment& l
 
 #undef BRAID_BYTE_INPUTS
 #undef BRAID_INTEGERS_8
+#undef BRAID_INTEGERS_64
 #undef BRAID_SUMS_8
 #undef BRAID_SUMS_32
 #undef BRAID_SUMS_40

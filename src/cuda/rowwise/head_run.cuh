@@ -176,13 +176,9 @@ struct RewriteBatch {
   Tables tables;
 
   void add(const Rewrite& job, Queue& queue) {
-    add(job, measure_across_heads(job.source, job.extent, job.transform, queue));
-  }
-
-  void add(const Rewrite& job, const Moments* across_heads) {
     const int runs = static_cast<int>(job.extent.positions()) * ceil_div(job.extent.heads, kHeadsPerWarp);
     jobs[count] = job;
-    moments[count] = across_heads;
+    moments[count] = measure_across_heads(job.source, job.extent, job.transform, queue);
     blocks += ceil_div(runs, kRewriteWarps);
     first_block[++count] = blocks;
     is_wide |= job.extent.channels > 128;

@@ -29,12 +29,13 @@ struct Block {
   cuda::SwizzledTile<std::uint8_t, kChannels, kBlockKeys> values;
   cuda::SwizzledTile<std::int8_t, kBlockKeys, kChannels> keys;
   float key_scales[kBlockKeys];  ///< By slot.
+  float common_key_scale;        ///< If they are all the same, or else 0.
   float value_scale;
 };
 
 static_assert(sizeof(Block) == kBlockBytes);
 
 /// Without the padding at its end.
-inline constexpr int kFetchedBytes = offsetof(Block, value_scale) + sizeof(uint4);
+inline constexpr int kFetchedBytes = offsetof(Block, common_key_scale) + sizeof(uint4);
 
 }  // namespace braid::sm90::eight_bit

@@ -1,4 +1,6 @@
 // The 8-bit kernel. Its warps have the roles of the exact one's, and the query warps are the very same.
+#include <algorithm>
+
 #include "cuda/launch.cuh"
 #include "cuda/sm90/eight_bit/block_loader.cuh"
 #include "cuda/sm90/eight_bit/mainloop.cuh"
@@ -36,19 +38,15 @@ void launch(const Params& params, int blocks, const cuda::Queue& queue) {
 
 template <typename Element>
 void launch_for(const Params& params, int blocks, const cuda::Queue& queue) {
-#ifndef XFAST
-  if (params.plan.maps.plain != nullptr)
-    return launch<Config<Element, Extra::kLogits>>(params, blocks, queue);
-#endif
-  launch<Config<Element, Extra::kNone>>(params, blocks, queue);
+  if (std::max(params.head_dim, params.value_dim) <= kChannels / 2)
+    return launch<Config<Element, kChannels / 2>>(params, blocks, queue);
+  launch<Config<Element, kChannels>>(params, blocks, queue);
 }
 
 }  // namespace
 
 void launch_kernel(const Params& params, DType dtype, int blocks, const cuda::Queue& queue) {
-#ifndef XFAST
   if (dtype == DType::kFloat16) return launch_for<__half>(params, blocks, queue);
-#endif
   launch_for<__nv_bfloat16>(params, blocks, queue);
 }
 

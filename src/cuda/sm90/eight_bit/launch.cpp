@@ -32,27 +32,23 @@ Quantized quantize(const Forward& problem, const std::vector<int>& first_blocks,
   int keys = 0;
   for (const KeyOperand& piece : problem.keys) {
     const Moments* moments = cuda::measure_across_heads(piece.k, piece.extent, piece.transform, queue);
-    pieces.push_back({piece.k, piece.v, piece.mask, piece.transform, moments, keys, first_blocks[pieces.size()],
-                      piece.extent.rows});
+    pieces.push_back({piece.k, piece.v, piece.mask, piece.transform, moments, keys,
+                      first_blocks[pieces.size()], piece.extent.rows});
     keys += piece.extent.rows;
   }
 
   const Signature& signature = problem.signature;
   const std::size_t heads = std::int64_t{signature.samples} * signature.key_heads;
-  const PrepassParams params{
-      .pieces = {pieces, queue},
-      .seen_keys = find_seen_keys(problem, queue),
-      .signature = signature,
-      .key_count = keys,
-      .target = {.profiles = queue.allocate_array<Profile>(heads),
-                 .blocks = allocate_blocks(heads * first_blocks.back(), queue),
-                 .block_count = first_blocks.back(),
-                 .key_heads = signature.key_heads}};
+  const PrepassParams params{.pieces = {pieces, queue},
+                             .seen_keys = find_seen_keys(problem, queue),
+                             .signature = signature,
+                             .key_count = keys,
+                             .target = {.profiles = queue.allocate_array<Profile>(heads),
+                                        .blocks = allocate_blocks(heads * first_blocks.back(), queue),
+                                        .block_count = first_blocks.back(),
+                                        .key_heads = signature.key_heads}};
   launch_profile(params, queue);
-  if (keys > 0) {
-    launch_quantize_keys(problem, pieces, params.target, queue);
-    launch_quantize_values(params, queue);
-  }
+  if (keys > 0) launch_quantize(params, queue);
   return params.target;
 }
 

@@ -1,47 +1,20 @@
 // The warps that do the math: two warpgroups, each with 64 of a tile's queries.
 //
-// Both of a step's products pass through the ALUs, and there are registers for only one. So a warpgroup does
-// one thing after another, and the tensor cores serve the other meanwhile. Each product is made in two
-// halves, so that the first is taken in under the second.
+// Nearly all blocks are plain: every query sees all their keys, and those share a scale. Such a block's
+// weights are made the short way, under the products of the block before. Any other, and a leg's first, waits
+// for those and goes the long way, outside the loop.
+//
+// The product with the values is made in two halves, since there are registers for only one. The warpgroups
+// take turns at the tensor cores, or they would fall into step and both encode at once.
 #pragma once
 
 #include "cuda/forward/epilogue.cuh"
 #include "cuda/sm90/eight_bit/shared.cuh"
 #include "cuda/sm90/eight_bit/softmax.cuh"
+#include "cuda/sm90/eight_bit/weights.cuh"
 #include "cuda/sm90/forward/query_loader.cuh"
 
-#ifndef XTURNS
-#define XTURNS 0
-#endif
 namespace braid::sm90::eight_bit {
-
-/// Starts product = left * transpose(the rows of 128 bytes from `rows` on), as one batch.
-template <typename Sum, int kCount, typename Byte>
-__device__ __forceinline__ void start_product(Sum (&product)[kCount], const cuda::Operand<Byte, 128>& left,
-                                              const void* rows, bool never) {
-  constexpr int kDepth = cuda::kFragmentDepth<Byte>;
-  const ptx::MatrixDescriptor right(rows, 0);
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int depth = 0; depth < cuda::kBoxRowBytes; depth += kDepth)
-    ptx::wgmma_bytes(product, left.fragments[depth / kDepth], right.advanced(depth), depth > 0 || never);
-  ptx::wgmma_commit();
-}
-
-template <int kCount>
-__device__ __forceinline__ void forget(float (&r)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) r[i] = 0;
-}
-#define XFENCE asm volatile("pmevent 0;" ::: "memory")
-#ifndef XORDER
-#define XORDER 1
-#endif
-#ifndef XTIE
-#define XTIE 7
-#endif
-#define XTAKE(n) if (XTURNS / 10 == n) Turns(warp_ / kGroupWarps).take()
-#define XPASS(n) if (XTURNS % 10 == n) Turns(warp_ / kGroupWarps).pass()
 
 template <typename Config>
 class Mainloop {
@@ -52,252 +25,180 @@ class Mainloop {
 
   __device__ __forceinline__ void run() {
     forward::prepare_first_queries(params_, shared_, warp_);
-    if (XTURNS) Turns(warp_ / kGroupWarps).begin();
+    turns().begin();
     for (; take_queries(); ++turn_) {
       if (cuda::any_lane(assignment().leg == 0)) begin_tile();
       run_leg();
       if (cuda::any_lane(assignment().leg + 1 == params_.plan.legs.size())) store_tile();
     }
+    turns().end();
   }
 
  private:
-  static constexpr int kHalfSize = 64;  ///< Of the keys, or of the channels.
-  static constexpr bool kTakesDenseMask = Config::kExtra == Extra::kLogits;
+  static constexpr int kDepth = cuda::kFragmentDepth<std::int8_t>;
+  static constexpr int kHalfChannels = kChannels / 2;
+  static constexpr bool kIsWide = Config::kWidth > kHalfChannels;
+
+  using LowHalf = cuda::Accumulator<cuda::kSwizzleRows + kHalfChannels>;  ///< Begins with the ones.
+  using HighHalf = cuda::Accumulator<kHalfChannels>;
+
+  /// What a step's two sums are multiplied by.
+  struct Sizes {
+    cuda::RowFactors weights;
+    cuda::RowFactors products;
+  };
 
   __device__ __forceinline__ void run_leg() {
     shared_.ring.wait(cursor_);
     if (cuda::any_lane(note(cursor_).keys == 0)) return shared_.ring.release(cursor_);
-    forget(scores_.all.values); forget(early_);
-    first_scores();
-    while (!flags_.has(StepFlags::kEndsLeg)) {
-      if constexpr (kTakesDenseMask) {
-        last_output();
-        shared_.ring.wait(cursor_);
-        forget(scores_.all.values);
-        first_scores();
-      } else {
-        step();
+    do {
+      weigh_any_block();
+      bool goes_on = !ends_leg(cursor_) && cuda::any_lane(is_next_plain(cursor_));
+      while (goes_on) goes_on = step();
+    } while (drain());
+  }
+
+  __device__ __forceinline__ void weigh_any_block() {
+    Products products;
+    start_products(products, cursor_);
+    const StepNote& own = note(cursor_);
+    const StepFlags flags{cuda::uniform(own.flags.bits)};
+    await<0>(products);
+
+    cuda::StepScores logits = products.logits(stage(cursor_).block, queries_.terms);
+    if (flags.has(StepFlags::kDense)) {
+      const Input& mask = params_.plan.dense_mask;
+      const auto block = cuda::DenseBlock::of(mask, assignment().tile, first_row(), own.first_key, own.keys);
+      cuda::add_dense_mask(logits, mask, block, desk().slab);
+    }
+    if (flags.has(StepFlags::kMasked)) cuda::hide_scores(logits, &shared_.masks[flags.mask()][first_row()]);
+    weights_.encode(logits);
+  }
+
+  /// Waits for the block after `at`.
+  [[nodiscard]] __device__ __forceinline__ bool is_next_plain(Cursor<kStages> at) const {
+    at.advance();
+    shared_.ring.wait(at);
+    const bool is_altered = note(at).flags.has(StepFlags::kAltered);
+    const bool shares_scale = stage(at).block.common_key_scale > 0;
+    return !is_altered && shares_scale;
+  }
+
+  /// Adds one block to the output, and makes the weights of the next, which is plain. Returns whether the one
+  /// after that is too.
+  __device__ __forceinline__ bool step() {
+    const Cursor<kStages> next = cursor_.next();
+    LowHalf low;
+    HighHalf high;
+    Products products;
+    turns().take();
+    start_output(low, 0);
+    start_products(products, next);
+    const Sizes sizes = admit();
+    const float key_scale = stage(next).block.common_key_scale;
+    const bool is_last = ends_leg(next);
+
+    await<1>(low);
+    add_low(low, sizes);
+    start_high(high);
+    turns().pass();
+    const bool goes_on = !is_last && is_next_plain(next);
+
+    await<kIsWide ? 1 : 0>(products);
+    int peaks[] = {products.row_max(0), products.row_max(1)};
+    ptx::pin(peaks);
+    finish_output(high, sizes);
+    weights_.encode(products, peaks, key_scale, queries_.terms);
+    return cuda::any_lane(goes_on);
+  }
+
+  /// Adds a block to the output with nothing beside it. Returns whether the leg has more.
+  __device__ __forceinline__ bool drain() {
+    LowHalf low;
+    HighHalf high;
+    start_output(low, 0);
+    const Sizes sizes = admit();
+    const bool goes_on = !ends_leg(cursor_);
+    await<0>(low);
+    add_low(low, sizes);
+    start_high(high);
+    finish_output(high, sizes);
+    return goes_on;
+  }
+
+  template <int kPending, typename Sums>
+  __device__ static void await(Sums& sums) {
+    ptx::keep_order();
+    ptx::wgmma_wait<kPending>();
+    ptx::pin(sums.values);
+  }
+
+  __device__ __forceinline__ void start_products(Products& products, Cursor<kStages> at) const {
+    const std::uint64_t lift = ptx::MatrixDescriptor(&shared_.largest_bytes, 0).repeated();
+    const ptx::MatrixDescriptor keys(&stage(at).block.keys, 0);
+    ptx::wgmma_fence();
+    ptx::wgmma_bytes(products.values, lift, lift);
+#pragma unroll
+    for (int depth = 0; depth < Config::kWidth; depth += kDepth)
+      ptx::wgmma_bytes(products.values, queries_.codes.fragments[depth / kDepth], keys.advanced(depth), true);
+    ptx::wgmma_commit();
+  }
+
+  /// The rows are the ones, and then the channels.
+  template <typename Half>
+  __device__ __forceinline__ void start_output(Half& half, int first_row) const {
+    const ptx::MatrixDescriptor rows(&stage(cursor_).ones, 0);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int key = 0; key < kBlockKeys; key += kDepth) {
+      ptx::wgmma_bytes(half.values, weights_.codes.fragments[key / kDepth],
+                       rows.advanced(first_row * kBlockKeys + key), key > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  __device__ __forceinline__ void start_high(HighHalf& high) const {
+    if constexpr (kIsWide) start_output(high, cuda::kSwizzleRows + kHalfChannels);
+  }
+
+  __device__ __forceinline__ Sizes admit() {
+    const float scale = stage(cursor_).block.value_scale;
+    const cuda::RowFactors sizes = softmax_.admit(weights_.levels, output_);
+    return {sizes, {sizes.values[0] * scale, sizes.values[1] * scale}};
+  }
+
+  /// The high half can then take its registers.
+  __device__ __forceinline__ void add_low(const LowHalf& low, const Sizes& sizes) {
+    softmax_.count({low.at(0, 0) * sizes.weights.values[0], low.at(1, 0) * sizes.weights.values[1]});
+    add_half(low, 0, sizes.products);
+    ptx::pin(output_.values);
+    ptx::keep_order();
+  }
+
+  __device__ __forceinline__ void finish_output(HighHalf& high, const Sizes& sizes) {
+    if constexpr (kIsWide) await<0>(high);
+    shared_.ring.release(cursor_);
+    if constexpr (kIsWide) add_half(high, HighHalf::kPerRow, sizes.products);
+  }
+
+  /// Adds the last columns of `half` to those of the output from `first` on.
+  template <typename Half>
+  __device__ __forceinline__ void add_half(const Half& half, int first, const cuda::RowFactors& factors) {
+#pragma unroll
+    for (int row = 0; row < cuda::kLaneRows; ++row) {
+#pragma unroll
+      for (int index = 0; index < HighHalf::kPerRow; ++index) {
+        float& sum = output_.at(row, first + index);
+        sum = fmaf(half.at(row, Half::kPerRow - HighHalf::kPerRow + index), factors.values[row], sum);
       }
     }
-    last_output();
   }
 
-  __device__ __forceinline__ void first_scores() {
-    start_scores<0>(cursor_);
-    start_scores<1>(cursor_);
-    ptx::wgmma_wait<0>();
-    take_scores<0>(cursor_);
-    take_scores<1>(cursor_);
-    finish_scores(cursor_);
+  [[nodiscard]] __device__ bool ends_leg(Cursor<kStages> at) const {
+    return cuda::any_lane(note(at).flags.has(StepFlags::kEndsLeg));
   }
 
-  /// Turns the scores of one block into output, and makes those of the next.
-  __device__ __forceinline__ void step() {
-    const Cursor<kStages> next = cursor_.next();
-    const Encoder encoder = make_encoder();
-    encoder.encode<0>(scores_, weights_);
-#if XORDER == 0
-    shared_.ring.wait(next);
-    XTAKE(1);
-    start_scores<0>(next);
-    XFENCE;
-    encoder.encode<1>(scores_, weights_);
-    XTAKE(2);
-    start_scores<1>(next);
-    start_output<0>();
-    XPASS(1);
-    admit();
-    XFENCE;
-    ptx::wgmma_wait<2>();
-    take_scores<0>(next);
-    XFENCE;
-    ptx::wgmma_wait<0>();
-    add_output<0>();
-    start_output<1>();
-    XPASS(2);
-    XFENCE;
-    take_scores<1>(next);
-#elif XORDER == 1
-    encoder.encode<1>(scores_, weights_);
-    shared_.ring.wait(next);
-    XTAKE(1);XTAKE(2);
-    start_output<0>();
-    start_scores<0>(next);
-    start_scores<1>(next);
-    XPASS(1);
-    admit();
-    XFENCE;
-    ptx::wgmma_wait<2>();
-    add_output<0>();
-    start_output<1>();
-    XPASS(2);
-    XFENCE;
-    ptx::wgmma_wait<2>();
-    take_scores<0>(next);
-    XFENCE;
-    ptx::wgmma_wait<1>();
-    take_scores<1>(next);
-#elif XORDER == 2
-    shared_.ring.wait(next);
-    XTAKE(1);
-    start_scores<0>(next);
-    XFENCE;
-    encoder.encode<1>(scores_, weights_);
-    XTAKE(2);
-    start_output<0>();
-    start_scores<1>(next);
-    XPASS(1);
-    admit();
-    XFENCE;
-    ptx::wgmma_wait<2>();
-    take_scores<0>(next);
-    XFENCE;
-    ptx::wgmma_wait<1>();
-    add_output<0>();
-    start_output<1>();
-    XPASS(2);
-    XFENCE;
-    ptx::wgmma_wait<1>();
-    take_scores<1>(next);
-#elif XORDER == 3
-    shared_.ring.wait(next);
-    XTAKE(1);
-    start_scores<0>(next);
-    XFENCE;
-    encoder.encode<1>(scores_, weights_);
-    XTAKE(2);
-    start_output<0>();
-    XPASS(1);
-    admit();
-    XFENCE;
-    ptx::wgmma_wait<1>();
-    start_scores<1>(next);
-    XFENCE;
-    take_scores<0>(next);
-    XFENCE;
-    ptx::wgmma_wait<1>();
-    add_output<0>();
-    start_output<1>();
-    XPASS(2);
-    XFENCE;
-    ptx::wgmma_wait<1>();
-    take_scores<1>(next);
-#endif
-    finish_scores(next);
-    ptx::wgmma_wait<0>();
-    shared_.ring.release(cursor_);
-    add_output<1>();
-  }
-
-  __device__ __forceinline__ void last_output() {
-    if constexpr (kTakesDenseMask) forget(early_);
-    const Encoder encoder = make_encoder();
-    encoder.encode<0>(scores_, weights_);
-    encoder.encode<1>(scores_, weights_);
-    start_output<0>();
-    admit();
-    ptx::wgmma_wait<0>();
-    add_output<0>();
-    start_output<1>();
-    ptx::wgmma_wait<0>();
-    shared_.ring.release(cursor_);
-    add_output<1>();
-  }
-
-  template <int kHalf>
-  __device__ __forceinline__ void start_scores(Cursor<kStages> at) {
-#if XTIE & 1
-#pragma unroll
-    for (int i = 0; i < 32; ++i) products_[kHalf][i] = __float_as_int(scores_.all.values[kHalf * 32 + i]);
-    ptx::pin(products_[kHalf]);
-#endif
-    start_product(products_[kHalf], queries_.codes, &stage(at).block.keys.at(kHalf * kHalfSize, 0), (XTIE & 1) && params_.value_dim < 0);
-  }
-
-  template <int kHalf>
-  __device__ __forceinline__ void take_scores(Cursor<kStages> at) {
-    ptx::pin(products_[kHalf]);
-    scores_.take<kHalf>(products_[kHalf], stage(at).block);
-  }
-
-  __device__ __forceinline__ void finish_scores(Cursor<kStages> at) {
-    flags_ = {cuda::uniform(note(at).flags.bits)};
-    if constexpr (kTakesDenseMask) make_logits(note(at));
-    if (flags_.has(StepFlags::kMasked)) {
-      cuda::hide_scores(scores_.all, &shared_.masks[flags_.mask()][first_row()]);
-#if XLANE
-      scores_.find_peaks();
-      scores_.peaks[0] *= scores_.lane_scale; scores_.peaks[1] *= scores_.lane_scale;
-#else
-      if constexpr (!kTakesDenseMask) scores_.find_peaks();
-#endif
-    }
-    if constexpr (kTakesDenseMask) scores_.find_peaks();
-    scores_.share_peaks();
-  }
-
-  __device__ __forceinline__ void make_logits(const StepNote& note) {
-    const RowTerms& terms = queries_.terms;
-    scores_.all.for_each([&](float& score, int row, int /*index*/) {
-      score = fmaf(score, terms.factors[row], terms.biases[row]);
-    });
-    if (!flags_.has(StepFlags::kDense)) return;
-    const Input& mask = params_.plan.dense_mask;
-    const auto block = cuda::DenseBlock::of(mask, assignment().tile, first_row(), note.first_key, note.keys);
-    cuda::add_dense_mask(scores_.all, mask, block, desk().slab);
-  }
-
-  /// Also notes the levels, since the next block's peaks come before they are needed.
-  __device__ __forceinline__ Encoder make_encoder() {
-    const RowTerms terms = kTakesDenseMask ? RowTerms{{1, 1}, {0, 0}} : queries_.terms;
-#pragma unroll
-    for (int row = 0; row < cuda::kLaneRows; ++row)
-      levels_[row] = fmaf(scores_.peaks[row], terms.factors[row], terms.biases[row]);
-    return {scores_, terms};
-  }
-
-  __device__ __forceinline__ void admit() {
-    const float scale = stage(cursor_).block.value_scale;
-    sizes_ = softmax_.admit(levels_, output_);
-    factors_ = {sizes_.values[0] * scale, sizes_.values[1] * scale};
-  }
-
-  template <int kHalf>
-  __device__ __forceinline__ void start_output() {
-    if constexpr (kHalf == 0) start_product(early_, weights_, stage(cursor_).ones, (XTIE & 2) && params_.value_dim < 0);
-    if constexpr (kHalf == 1) {
-#if XTIE & 4
-      start_product(early_, weights_, &stage(cursor_).block.values.at(kHalfSize - 8, 0), (XTIE & 2) && params_.value_dim < 0);
-#else
-#pragma unroll
-      for (int i = 0; i < 32; ++i) late_[i] = early_[i];
-      start_product(late_, weights_, &stage(cursor_).block.values.at(kHalfSize, 0), (XTIE & 2) && params_.value_dim < 0);
-#endif
-    }
-  }
-
-  template <int kHalf>
-  __device__ __forceinline__ void add_output() {
-    if constexpr (kHalf == 0) {
-      ptx::pin(early_);
-      softmax_.count({early_[0] * sizes_.values[0], early_[2] * sizes_.values[1]});
-    } else {
-#if XTIE & 4
-      ptx::pin(early_);
-#pragma unroll
-      for (int i = 0; i < 32; ++i) late_[i] = early_[i + 4];
-#else
-      ptx::pin(late_);
-#pragma unroll
-      for (int i = 0; i < 32; ++i) early_[i] = late_[i];
-#endif
-    }
-#pragma unroll
-    for (int index = 0; index < 32; ++index) {
-      float& sum = output_.values[kHalf * 32 + index];
-      sum = fmaf(kHalf == 0 ? early_[4 + index] : late_[index], factors_.values[index / 2 % 2], sum);
-    }
-  }
+  [[nodiscard]] __device__ Turns turns() const { return Turns(warp_ / kGroupWarps); }
 
   /// Returns false if the block has no more.
   __device__ __forceinline__ bool take_queries() {
@@ -307,9 +208,6 @@ class Mainloop {
     queries_.take(shared_.queries, first_row(), profile(),
                   params_.scales_first ? params_.logit_scale : params_.scale.natural);
     shared_.query_ring.release(cursor);
-    if constexpr (!kTakesDenseMask) {
-      for (float& factor : queries_.terms.factors) factor = fmaxf(factor, FLT_MIN);
-    }
     return true;
   }
 
@@ -367,16 +265,9 @@ class Mainloop {
   Cursor<kStages> cursor_;
 
   Queries queries_;
-  Output output_;
-  Softmax softmax_;
-  StepFlags flags_;
-  Products products_[2];
-  Scores scores_;
   Weights weights_;
-  float levels_[2];
-  cuda::RowFactors sizes_, factors_;
-  float early_[36];
-  float late_[32];
+  Softmax softmax_;
+  Output output_;
 };
 
 }  // namespace braid::sm90::eight_bit

@@ -1,11 +1,10 @@
 // The arguments of the 8-bit kernels.
 //
-// Four run in turn. The first looks at a sample of each head's keys and values, the next two quantise them
+// Three run in turn. The first looks at a sample of each head's keys and values, the second quantises them
 // all, and the last attends.
 #pragma once
 
 #include <cstddef>
-#include <span>
 
 #include "cuda/sm90/forward/config.h"
 #include "cuda/sm90/forward/schedule.h"
@@ -75,9 +74,7 @@ struct Params : forward::QueryParams {
 };
 
 void launch_profile(const PrepassParams& params, const cuda::Queue& queue);
-void launch_quantize_keys(const Forward& problem, std::span<const Piece> pieces, const Quantized& target,
- const cuda::Queue& queue);
-void launch_quantize_values(const PrepassParams& params, const cuda::Queue& queue);
+void launch_quantize(const PrepassParams& params, const cuda::Queue& queue);
 void launch_kernel(const Params& params, DType dtype, int blocks, const cuda::Queue& queue);
 
 }  // namespace braid::sm90::eight_bit

@@ -58,7 +58,8 @@ class Profiler {
     Row values[kWarpDraws]{};
     if (seen > 0) {
 #pragma unroll
-      for (int draw = 0; draw < kWarpDraws; ++draw) values[draw] = read_values(shared_.drawn[draw * kWarps + warp_]);
+      for (int draw = 0; draw < kWarpDraws; ++draw)
+        values[draw] = read_values(shared_.drawn[draw * kWarps + warp_]);
       post_key(shared_.drawn[warp_ * kWarpDraws]);
     }
     post_mean(values);
@@ -108,7 +109,8 @@ class Profiler {
   }
 
   __device__ int count_seen() {
-    const int own = count_seen_between(thread_ * run_keys_, min((thread_ + 1) * run_keys_, params_.key_count));
+    const int own =
+        count_seen_between(thread_ * run_keys_, min((thread_ + 1) * run_keys_, params_.key_count));
 
     const auto add = [](int a, int b) { return a + b; };
     int in_warp = 0;
@@ -177,7 +179,8 @@ class Profiler {
     const Row angles = lane.load_angles(site);
     Moments moments[1];
     if (piece.transform.scope == NormScope::kHead) lane.measure(rows, moments);
-    if (piece.transform.scope == NormScope::kAllHeads) moments[0] = piece.moments[sample_ * piece.rows + site.row];
+    if (piece.transform.scope == NormScope::kAllHeads)
+      moments[0] = piece.moments[sample_ * piece.rows + site.row];
     Lane::normalize(rows[0], moments[0], lane.load_weight(head_), lane.load_bias(head_));
     Lane::rotate(rows[0], angles);
 #pragma unroll

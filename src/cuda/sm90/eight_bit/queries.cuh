@@ -6,7 +6,8 @@
 
 namespace braid::sm90::eight_bit {
 
-/// A logit is score * factor + bias, where a score is a product of integers times its key's scale.
+/// A logit is score * factor + bias, where a score is a product of integers times its key's scale. No
+/// factor is negative.
 struct RowTerms {
   float factors[cuda::kLaneRows];
   float biases[cuda::kLaneRows];
@@ -21,33 +22,33 @@ struct Queries {
   template <typename Tile>
   __device__ __forceinline__ void take(Tile& tile, int first_row, const Profile& profile, float logit_scale) {
     using Pair = cuda::ElementPair<typename Tile::Element>;
-    constexpr int kRuns = kChannels / 16;  // A lane has four of every 16 channels.
+    constexpr int kFours = kChannels / 16;  // A lane has four of every 16 channels.
     const int first_channel = ptx::fresh_lane_index() % cuda::kQuadLanes * 4;
 #pragma unroll
     for (int row = 0; row < cuda::kLaneRows; ++row) {
-      float4 fours[kRuns];
+      float4 fours[kFours];
       float peak = kLeastPeak;
       float bias = 0;
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        const int channel = first_channel + run * 16;
+      for (int four = 0; four < kFours; ++four) {
+        const int channel = first_channel + four * 16;
         const auto words = reinterpret_cast<const uint2&>(tile.at(first_row + cuda::warp_row(row), channel));
         const auto centres = reinterpret_cast<const float4&>(profile.key_centres[channel]);
         const auto [x, y] = Pair{words.x}.widened();
         const auto [z, w] = Pair{words.y}.widened();
-        fours[run] = {x, y, z, w};
+        fours[four] = {x, y, z, w};
         peak = fmaxf(peak, fmaxf(fmaxf(fabsf(x), fabsf(y)), fmaxf(fabsf(z), fabsf(w))));
         bias += x * centres.x + y * centres.y + z * centres.z + w * centres.w;  // A NaN goes on in this.
       }
       const float scale = cuda::lane_max<cuda::kQuadLanes>(peak) * (1 / kLargestInteger);
-      const float inverse = ptx::reciprocal(scale);
+      const float inverse = copysignf(ptx::reciprocal(scale), logit_scale);
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        const auto [x, y, z, w] = fours[run];
-        codes.set_four(row, 4 * run,
+      for (int four = 0; four < kFours; ++four) {
+        const auto [x, y, z, w] = fours[four];
+        codes.set_four(row, 4 * four,
                        ptx::pack_integers<std::int8_t>({x * inverse, y * inverse, z * inverse, w * inverse}));
       }
-      terms.factors[row] = scale * logit_scale;
+      terms.factors[row] = scale * fabsf(logit_scale);
       terms.biases[row] = cuda::lane_sum<cuda::kQuadLanes>(bias) * logit_scale;
     }
   }

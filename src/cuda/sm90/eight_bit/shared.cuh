@@ -15,19 +15,30 @@ using forward::StepNote;
 /// The math warps hold two at a time.
 inline constexpr int kStages = 4;
 
-/// A carry needs no kernel of its own here, since tiles end outside the loop.
-template <typename ElementType, Extra kExtraKind>
+/// The products leave out channels from `kWidthUsed` on.
+template <typename ElementType, int kWidthUsed>
 struct Config {
   using Element = ElementType;
-  static constexpr Extra kExtra = kExtraKind;
+  static constexpr int kWidth = kWidthUsed;
+  static constexpr Extra kExtra = Extra::kNone;  ///< Dense masks and carries lie outside the loop here.
   static constexpr int kChannels = eight_bit::kChannels;
   static constexpr int kStepKeys = kBlockKeys;
   static constexpr plan::StepEnd kStepEnd = plan::StepEnd::kOnGrid;
 };
 
+/// Eight rows of an operand, with the same byte throughout.
+struct alignas(1024) FilledRows {
+  std::uint32_t words[cuda::kSwizzleRows * cuda::kBoxRowBytes / sizeof(std::uint32_t)];
+
+  /// All threads call this.
+  __device__ void fill(std::uint8_t byte) {
+    if (threadIdx.x < std::size(words)) words[threadIdx.x] = byte * 0x01010101U;
+  }
+};
+
 /// Eight channels of ones lie before the values, so the product with them also sums the weights.
 struct Stage {
-  std::uint32_t ones[cuda::kSwizzleRows * kBlockKeys / sizeof(std::uint32_t)];
+  FilledRows ones;
   Block block;
 };
 
@@ -37,16 +48,16 @@ struct Shared : forward::QuerySide<Config> {
   static constexpr int kMasks = kStages + 1;
 
   Stage stages[kStages];
+  FilledRows largest_bytes;
   plan::Bits masks[kMasks][kTileRows];  ///< The keys of a block that each row sees.
   StepNote notes[kStages];              ///< One with no keys stands for a leg that has none.
   Ring<kStages> ring;
 
   /// All threads call this.
   __device__ void init() {
-    constexpr std::uint32_t kFourOnes = 0x38383838;
-    if (threadIdx.x < std::size(stages[0].ones)) {
-      for (Stage& stage : stages) stage.ones[threadIdx.x] = kFourOnes;
-    }
+    constexpr std::uint8_t kOneInE4m3 = 0x38;
+    for (Stage& stage : stages) stage.ones.fill(kOneInE4m3);
+    largest_bytes.fill(UINT8_MAX);
     if (threadIdx.x == 0) {
       this->init_barriers();
       ring.init(1, kMathWarps);
