@@ -12,7 +12,7 @@ using forward::Extra;
 using forward::StepFlags;
 using forward::StepNote;
 
-/// The math warps hold two at a time.
+/// The math warps hold two at a time, and look ahead at a third.
 inline constexpr int kStages = 4;
 
 /// The products leave out channels from `kWidthUsed` on.
