@@ -44,6 +44,7 @@ add_library(braid STATIC
   src/core/workspace.cpp
   src/plan/blocks.cpp
   src/plan/excerpt.cpp
+  src/plan/last_wave.cpp
   src/plan/planner.cpp
   src/plan/ranges.cpp
   src/plan/transpose.cpp)

@@ -29,6 +29,10 @@ struct alignas(8) Tally {
   struct Shares {
     float own;
     float other;
+
+    [[nodiscard]] __device__ float mix(float own_mean, float other_mean) const {
+      return fmaf(other_mean, other, own_mean * own);
+    }
   };
 
   /// Takes in other keys. Returns how much of the whole the two parts are.
@@ -46,13 +50,16 @@ struct alignas(8) Tally {
   [[nodiscard]] __device__ float lse(const SoftmaxScale& scale) const {
     return fmaf(reference, scale.natural, log_sum());
   }
+
+  /// What is lost in rounding the LSE.
+  [[nodiscard]] __device__ float remainder(const SoftmaxScale& scale) const {
+    return fmaf(reference, scale.natural, -lse(scale)) + log_sum();
+  }
 };
 
 struct RowTotals {
   RowFactors normalizers;  ///< 0 for a row that saw no key.
   Tally tallies[kLaneRows];
-  float lse[kLaneRows];
-  float remainders[kLaneRows];  ///< What was lost in rounding the LSE.
 };
 
 /// `Element` is what the weights are rounded to.
@@ -144,10 +151,7 @@ class Softmax {
     for (int row = 0; row < kLaneRows; ++row) {
       const float sum = lane_sum<kQuadLanes>(static_cast<float>(rows_[row].sum));
       totals.normalizers.values[row] = sum == 0 ? 0 : ptx::reciprocal(sum);
-      const Tally tally{rows_[row].reference, sum * ptx::exp2(-scale.reference_exponent)};
-      totals.tallies[row] = tally;
-      totals.lse[row] = tally.lse(scale);
-      totals.remainders[row] = fmaf(tally.reference, scale.natural, -totals.lse[row]) + tally.log_sum();
+      totals.tallies[row] = {rows_[row].reference, sum * ptx::exp2(-scale.reference_exponent)};
     }
     return totals;
   }

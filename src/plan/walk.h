@@ -9,6 +9,7 @@
 #include <climits>
 #include <cstdint>
 
+#include "plan/last_wave.h"
 #include "plan/plan.h"
 
 namespace braid::plan {
@@ -92,6 +93,12 @@ class Walk {
     seek(leg.begin);
   }
 
+  /// Keeps only these steps of a walk that has just begun, in an open plan.
+  BRAID_HOST_DEVICE void narrow(Interval steps) {
+    at_ = place_after(steps.begin);
+    at_.end = at_.next_event = place_after(steps.size()).key;
+  }
+
   [[nodiscard]] BRAID_HOST_DEVICE const Place& place() const { return at_; }
   [[nodiscard]] BRAID_HOST_DEVICE bool done() const { return Team::agree(at_.key >= at_.end); }
 
@@ -137,6 +144,19 @@ class Walk {
     BRAID_UNROLL(1)
     for (int first = 0; Team::agree(first < at_.cursor_count); first += Team::kSize) {
       visit(first + Team::rank(), cursors_[first + Team::rank()]);
+    }
+  }
+
+  /// If nothing is hidden.
+  [[nodiscard]] BRAID_HOST_DEVICE Place place_after(int steps) const {
+    for (Place at = at_;; at.piece_end = plan_.key_starts[++at.piece + 1]) {
+      const int in_piece = ceil_div(at.piece_end - at.key, kStepKeys);
+      if (Team::agree(steps < in_piece || at.piece_end == at.end)) {
+        at.key = min_of(at.key + steps * kStepKeys, at.end);
+        return at;
+      }
+      steps -= in_piece;
+      at.key = at.piece_start = at.piece_end;
     }
   }
 

@@ -28,6 +28,13 @@ struct Ledger {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) latest[warp_row(row)] = tallies[row];
   }
+
+  /// Gives them back to the lanes that entered them, and frees the desk.
+  __device__ void withdraw(Tally (&tallies)[kLaneRows]) const {
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) tallies[row] = latest[warp_row(row)];
+    __syncwarp();
+  }
 };
 
 template <int kChannels>
@@ -43,8 +50,9 @@ class Carry {
     if (!round_.is_first && row < kWarpRows) ptx::copy_async(&ledger_.earlier[row], &memory_.rows[row]);
   }
 
-  /// `output` is the mean over this round's keys. The last round makes it, and `lse`, that over all keys.
-  __device__ __forceinline__ void settle(Accumulator<kChannels>& output, float (&lse)[kLaneRows],
+  /// `output` is the mean over this round's keys. The last round widens it to all keys, and gives theirs in
+  /// `tallies`.
+  __device__ __forceinline__ void settle(Accumulator<kChannels>& output, Tally (&tallies)[kLaneRows],
                                          const SoftmaxScale& scale) const {
     ptx::wait_for_copies();
     __syncwarp();
@@ -62,7 +70,7 @@ class Carry {
       outgrows |= !(rows[row].mass <= 1);
       own[row] = shares.own;
       other[row] = shares.other * ptx::reciprocal(earlier.mass);
-      lse[row] = rows[row].tally.lse(scale);
+      tallies[row] = rows[row].tally;
     }
     __syncwarp();
 

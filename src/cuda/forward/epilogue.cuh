@@ -3,16 +3,21 @@
 
 #include "cuda/forward/assignment.cuh"
 #include "cuda/outbox.cuh"
+#include "cuda/softmax.cuh"
 
 namespace braid::cuda {
 
-__device__ __forceinline__ void store_lse(const QueryAssignment& assignment, int first_row, int channel,
-                                          const float (&lse)[kLaneRows]) {
+__device__ __forceinline__ void store_lse(const QueryAssignment& assignment, int first_row,
+                                          const Tally (&tallies)[kLaneRows], const SoftmaxScale& scale,
+                                          bool keeps_remainders) {
   if (assignment.lse == nullptr || ptx::fresh_lane_index() % kQuadLanes != 0) return;
 #pragma unroll
   for (int index = 0; index < kLaneRows; ++index) {
     const int row = first_row + warp_row(index);
-    if (assignment.live.has(row)) assignment.lse[row * assignment.lse_row_stride + channel] = lse[index];
+    if (!assignment.live.has(row)) continue;
+    float* const target = assignment.lse + row * assignment.lse_row_stride;
+    target[0] = tallies[index].lse(scale);
+    if (keeps_remainders) target[1] = tallies[index].remainder(scale);
   }
 }
 

@@ -87,8 +87,18 @@ __device__ __forceinline__ int load_acquire(const int* source) {
   return value;
 }
 
+__device__ __forceinline__ std::uint64_t load_acquire(const std::uint64_t* source) {
+  std::uint64_t value = 0;
+  asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(source) : "memory");
+  return value;
+}
+
 __device__ __forceinline__ void store_release(void* target, int value) {
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(target), "r"(value) : "memory");
+}
+
+__device__ __forceinline__ void store_release(void* target, std::uint64_t value) {
+  asm volatile("st.release.gpu.global.b64 [%0], %1;" ::"l"(target), "l"(value) : "memory");
 }
 
 }  // namespace braid::ptx

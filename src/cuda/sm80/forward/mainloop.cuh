@@ -159,7 +159,6 @@ class Mainloop {
 
   __device__ __forceinline__ void store_block(int block) {
     cuda::RowTotals totals = softmaxes_[block].finish(params_.scale);
-    if (params_.keeps_remainders) cuda::store_lse(assignment(), first_row(block), 1, totals.remainders);
     if constexpr (kBanks) bank_.pay_into(output_[block]);
     output_[block].scale_rows(totals.normalizers.values);
     if (!params_.round.is_only()) {
@@ -169,10 +168,10 @@ class Mainloop {
                                          desk().ledger);
       carry.fetch_rows();
       desk().ledger.enter(totals.tallies);
-      carry.settle(output_[block], totals.lse, params_.scale);
+      carry.settle(output_[block], totals.tallies, params_.scale);
       if (!params_.round.is_last) return;
     }
-    cuda::store_lse(assignment(), first_row(block), 0, totals.lse);
+    cuda::store_lse(assignment(), first_row(block), totals.tallies, params_.scale, params_.keeps_remainders);
     cuda::store_output(assignment(), first_row(block), own_channels(), output_[block], desk().outbox);
   }
 

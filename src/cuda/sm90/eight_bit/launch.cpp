@@ -64,7 +64,7 @@ void run(const Forward& problem, cuda::Queue& queue) {
     first_blocks.push_back(first_blocks.back() + ceil_div(piece.extent.rows, kBlockKeys));
   const Quantized keys = quantize(problem, first_blocks, queue);
   const Table<int, 16> table{first_blocks, queue};
-  const auto [query_params, blocks] = forward::make_schedule(problem, queue);
+  const auto [query_params, blocks] = forward::make_schedule(problem, {kBlockKeys, kChannels}, queue);
   hold_places(problem.round.spare_processors, queue);
   launch_kernel({query_params, keys, table}, problem.signature.dtype, blocks, queue);
 }

@@ -12,6 +12,7 @@
 #include "cuda/sm90/eight_bit/shared.cuh"
 #include "cuda/sm90/eight_bit/softmax.cuh"
 #include "cuda/sm90/eight_bit/weights.cuh"
+#include "cuda/sm90/forward/part.cuh"
 #include "cuda/sm90/forward/query_loader.cuh"
 
 namespace braid::sm90::eight_bit {
@@ -218,28 +219,29 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void store_tile() {
-    restore_values();
-    const cuda::Tally tallies[] = {softmax_.tally(0), softmax_.tally(1)};
     constexpr SoftmaxScale kScale = Softmax::kScale;
-    float lse[] = {tallies[0].lse(kScale), tallies[1].lse(kScale)};
+    cuda::Tally tallies[] = {softmax_.tally(0), softmax_.tally(1)};
+    output_.scale_rows({softmax_.normalizer(0), softmax_.normalizer(1)});
+    if (forward::send_part(params_, assignment(), warp_, output_, tallies)) return;
+    forward::receive_parts(params_, assignment(), warp_, output_, tallies, kScale);
+    restore_values(tallies);
     if (!params_.round.is_only()) {
       desk().ledger.enter(tallies);
-      carry().settle(output_, lse, kScale);
+      carry().settle(output_, tallies, kScale);
       if (!params_.round.is_last) return;
     }
-    cuda::store_lse(assignment(), first_row(), 0, lse);
+    cuda::store_lse(assignment(), first_row(), tallies, kScale, false);
     cuda::store_output(assignment(), first_row(), params_.value_dim, output_, desk().outbox);
   }
 
-  /// Turns the sums into means, in the caller's units. Rounding may not carry one beyond the range of floats.
-  __device__ __forceinline__ void restore_values() {
+  /// Puts the means in the caller's units. Rounding may not carry one beyond the range of floats.
+  __device__ __forceinline__ void restore_values(const cuda::Tally (&tallies)[cuda::kLaneRows]) {
     const Profile& head = profile();
-    const float normalizers[] = {softmax_.normalizer(0), softmax_.normalizer(1)};
     const int first = Output::first_column();
-    output_.for_each([&](float& sum, int row, int index) {
+    output_.for_each([&](float& mean, int row, int index) {
       const int channel = first + Output::column_offset(index);
-      const float half = fmaf(sum * normalizers[row], head.value_units[channel], head.value_centres[channel]);
-      sum = normalizers[row] == 0 ? 0 : ptx::max_or_nan(ptx::min_or_nan(2 * half, FLT_MAX), -FLT_MAX);
+      const float half = fmaf(mean, head.value_units[channel], head.value_centres[channel]);
+      mean = tallies[row].sum == 0 ? 0 : ptx::max_or_nan(ptx::min_or_nan(2 * half, FLT_MAX), -FLT_MAX);
     });
   }
 

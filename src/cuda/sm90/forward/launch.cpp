@@ -73,7 +73,9 @@ std::size_t carry_bytes(const Signature& signature, int rows) {
 }
 
 void run(const Forward& problem, cuda::Queue& queue) {
-  const auto [query_params, blocks] = make_schedule(problem, queue);
+  const int plain_channels = tile_channels(problem.signature, Extra::kNone);
+  const auto [query_params, blocks] =
+      make_schedule(problem, {step_keys(plain_channels), plain_channels}, queue);
   const Extra extra = extra_for(problem, query_params.plan);
   const Variant variant{problem.signature.dtype, tile_channels(problem.signature, extra), extra};
   Params params{query_params, key_table(problem, step_keys(variant.channels), queue)};

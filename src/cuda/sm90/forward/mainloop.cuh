@@ -9,6 +9,7 @@
 #include "cuda/forward/epilogue.cuh"
 #include "cuda/forward/logits.cuh"
 #include "cuda/mask.cuh"
+#include "cuda/sm90/forward/part.cuh"
 #include "cuda/sm90/forward/query_loader.cuh"
 #include "cuda/sm90/forward/shared.cuh"
 #include "cuda/softmax.cuh"
@@ -48,6 +49,9 @@ class Mainloop {
   static constexpr int kEarlyKeys = Config::kEarlyKeys;
   static constexpr bool kCarries = Config::kExtra == Extra::kCarry;
 
+  /// Only a block's last tile can have parts to take in, so that code lies outside the loop.
+  enum class Ending : std::uint8_t { kMidway, kLast };
+
   /// Runs steps up to one that ends its leg or has to touch the output. A taken branch costs some 40 cycles,
   /// so all that is rare either comes while the warps would wait anyway, or lies outside the loop.
   __device__ __forceinline__ void steps() {
@@ -85,7 +89,7 @@ class Mainloop {
     softmax_.count(sums);
     if (rebases || overflowed) output_.scale_rows(factors.values);
     if (!new_tile) return;
-    store_tile();
+    store_tile<Ending::kMidway>();
     begin_tile();
   }
 
@@ -124,7 +128,7 @@ class Mainloop {
     const cuda::RowFactors normalizers = finish_softmax();
     await_output();
     output_.scale_rows(normalizers.values);
-    store_tile();
+    store_tile<Ending::kLast>();
   }
 
   /// Moves the next assignment's queries to registers, if they fit. Returns false if the block has no more.
@@ -199,29 +203,32 @@ class Mainloop {
     softmax_.template exponentiate<kBegin, kEnd>(scores_, params_.scale, weights_, sums);
   }
 
-  /// Stores the finished tile's LSE, and returns what its output is to be multiplied by.
+  /// Leaves the finished tile's tallies on the desk, and returns what its output is to be multiplied by.
   __device__ cuda::RowFactors finish_softmax() {
     const cuda::RowTotals totals = softmax_.finish(params_.scale);
     softmax_.reset();
-    if constexpr (kCarries) {
-      desk().ledger.enter(totals.tallies);
-    } else {
-      cuda::store_lse(finished_tile(), first_row(), 0, totals.lse);
-    }
-    if (Config::kExtra == Extra::kLogits && params_.keeps_remainders)
-      cuda::store_lse(finished_tile(), first_row(), 1, totals.remainders);
+    desk().ledger.enter(totals.tallies);
     return totals.normalizers;
   }
 
+  template <Ending kEnding>
   __device__ __forceinline__ void store_tile() {
+    const Assignment& tile = finished_tile();
     output_begun_ = false;
+    cuda::Tally tallies[cuda::kLaneRows];
     if constexpr (kCarries) {
-      float lse[cuda::kLaneRows];
-      carry_of(finished_tile()).settle(output_, lse, params_.scale);
+      carry_of(tile).settle(output_, tallies, params_.scale);
       if (!params_.round.is_last) return;
-      cuda::store_lse(finished_tile(), first_row(), 0, lse);
+    } else {
+      desk().ledger.withdraw(tallies);
     }
-    cuda::store_output(finished_tile(), first_row(), params_.value_dim, output_, desk().outbox);
+    if constexpr (Config::kExtra == Extra::kNone) {
+      if (send_part(params_, tile, warp_, output_, tallies)) return;
+      if (kEnding == Ending::kLast) receive_parts(params_, tile, warp_, output_, tallies, params_.scale);
+    }
+    cuda::store_lse(tile, first_row(), tallies, params_.scale,
+                    Config::kExtra == Extra::kLogits && params_.keeps_remainders);
+    cuda::store_output(tile, first_row(), params_.value_dim, output_, desk().outbox);
   }
 
   /// Comes once the desk is free of the tile before.

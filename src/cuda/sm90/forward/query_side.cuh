@@ -20,6 +20,10 @@ using Walk = plan::Walk<cuda::WarpTeam, kTileRows, Config::kStepKeys, Config::kS
 struct Assignment : cuda::QueryAssignment {
   int index;  ///< Of the tile, in the plan's order of work.
 
+  // Only in the last wave, if that is shared.
+  int own_part;                ///< Which a helper makes. Otherwise it is negative.
+  plan::Interval other_parts;  ///< Which an owner takes in. Otherwise there are none.
+
   // The walk, begun.
   plan::Place place;
   plan::RowCursor row_cursors[kTileRows];

@@ -1,6 +1,8 @@
 #include "cuda/sm90/forward/schedule.h"
 
 #include <algorithm>
+#include <atomic>
+#include <random>
 
 #include "cuda/sm90/attention.h"
 #include "cuda/sm90/block.h"
@@ -27,9 +29,30 @@ int count_blocks(const Forward& problem, const plan::Plan& plan, int tiles, int 
   return std::min(tiles, processors);
 }
 
+/// That needs tiles that all take the same steps, with one version of their queries, in a plain kernel.
+bool may_share_last_wave(const Forward& problem, const plan::Plan& plan) {
+  return plan.is_open && plan.legs.size() == 1 && problem.round.is_only() &&
+         problem.round.spare_processors == 0 && problem.softcap == 0;
+}
+
+int count_steps(const Forward& problem, int step_keys) {
+  int steps = 0;
+  for (const KeyOperand& piece : problem.keys) steps += ceil_div(piece.extent.rows, step_keys);
+  return steps;
+}
+
+/// It is never 0.
+std::uint64_t new_seal() {
+  static std::atomic<std::uint64_t> next = [] {
+    std::random_device random;
+    return std::uint64_t{random()} << 32 | random() | 1;
+  }();
+  return next += 2;
+}
+
 }  // namespace
 
-Schedule make_schedule(const Forward& problem, cuda::Queue& queue) {
+Schedule make_schedule(const Forward& problem, StepShape step, cuda::Queue& queue) {
   const int processors = queue.usable_processors(problem.round.spare_processors);
   const plan::Survey survey = plan::make_plan(problem, kTileRows, processors, queue);
   const int tiles = cuda::count_query_tiles(problem, kTileRows);
@@ -39,10 +62,19 @@ Schedule make_schedule(const Forward& problem, cuda::Queue& queue) {
   // A transfer may hold more processors than were left to it. In a long round, the blocks that it delays can
   // make up for that by taking fewer tiles.
   const bool is_even = is_short || (survey.plan.is_open && problem.round.spare_processors == 0);
-  return {{cuda::make_forward_params(problem, survey.plan), query_table(problem, queue),
-           is_even ? nullptr : cuda::run_survey(survey, queue),
-           is_short ? ptx::Eviction::kFirst : ptx::Eviction::kNormal},
-          blocks};
+  Schedule schedule{{cuda::make_forward_params(problem, survey.plan), query_table(problem, queue),
+                     is_even ? nullptr : cuda::run_survey(survey, queue),
+                     is_short ? ptx::Eviction::kFirst : ptx::Eviction::kNormal},
+                    blocks};
+
+  plan::LastWave& wave = schedule.params.last_wave;
+  if (may_share_last_wave(problem, survey.plan))
+    wave = plan::share_last_wave(tiles, count_steps(problem, step.keys), processors);
+  if (wave.tiles > 0) {
+    schedule.blocks = wave.blocks();
+    schedule.params.parts = {queue.allocate(wave.blocks() * Parts::bytes_each(step.channels)), new_seal()};
+  }
+  return schedule;
 }
 
 std::size_t carry_bytes_of(const Signature& signature, int rows, int channels) {

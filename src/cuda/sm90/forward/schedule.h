@@ -6,6 +6,8 @@
 #include "common/table.h"
 #include "cuda/forward/params.h"
 #include "cuda/ptx/eviction.h"
+#include "cuda/sm90/block.h"
+#include "plan/last_wave.h"
 
 namespace braid::sm90::forward {
 
@@ -14,12 +16,29 @@ struct QuerySource {
   cuda::QueryFacts facts{};
 };
 
+/// Where the helpers of the last wave leave their work.
+struct Parts {
+  void* memory = nullptr;
+
+  /// Marks a part as whole, until its owner wipes it out. It is new for each call and has 64 random bits, so
+  /// the memory needs no clearing, which would take a launch.
+  std::uint64_t seal = 0;
+
+  /// Each warp has a line for its tallies, and one for the seal.
+  static constexpr std::size_t bytes_each(int channels) {
+    return std::size_t{kTileRows} * (channels + 4) * sizeof(float);
+  }
+};
+
 struct QueryParams : cuda::ForwardParams {
   Table<QuerySource, 3> queries;
 
   /// Counts the tiles taken after each block's first. Null if they all cost the same.
   int* claimed = nullptr;
   ptx::Eviction eviction = ptx::Eviction::kNormal;  ///< Of all loads, if there is a carry.
+
+  plan::LastWave last_wave{};
+  Parts parts{};
 };
 
 struct Schedule {
@@ -27,8 +46,14 @@ struct Schedule {
   int blocks;
 };
 
+/// What the schedule needs to know of the kernel.
+struct StepShape {
+  int keys;
+  int channels;
+};
+
 /// Plans the problem, and queues what completes the plan.
-Schedule make_schedule(const Forward& problem, cuda::Queue& queue);
+Schedule make_schedule(const Forward& problem, StepShape step, cuda::Queue& queue);
 
 /// For this many queries, in tiles of `channels`.
 std::size_t carry_bytes_of(const Signature& signature, int rows, int channels);

@@ -1,0 +1,66 @@
+// Shares out the steps of a last wave of tiles that would leave some blocks idle.
+//
+// Each of those tiles has an *owner*, which lends its first steps and runs the rest. The lent steps of all
+// the tiles lie end to end, and the other blocks, the *helpers*, take equal stretches of them. What a helper
+// makes of one tile is a *part*. An owner takes in its parts in a fixed order, so results repeat bit for bit.
+//
+// Helpers wait for nobody, and are the grid's first blocks. So however few blocks run at once, whichever an
+// owner waits for has been started.
+#pragma once
+
+#include <climits>
+
+#include "common/host_device.h"
+
+namespace braid::plan {
+
+/// [begin, end), of steps or of parts.
+struct Interval {
+  int begin = 0;
+  int end = 0;
+
+  [[nodiscard]] BRAID_HOST_DEVICE int size() const { return end - begin; }
+};
+
+/// Its functions count tiles from `first_tile`. By default nothing is shared.
+struct LastWave {
+  /// What it costs a helper to begin a part and to leave it, in steps. So many blank ones follow each tile's.
+  static constexpr int kPartSteps = 2;
+
+  int first_tile = INT_MAX;  ///< In the order of work.
+  int tiles = 0;
+  int first_owner = 0;  ///< The owners are the grid's last blocks.
+  int steps = 0;        ///< Of each tile.
+  int lent = 0;         ///< Of those.
+  int stretch = 0;
+
+  [[nodiscard]] BRAID_HOST_DEVICE int blocks() const { return first_owner + tiles; }
+  [[nodiscard]] BRAID_HOST_DEVICE bool is_owner(int block) const { return block >= first_owner; }
+
+  /// A block goes from this tile on, up to the first of which it has no steps.
+  [[nodiscard]] BRAID_HOST_DEVICE int first_tile_of(int block) const {
+    return is_owner(block) ? block - first_owner : (block * stretch + kPartSteps) / pitch();
+  }
+
+  [[nodiscard]] BRAID_HOST_DEVICE Interval steps_of(int block, int tile) const {
+    if (is_owner(block)) return {lent, tile == block - first_owner ? steps : lent};
+    const int begin = block * stretch - tile * pitch();
+    return {max_of(begin, 0), min_of(begin + stretch, lent)};
+  }
+
+  /// All parts have different numbers, below `blocks()`.
+  [[nodiscard]] BRAID_HOST_DEVICE static int part_of(int helper, int tile) { return helper + tile; }
+
+  [[nodiscard]] BRAID_HOST_DEVICE Interval parts_of(int tile) const {
+    const int begin = tile * pitch();
+    return {part_of(begin / stretch, tile), part_of((begin + lent - 1) / stretch, tile) + 1};
+  }
+
+ private:
+  [[nodiscard]] BRAID_HOST_DEVICE int pitch() const { return lent + kPartSteps; }
+};
+
+/// For tiles of `steps` each, of which each block takes every nth. It shares nothing unless that saves time.
+LastWave share_last_wave(int tiles, int steps, int most_blocks);
+
+}  // namespace braid::plan
