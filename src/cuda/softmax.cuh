@@ -105,7 +105,7 @@ class Softmax {
       for (int row = 0; row < kLaneRows; ++row) {
         const float low = weight_of(scores.at(row, index), row, scale);
         const float high = weight_of(scores.at(row, index + 1), row, scale);
-        sums.values[row] = index == 0 ? low + high : sums.values[row] + (low + high);
+        sums.values[row] = index == 0 ? low + high : sums.values[row] + low + high;
         weights.set_pair(row, index, low, high);
       }
     }

@@ -58,6 +58,7 @@ QueryFacts gather_facts(const QueryOperand& piece, Queue& queue) {
   return {.transform = piece.transform,
           .moments = measure_across_heads(piece.q, piece.extent, piece.transform, queue),
           .rows = piece.extent.rows,
+          .twin_layout = twin_layout(piece.transform),
           .out = piece.out,
           .lse = piece.lse,
           .mask = piece.mask};

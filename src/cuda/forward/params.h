@@ -3,6 +3,7 @@
 
 #include "common/backend.h"
 #include "common/weights.h"
+#include "cuda/rowwise/twin_layout.h"
 #include "cuda/runtime.h"
 #include "cuda/softcap.h"
 #include "plan/plan.h"
@@ -14,6 +15,7 @@ struct QueryFacts {
   RowTransform transform{};
   const Moments* moments = nullptr;  ///< [B,S], for a norm across heads.
   int rows = 0;
+  TwinLayout twin_layout = TwinLayout::kNone;
   Output out{};
   Output lse{};
   Input mask{};

@@ -23,7 +23,7 @@ class QueryPreparation {
   template <int kRows>
   __device__ __forceinline__ void run(Combs combs) const {
     if constexpr (kFuses) {
-      if (transforms()) QueryTransform<Tile, kRows>(params_, assignment_).run(queries_, combs);
+      if (transforms()) transform<kRows>(combs);
       __syncwarp();
       if (shifts()) QueryShift<Tile>(params_, assignment_, queries_).run(combs);
       __syncwarp();
@@ -37,6 +37,13 @@ class QueryPreparation {
 
  private:
   static constexpr bool kFuses = prepares_queries(sizeof(typename Tile::Element), Tile::kWidth);
+
+  template <int kRows>
+  __device__ __forceinline__ void transform(Combs combs) const {
+    if (any_lane(assignment_.facts.twin_layout != TwinLayout::kNone))
+      return transform_by_twins<kRows / 2>(params_, assignment_, queries_, combs);
+    QueryTransform<Tile, 2>(params_, assignment_).run(queries_, combs);
+  }
 
   [[nodiscard]] __device__ bool transforms() const {
     return any_lane(!assignment_.facts.transform.is_identity()) || params_.query_sign != 1;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/forward/assignment.cuh"
-#include "cuda/rowwise/transform.cuh"
+#include "cuda/rowwise/twin_transform.cuh"
 
 namespace braid::cuda {
 
@@ -142,5 +142,51 @@ class QueryTransform {
   Row bias_;
   int row_ = 0;  ///< In the piece.
 };
+
+/// The same by twins, with kRows rows in each half of the warp at a time.
+template <int kRows, typename Tile>
+__device__ __forceinline__ void transform_by_twins(const ForwardParams& params,
+                                                   const QueryAssignment& assignment, Tile& queries,
+                                                   Combs combs) {
+  using Element = typename Tile::Element;
+  using Row = TwinRow<Tile::kBoxes>;
+  constexpr int kRowStep = 2 * kSwizzleRows;
+  constexpr int kBoxChunks = Tile::kBoxBytes / sizeof(uint2);
+  constexpr int kStepChunks = kRowStep * kBoxRowBytes / sizeof(uint2);
+  const QueryFacts& facts = assignment.facts;
+  const plan::Tile& tile = assignment.tile;
+
+  const TwinTransform<Tile::kBoxes> twins(facts.transform, params.head_dim, tile.head, params.query_sign);
+  const bool has_moments = facts.moments != nullptr;
+  const auto inverse_deviation = [&](int rows_left) {
+    return facts.moments[tile.sample * facts.rows + tile.rows.end - max(rows_left, 1)].inverse_deviation;
+  };
+
+  visit_twin_layout(facts.twin_layout, [&](auto layout) {
+    combs.for_each([&](int comb) {
+      const int first = comb + Row::own_row() * kSwizzleRows;
+      auto* chunks = reinterpret_cast<uint2*>(&queries.at(first, Row::first_channel(0)));
+      TwinAngleReader<layout(), Tile::kBoxes> reader(
+          facts.transform, {tile.sample, tile.rows.begin + first, tile.head}, kRowStep);
+#pragma unroll 1
+      for (int left = tile.rows.size() - first; any_lane(left > 0);) {
+        Row angles[kRows];
+#pragma unroll
+        for (int index = 0; index < kRows; ++index) angles[index] = reader.next(left > index * kRowStep);
+#pragma unroll
+        for (int index = 0; index < kRows; ++index, left -= kRowStep, chunks += kStepChunks) {
+          Row row;
+#pragma unroll
+          for (int box = 0; box < Tile::kBoxes; ++box)
+            row.template widen<Element>(box, chunks[box * kBoxChunks]);
+          twins.apply(row, angles[index], any_lane(has_moments) ? inverse_deviation(left) : 1);
+#pragma unroll
+          for (int box = 0; box < Tile::kBoxes; ++box)
+            chunks[box * kBoxChunks] = row.template rounded<Element>(box);
+        }
+      }
+    });
+  });
+}
 
 }  // namespace braid::cuda

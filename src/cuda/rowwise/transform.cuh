@@ -61,8 +61,8 @@ class LaneTransform {
  public:
   using Row = Pairs<kSlots>;
 
-  __device__ LaneTransform(const RowTransform& transform, int head_dim)
-      : transform_(transform), head_dim_(head_dim) {}
+  __device__ LaneTransform(const RowTransform& transform, int head_dim, int lane = WarpTeam::rank())
+      : transform_(transform), head_dim_(head_dim), lane_(lane) {}
 
   /// The two channels in a slot. Past the rotated pairs, they are neighbours in either layout.
   [[nodiscard]] __device__ int2 channels(int slot) const {
@@ -134,17 +134,17 @@ class LaneTransform {
   template <int kRows>
   __device__ void measure(const Row (&rows)[kRows], Moments (&moments)[kRows]) const {
     const float share = ptx::reciprocal(static_cast<float>(head_dim_));
-    const auto average = [&](float total) { return lane_sum<kWarpSize>(total) * share; };
+    const auto inverse_deviation = [&](const Row& row) {
+      return rsqrtf(fmaf(lane_sum<kWarpSize>(sum_of_squares(row)), share, transform_.eps));
+    };
     if (transform_.kind == NormKind::kRms) {
 #pragma unroll
-      for (int index = 0; index < kRows; ++index) {
-        moments[index] = {0, rsqrtf(average(sum_of_squares(rows[index])) + transform_.eps)};
-      }
+      for (int index = 0; index < kRows; ++index) moments[index] = {0, inverse_deviation(rows[index])};
     } else {
 #pragma unroll
       for (int index = 0; index < kRows; ++index) {
-        const float mean = average(sum(rows[index]));
-        moments[index] = {mean, rsqrtf(average(sum_of_squares(centred(rows[index], mean))) + transform_.eps)};
+        const float mean = lane_sum<kWarpSize>(sum(rows[index])) * share;
+        moments[index] = {mean, inverse_deviation(centred(rows[index], mean))};
       }
     }
   }
@@ -168,8 +168,15 @@ class LaneTransform {
     for (int slot = 0; slot < kSlots; ++slot) {
       const auto [x, y] = row.slots[slot];
       const auto [cos, sin] = angles.slots[slot];
-      row.slots[slot] = {x * cos - y * sin, x * sin + y * cos};
+      row.slots[slot] = {fmaf(x, cos, -(y * sin)), fmaf(x, sin, y * cos)};
     }
+  }
+
+  __device__ static float sum_of_squares(const Row& row) {
+    float total = 0;
+#pragma unroll
+    for (const float2 pair : row.slots) total = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, total));
+    return total;
   }
 
  private:
@@ -177,13 +184,6 @@ class LaneTransform {
     float total = 0;
 #pragma unroll
     for (const float2 pair : row.slots) total += pair.x + pair.y;
-    return total;
-  }
-
-  __device__ static float sum_of_squares(const Row& row) {
-    float total = 0;
-#pragma unroll
-    for (const float2 pair : row.slots) total = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, total));
     return total;
   }
 
@@ -215,7 +215,7 @@ class LaneTransform {
 
   const RowTransform& transform_;
   int head_dim_;
-  int lane_ = WarpTeam::rank();
+  int lane_;
 };
 
 }  // namespace braid::cuda

@@ -10,6 +10,9 @@
 
 namespace braid::sm90 {
 
+/// The hardware barriers among the math warps. Number 0 belongs to __syncthreads.
+enum MathBarrier : std::uint8_t { kFirstQueries = 1, kHeadStart, kFirstTurn };
+
 /// Counts the whole warp as one arrival, once all its lanes are done.
 __device__ __forceinline__ void arrive_as_warp(ptx::Barrier& barrier) {
   __syncwarp();
@@ -74,8 +77,8 @@ class Turns {
     if (group_ == 1) pass();
   }
 
-  __device__ void take() const { ptx::sync_threads<kThreads>(kFirstBarrier + group_); }
-  __device__ void pass() const { ptx::arrive_with_threads<kThreads>(kFirstBarrier + 1 - group_); }
+  __device__ void take() const { ptx::sync_threads<kThreads>(kFirstTurn + group_); }
+  __device__ void pass() const { ptx::arrive_with_threads<kThreads>(kFirstTurn + 1 - group_); }
 
   /// Leaves no arrival behind.
   __device__ void end() const {
@@ -83,7 +86,6 @@ class Turns {
   }
 
  private:
-  static constexpr int kFirstBarrier = 2;
   static constexpr int kThreads = kMathWarps * cuda::kWarpSize;
 
   int group_;

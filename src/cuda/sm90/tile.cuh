@@ -16,10 +16,10 @@ template <typename Element, int kRows, int kChannels>
 class SharedTile : public cuda::SwizzledTile<Element, kRows, kChannels> {
   using Layout = cuda::SwizzledTile<Element, kRows, kChannels>;
   using Layout::boxes_;
-  using Layout::kBoxBytes;
-  using Layout::kBoxes;
 
  public:
+  using Layout::kBoxBytes;
+  using Layout::kBoxes;
   using Layout::kBoxWidth;
 
   static constexpr int kBytes = kBoxes * kBoxBytes;

@@ -3,6 +3,7 @@
 
 #include "cuda/ptx/bytes.cuh"
 #include "cuda/ptx/memory.cuh"
+#include "cuda/rowwise/twin_transform.cuh"
 #include "cuda/sm90/eight_bit/piece.cuh"
 
 namespace braid::sm90::eight_bit {
@@ -18,20 +19,18 @@ class KeyRun {
   };
 
   __device__ KeyRun(const PrepassParams& params, const Run& run, Shared& shared)
-      : params_(params),
-        run_(run),
-        shared_(shared),
-        transform_(run.piece.transform),
-        lane_(transform_, params.signature.head_dim) {}
+      : params_(params), run_(run), shared_(shared), transform_(run.piece.transform) {}
 
   /// All threads of the block call this.
   __device__ void quantize(Block& target) {
     fetch();
-    const Row weight = lane_.load_weight(run_.site.head);
-    const Row bias = lane_.load_bias(run_.site.head);
-    const Row centre = lane_.gather(params_.target.profile(run_.site.sample, run_.site.head).key_centres, 1);
-    cuda::visit_table_type(transform_.cos.dtype,
-                           [&]<typename Table>(Table) { transform<Table>(weight, bias, centre); });
+    if (!transform_.is_identity() && run_.piece.twin_layout != cuda::TwinLayout::kNone) {
+      transform_by_twins();
+    } else {
+      if (!transform_.is_identity())
+        cuda::visit_table_type(transform_.cos.dtype, [&]<typename Table>(Table) { transform<Table>(); });
+      recentre([](Key& /*key*/, int /*number*/) {});
+    }
     __syncthreads();
 
     const int key = run_.first_key + cuda::lane_index() % kRunKeys;
@@ -43,11 +42,11 @@ class KeyRun {
   }
 
  private:
+  using Key = cuda::TwinRow<kSlots>;
   using Centred = cuda::ElementPair<__nv_bfloat16>;
   static constexpr int kChunk = sizeof(uint4) / sizeof(Element);
   static constexpr int kKeyLanes = kChannels / kChunk;  ///< So many move one key, by chunks.
   static constexpr int kKeysPerMove = cuda::kWarpSize / kKeyLanes;
-  static constexpr int kKeysAtOnce = 2;
 
   /// Keys share a scale unless the largest is this many times a typical one. Of normal keys it is 1.5 times.
   static constexpr float kWidestSpread = 3;
@@ -70,83 +69,87 @@ class KeyRun {
           piece.moments[run_.site.sample * piece.rows + run_.site.row + key];
   }
 
-  template <typename Table>
-  __device__ __forceinline__ void transform(const Row& weight, const Row& bias, const Row& centre) const {
-    cuda::AngleReader<Table, kSlots> reader(transform_, run_.site);
-    const bool is_identity = transform_.is_identity();
+  __device__ static void wait_for_keys() {
     ptx::wait_for_copies();
     __syncwarp();
+  }
+
+  /// Any norm and RoPE, in place.
+  template <typename Table>
+  __device__ __forceinline__ void transform() const {
+    const Lane lane(transform_, params_.signature.head_dim);
+    const Row weight = lane.load_weight(run_.site.head);
+    const Row bias = lane.load_bias(run_.site.head);
+    cuda::AngleReader<Table, kSlots> reader(transform_, run_.site);
+    wait_for_keys();
+#pragma unroll 2
+    for (int key = 0; key < kRunKeys; ++key) {
+      const Row angles = reader.next(run_.sees(key));
+      Row rows[] = {lane.gather(held(key), 1)};
+      Moments moments[1];
+      if (transform_.scope == NormScope::kHead) lane.measure(rows, moments);
+      if (transform_.scope == NormScope::kAllHeads) moments[0] = shared_.moments[run_.first_key + key];
+      Lane::normalize(rows[0], moments[0], weight, bias);
+      Lane::rotate(rows[0], angles);
+      lane.scatter(rows[0], held(key), 1);
+    }
+  }
+
+  /// This recentres them too.
+  __device__ __forceinline__ void transform_by_twins() const {
+    const Site site = run_.site;
+    const cuda::TwinTransform<kSlots> twins(transform_, params_.signature.head_dim, site.head);
+    cuda::visit_twin_layout(run_.piece.twin_layout, [&](auto layout) {
+      cuda::TwinAngleReader<layout(), kSlots> reader(transform_,
+                                                     {site.sample, site.row + Key::own_row(), site.head}, 2);
+      const bool has_moments = run_.piece.moments != nullptr;
+      Key angles = reader.next(run_.sees(Key::own_row()));
+      recentre([&](Key& key, int number) {
+        twins.apply(key, angles,
+                    has_moments ? shared_.moments[run_.first_key + number].inverse_deviation : 1);
+        angles = reader.next(run_.sees(number + 2));
+      });
+    });
+  }
+
+  /// Calls `prepare(key, its number)`, subtracts the centre and finds the peak. Each half of the warp takes
+  /// every second key.
+  template <typename Prepare>
+  __device__ __forceinline__ void recentre(Prepare prepare) const {
+    const Profile& profile = params_.target.profile(run_.site.sample, run_.site.head);
+    float4 centres[kSlots];
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot)
+      centres[slot] = reinterpret_cast<const float4&>(profile.key_centres[Key::first_channel(slot)]);
+    wait_for_keys();
 
 #pragma unroll 1
-    for (int first = 0; first < kRunKeys; first += kKeysAtOnce) {
-      Row keys[kKeysAtOnce];
+    for (int first = 0; first < kRunKeys; first += 2) {
+      const int number = first + Key::own_row();
+      const auto chunk = [&](int slot) -> uint2& {
+        return reinterpret_cast<uint2&>(held(number)[Key::first_channel(slot)]);
+      };
+      Key key;
 #pragma unroll
-      for (int index = 0; index < kKeysAtOnce; ++index) keys[index] = read(first + index);
-      if (!is_identity) {
-        Row angles[kKeysAtOnce];
+      for (int slot = 0; slot < kSlots; ++slot) key.widen<Element>(slot, chunk(slot));
+      prepare(key, number);
+
+      float peak = kLeastPeak;
+      const auto subtract = [&](float2& pair, float x, float y) {
+        pair = {pair.x - x, pair.y - y};
+        peak = ptx::max_or_nan(peak, ptx::max_or_nan(fabsf(pair.x), fabsf(pair.y)));
+      };
 #pragma unroll
-        for (int index = 0; index < kKeysAtOnce; ++index)
-          angles[index] = reader.next(run_.sees(first + index));
-        normalize(keys, first, weight, bias);
-#pragma unroll
-        for (int index = 0; index < kKeysAtOnce; ++index) Lane::rotate(keys[index], angles[index]);
+      for (int slot = 0; slot < kSlots; ++slot) {
+        subtract(key.twins[0].slots[slot], centres[slot].x, centres[slot].y);
+        subtract(key.twins[1].slots[slot], centres[slot].z, centres[slot].w);
+        chunk(slot) = key.rounded<__nv_bfloat16>(slot);
       }
-#pragma unroll
-      for (int index = 0; index < kKeysAtOnce; ++index) {
-        const float peak = recentre(keys[index], centre);
-        shared_.peaks[run_.first_key + first + index] = run_.sees(first + index) ? peak : 0;
-        write(keys[index], first + index);
-      }
+      const bool is_first = Key::own_row() == 0;
+      const float2 peaks{warp_peak(is_first ? peak : 0), warp_peak(is_first ? 0 : peak)};
+      reinterpret_cast<float2&>(shared_.peaks[run_.first_key + first]) = {run_.sees(first) ? peaks.x : 0,
+                                                                          run_.sees(first + 1) ? peaks.y : 0};
     }
-  }
-
-  /// Channels beyond the head are zeros, so these two need not look at its width.
-  [[nodiscard]] __device__ Row read(int key) const {
-    Row row;
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const auto [first, second] = channels_[slot];
-      row.slots[slot] = {static_cast<float>(held(key)[first]), static_cast<float>(held(key)[second])};
-    }
-    return row;
-  }
-
-  __device__ void write(const Row& row, int key) const {
-    auto* const place = reinterpret_cast<__nv_bfloat16*>(held(key));
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const auto [first, second] = channels_[slot];
-      const __nv_bfloat162 pair = __float22bfloat162_rn(row.slots[slot]);
-      place[first] = pair.x;
-      place[second] = pair.y;
-    }
-  }
-
-  __device__ __forceinline__ void normalize(Row (&keys)[kKeysAtOnce], int first, const Row& weight,
-                                            const Row& bias) const {
-    Moments moments[kKeysAtOnce];
-    if (transform_.scope == NormScope::kHead) lane_.measure(keys, moments);
-    if (transform_.scope == NormScope::kAllHeads) {
-#pragma unroll
-      for (int index = 0; index < kKeysAtOnce; ++index)
-        moments[index] = shared_.moments[run_.first_key + first + index];
-    }
-#pragma unroll
-    for (int index = 0; index < kKeysAtOnce; ++index)
-      Lane::normalize(keys[index], moments[index], weight, bias);
-  }
-
-  /// Returns the key's peak.
-  __device__ static float recentre(Row& key, const Row& centre) {
-    float peak = 0;
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      auto& [x, y] = key.slots[slot];
-      x -= centre.slots[slot].x;
-      y -= centre.slots[slot].y;
-      peak = ptx::max_or_nan(peak, ptx::max_or_nan(fabsf(x), fabsf(y)));
-    }
-    return warp_peak(peak);
   }
 
   /// Of the whole block, or 0 if its keys are too unlike. The mean of their bits is a geometric one, nearly.
@@ -190,8 +193,6 @@ class KeyRun {
   const Run& run_;
   Shared& shared_;
   const RowTransform& transform_;
-  Lane lane_;
-  int2 channels_[kSlots] = {lane_.channels(0), lane_.channels(1)};
 };
 
 }  // namespace braid::sm90::eight_bit

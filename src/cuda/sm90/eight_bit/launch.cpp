@@ -33,7 +33,7 @@ Quantized quantize(const Forward& problem, const std::vector<int>& first_blocks,
   for (const KeyOperand& piece : problem.keys) {
     const Moments* moments = cuda::measure_across_heads(piece.k, piece.extent, piece.transform, queue);
     pieces.push_back({piece.k, piece.v, piece.mask, piece.transform, moments, keys,
-                      first_blocks[pieces.size()], piece.extent.rows});
+                      first_blocks[pieces.size()], piece.extent.rows, cuda::twin_layout(piece.transform)});
     keys += piece.extent.rows;
   }
 

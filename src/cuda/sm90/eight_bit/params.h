@@ -58,6 +58,7 @@ struct Piece {
   int first_key = 0;                 ///< Numbered through all the pieces.
   int first_block = 0;
   int rows = 0;
+  cuda::TwinLayout twin_layout = cuda::TwinLayout::kNone;
 };
 
 struct PrepassParams {

@@ -105,9 +105,13 @@ class Mainloop {
     exponentiate<kEarlyKeys, kStepKeys>(sums);
   }
 
-  /// A step with no step before it.
+  /// A step with no step before it. The second warpgroup starts late, since two that start together can stay
+  /// in step for a whole tile.
   __device__ __forceinline__ void first_step() {
+    constexpr int kMathThreads = kMathWarps * cuda::kWarpSize;
+    const bool leads = warp_ < kGroupWarps;
     shared_.key_ring.wait(key_cursor_);
+    if (!leads) ptx::sync_threads<kMathThreads>(kHeadStart);
     start_scores();
 
     await_scores<0>();
@@ -115,6 +119,7 @@ class Mainloop {
     shared_.key_ring.release(key_cursor_);
     softmax_.reset();
     rebase();
+    if (leads) ptx::arrive_with_threads<kMathThreads>(kHeadStart);
     Sums sums;
     exponentiate<0, kStepKeys>(sums);
     softmax_.count(sums);

@@ -3,6 +3,7 @@
 // They lie in memory as they lie in registers, so each access is 512 contiguous bytes.
 #pragma once
 
+#include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/forward/query_side.cuh"
 #include "cuda/softmax.cuh"
 
@@ -27,6 +28,7 @@ class Part {
                                                  tallies[1].sum};
     __syncwarp();
     if (ptx::elect_one()) ptx::store_release(&memory_.seal, seal_);
+    __syncwarp();
   }
 
   /// Waits for the part, and widens `output` and `tallies` to its keys.
@@ -34,12 +36,14 @@ class Part {
     while (cuda::any_lane(ptx::load_acquire(&memory_.seal) != seal_)) {
     }
     if (ptx::elect_one()) memory_.seal = 0;
+    __syncwarp();
 
     const float4 other = __ldcg(&memory_.tallies[lane_ / cuda::kQuadLanes]);
     const auto upper = tallies[0].absorb({other.x, other.y}, scale);
     const auto lower = tallies[1].absorb({other.z, other.w}, scale);
 #pragma unroll
     for (int index = 0; index < kFours; ++index) {
+      if (index == kMostInFlight) ptx::keep_order();
       const float4 more = __ldcg(&memory_.fours[index][lane_]);
       output.with_four(index, [&](float4& four) {
         four = {upper.mix(four.x, more.x), upper.mix(four.y, more.y), lower.mix(four.z, more.z),
@@ -50,6 +54,7 @@ class Part {
 
  private:
   static constexpr int kFours = kChannels / 8;
+  static constexpr int kMostInFlight = 16;  ///< More would spill.
 
   struct Rows {
     float4 fours[kFours][cuda::kWarpSize];

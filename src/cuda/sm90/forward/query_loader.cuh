@@ -53,8 +53,8 @@ __device__ void prepare_first_queries(const QueryParams& params, QuerySide<Confi
   const Assignment& assignment = shared.assignment(0);
   const cuda::QueryPreparation preparation(params, assignment, shared.queries);
   if (assignment.ends_work() || !preparation.is_needed()) return;
-  preparation.template run<4>({warp, kMathWarps});
-  ptx::sync_threads<kMathWarps * cuda::kWarpSize>(1);
+  preparation.template run<8>({warp, kMathWarps});
+  ptx::sync_threads<kMathWarps * cuda::kWarpSize>(kFirstQueries);
 }
 
 }  // namespace braid::sm90::forward

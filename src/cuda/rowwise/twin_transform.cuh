@@ -1,0 +1,135 @@
+// The usual norm and RoPE in half the instructions, for a warp that holds one head of two rows.
+//
+// Each lane does the work of two neighbours in a LaneTransform, its *twins*, with the same roundings. So its
+// channels and their angles come in vectors, and one shuffle serves two rows.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/rowwise/transform.cuh"
+#include "cuda/rowwise/twin_layout.h"
+
+namespace braid::cuda {
+
+/// Calls `visit` with the layout as a constant.
+template <typename Visit>
+__device__ __forceinline__ void visit_twin_layout(TwinLayout layout, Visit visit) {
+  using enum TwinLayout;
+  if (any_lane(layout == kPacked)) return visit(std::integral_constant<TwinLayout, kPacked>{});
+  if (any_lane(layout == kDoubled)) return visit(std::integral_constant<TwinLayout, kDoubled>{});
+  return visit(std::integral_constant<TwinLayout, kComplex>{});
+}
+
+/// A lane's share of a head of up to 64 * kSlots channels: four neighbours in each slot.
+template <int kSlots>
+struct TwinRow {
+  static constexpr int kLanes = kWarpSize / 2;
+
+  Pairs<kSlots> twins[2];
+
+  /// Which of the warp's two rows this lane has.
+  __device__ static int own_row() { return WarpTeam::rank() / kLanes; }
+  __device__ static int first_twin() { return WarpTeam::rank() % kLanes * 2; }
+  __device__ static int first_channel(int slot) { return 2 * pair_of(slot, first_twin()); }
+
+  __device__ void set(int slot, float2 first, float2 second) {
+    twins[0].slots[slot] = first;
+    twins[1].slots[slot] = second;
+  }
+
+  template <typename Element>
+  __device__ void widen(int slot, uint2 bits) {
+    set(slot, ElementPair<Element>{bits.x}.widened(), ElementPair<Element>{bits.y}.widened());
+  }
+
+  template <typename Element>
+  [[nodiscard]] __device__ uint2 rounded(int slot) const {
+    return {ElementPair<Element>::rounded(twins[0].slots[slot]).bits,
+            ElementPair<Element>::rounded(twins[1].slots[slot]).bits};
+  }
+};
+
+/// Reads a lane's cosines and sines, for every `row_step`th row from `site` on.
+template <TwinLayout kLayout, int kSlots>
+class TwinAngleReader {
+ public:
+  using Row = TwinRow<kSlots>;
+
+  __device__ TwinAngleReader(const RowTransform& transform, Site site, int row_step)
+      : cos_(reinterpret_cast<const Vector*>(transform.cos.at<float>(site)) + Row::first_twin() / 2),
+        sin_(reinterpret_cast<const Vector*>(transform.sin.at<float>(site)) + Row::first_twin() / 2),
+        step_(row_step * transform.cos.row_stride / std::int64_t{sizeof(Vector) / sizeof(float)}),
+        pairs_(transform.pairs - Row::first_twin()) {}
+
+  /// Pairs that do not turn get an angle of 0, as do all of a row that does not exist.
+  __device__ __forceinline__ Row next(bool row_exists) {
+    Row angles;
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const bool turns = row_exists && slot * kWarpSize < pairs_;
+      const auto read = [&](const Vector* table, Vector absent) {
+        return turns ? __ldca(table + slot * Row::kLanes) : absent;
+      };
+      if constexpr (kLayout == TwinLayout::kPacked) {
+        const float2 cos = read(cos_, {1, 1});
+        const float2 sin = read(sin_, {});
+        angles.set(slot, {cos.x, sin.x}, {cos.y, sin.y});
+      } else {
+        const float4 cos = read(cos_, {1, 0, 1, 0});
+        const float4 sin = kLayout == TwinLayout::kComplex ? float4{cos.y, 0, cos.w, 0} : read(sin_, {});
+        angles.set(slot, {cos.x, sin.x}, {cos.z, sin.z});
+      }
+    }
+    cos_ += step_;
+    sin_ += step_;
+    return angles;
+  }
+
+ private:
+  using Vector = std::conditional_t<kLayout == TwinLayout::kPacked, float2, float4>;
+
+  const Vector* cos_;
+  const Vector* sin_;
+  std::int64_t step_;
+  int pairs_;  ///< That turn, from this lane's first on.
+};
+
+template <int kSlots>
+class TwinTransform {
+ public:
+  using Row = TwinRow<kSlots>;
+
+  /// All results are multiplied by `sign`.
+  __device__ TwinTransform(const RowTransform& transform, int head_dim, int head, float sign = 1)
+      : norms_head_(transform.scope == NormScope::kHead),
+        share_(ptx::reciprocal(static_cast<float>(head_dim))),
+        eps_(transform.eps) {
+#pragma unroll
+    for (int twin = 0; twin < 2; ++twin) {
+      weight_.twins[twin] = Lane(transform, head_dim, Row::first_twin() + twin).load_weight(head);
+      Lane::scale(weight_.twins[twin], sign);
+    }
+  }
+
+  /// `inverse_deviation` is the row's, for a norm across heads, or else 1.
+  __device__ __forceinline__ void apply(Row& row, const Row& angles, float inverse_deviation) const {
+    const float squares = Lane::sum_of_squares(row.twins[0]) + Lane::sum_of_squares(row.twins[1]);
+    const float of_head = rsqrtf(fmaf(lane_sum<Row::kLanes>(squares), share_, eps_));
+    const Moments moments{0, norms_head_ ? of_head : inverse_deviation};
+#pragma unroll
+    for (int twin = 0; twin < 2; ++twin) {
+      Lane::normalize(row.twins[twin], moments, weight_.twins[twin], {});
+      Lane::rotate(row.twins[twin], angles.twins[twin]);
+    }
+  }
+
+ private:
+  using Lane = LaneTransform<kSlots>;
+
+  bool norms_head_;
+  float share_;
+  float eps_;
+  Row weight_;
+};
+
+}  // namespace braid::cuda
