@@ -9,13 +9,24 @@ import torch
 from torch import Tensor
 
 from . import _ops
-from ._autocast import autocast
+from ._autocast import autocast, is_autocasting
 from ._cache import KV, KVCache, require_store
-from ._checks import require, require_causal, require_precision, require_scale, require_some, require_strided
-from ._encoding import encode, encode_shifts
+from ._checks import (
+    ITERABLES,
+    require,
+    require_activations,
+    require_causal,
+    require_optional,
+    require_precision,
+    require_scale,
+    require_some,
+    require_strided,
+)
+from ._encoding import Encoded, encode, encode_absent, encode_shifts
 from ._ops.joint_problem import DROP, KEEP, KEEP_IN_CACHE
 from ._range_mask import RangeMask, table_of
 from ._stream import Stream, ropes_of
+from ._transforms import Norm, Rope
 
 Mask = Tensor | RangeMask | Sequence[RangeMask]
 
@@ -39,7 +50,7 @@ def split_mask(mask: Mask | None, samples: int) -> tuple[Tensor | None, list[Ten
 
 
 def _require_past(past: Iterable[KV]) -> list[KV]:
-    require("past", past, Iterable, "an iterable of KV")
+    require("past", past, ITERABLES, "an iterable of KV")
     pieces = []
     for piece in past:  # torch 2.6 cannot compile list(cache).
         require("past", piece, KV, "an iterable of KV")
@@ -48,39 +59,63 @@ def _require_past(past: Iterable[KV]) -> list[KV]:
 
 
 def _attend(
-    streams: list[Stream],
+    q: list[Tensor],
+    k: list[Tensor],
+    v: list[Tensor],
+    transforms: Encoded,
+    row_masks: list[Tensor | None],
     past: list[KV],
+    keep: list[int],
     mask: Mask | None,
     causal: bool,
-    keep: list[int],
     scale: float | None,
     return_lse: bool,
     precision: str,
 ) -> list[Tensor]:
-    """The results of the simplest op that can say all this."""
-    pieces: list[KV | Stream] = [*past, *streams]
-    transforms = [(stream.q_norm, ropes_of(stream)[0]) for stream in streams]
-    transforms += [(None, None)] * len(past)
-    transforms += [(stream.k_norm, ropes_of(stream)[1]) for stream in streams]
-    plain = (
-        autocast([stream.q for stream in streams]),
-        autocast([piece.k for piece in pieces]),
-        autocast([piece.v for piece in pieces]),
-        *encode(transforms),
-        scale,
-        return_lse,
-    )
-    row_masks = [stream.query_mask for stream in streams] + [piece.key_mask for piece in pieces]
-    is_open = mask is None and not causal and all(rows is None for rows in row_masks)
-    if is_open and precision == "exact" and not (past or any(keep)):
-        return _ops.attention(*plain)
+    """The results of the simplest op that can say all this.
 
-    dense_mask, tables = split_mask(mask, streams[0].q.shape[0])
-    shifts = encode_shifts([piece.shift for piece in past] + [None] * len(streams))
+    ``k``, ``v``, ``transforms`` and ``row_masks`` include the pieces of ``past``, and ``keep`` does not.
+    """
+    if is_autocasting(q[0]):
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    tables, kinds, eps = transforms
+    is_open = mask is None and not causal
+    for rows in row_masks:
+        is_open = is_open and rows is None
+    if is_open and precision == "exact" and not (past or any(keep)):
+        return _ops.attention(q, k, v, tables, kinds, eps, scale, return_lse)
+
+    dense_mask, ranges = split_mask(mask, q[0].shape[0])
+    shifts = encode_shifts([piece.shift for piece in past] + [None] * len(q))
+    plain = q, k, v, tables, kinds, eps, scale, return_lse
     masked = (*plain, row_masks, *shifts, [DROP] * len(past) + keep, causal, dense_mask)
     if precision == "8bit":
-        return _ops.ranged_attention_8bit(*masked, tables) if tables else _ops.masked_attention_8bit(*masked)
-    return _ops.ranged_attention(*masked, tables) if tables else _ops.masked_attention(*masked)
+        return _ops.ranged_attention_8bit(*masked, ranges) if ranges else _ops.masked_attention_8bit(*masked)
+    return _ops.ranged_attention(*masked, ranges) if ranges else _ops.masked_attention(*masked)
+
+
+def _take_apart(
+    streams: list[Stream], past: list[KV]
+) -> tuple[list[Tensor], list[Tensor], list[Tensor], Encoded, list[Tensor | None]]:
+    """q, k, v, the transforms and the masks of rows, as the ops list them."""
+    q, k, v, query_masks, key_masks = [], [], [], [], []
+    of_queries: list[tuple[Norm | None, Rope | None]] = []
+    of_keys: list[tuple[Norm | None, Rope | None]] = []
+    for piece in past:
+        k.append(piece.k)
+        v.append(piece.v)
+        of_keys.append((None, None))
+        key_masks.append(piece.key_mask)
+    for stream in streams:
+        q_rope, k_rope = ropes_of(stream)
+        q.append(stream.q)
+        k.append(stream.k)
+        v.append(stream.v)
+        of_queries.append((stream.q_norm, q_rope))
+        of_keys.append((stream.k_norm, k_rope))
+        query_masks.append(stream.query_mask)
+        key_masks.append(stream.key_mask)
+    return q, k, v, encode(of_queries + of_keys), query_masks + key_masks
 
 
 def _kept_pieces(streams: list[Stream], tensors: list[Tensor]) -> list[KV]:
@@ -151,11 +186,17 @@ def joint_attention(
     streams = require_some("streams", streams, Stream)
     require_scale(scale)
     require_precision(precision)
-    require_store(store)
-    fate = DROP if store is None else KEEP_IN_CACHE if isinstance(store, KVCache) else KEEP
-    keep = [fate if stream.keep else DROP for stream in streams]
+    keep = [DROP] * len(streams)
+    if store is not None:
+        require_store(store)
+        fate = KEEP_IN_CACHE if isinstance(store, KVCache) else KEEP
+        keep = [fate if stream.keep else DROP for stream in streams]
     pieces = _require_past(past)
-    results = _attend(streams, pieces, mask, require_causal(causal), keep, scale, return_lse, precision)
+    causal = require_causal(causal)
+    q, k, v, transforms, row_masks = _take_apart(streams, pieces)
+    results = _attend(
+        q, k, v, transforms, row_masks, pieces, keep, mask, causal, scale, return_lse, precision
+    )
 
     count = len(streams)
     if store is not None:
@@ -211,10 +252,16 @@ def attention(
     Returns:
         The ``[B, Sq, H, Dv]`` output. With ``return_lse``, that and the fp32 ``[B, H, Sq]`` LSE.
     """
-    streams = [Stream(q, k, v, key_mask=key_mask, query_mask=query_mask)]
-    if not return_lse:
-        return joint_attention(streams, mask=mask, causal=causal, scale=scale, precision=precision)[0]
-    outs, lses = joint_attention(
-        streams, mask=mask, causal=causal, scale=scale, return_lse=True, precision=precision
+    require_activations("q", q)
+    require_activations("k", k)
+    require_activations("v", v)
+    require_optional("key_mask", key_mask)
+    require_optional("query_mask", query_mask)
+    require_scale(scale)
+    require_precision(precision)
+    causal, return_lse = require_causal(causal), bool(return_lse)
+    row_masks = [query_mask, key_mask]
+    results = _attend(
+        [q], [k], [v], encode_absent(2), row_masks, [], [DROP], mask, causal, scale, return_lse, precision
     )
-    return outs[0], lses[0]
+    return (results[0], results[1]) if return_lse else results[0]

@@ -129,7 +129,7 @@ class KVCache:
 
 
 def require_store(store: object) -> None:
-    require("store", store, (list, KVCache, type(None)), "a list, a KVCache or None")
+    require("store", store, (list, KVCache), "a list, a KVCache or None")
     if isinstance(store, KVCache):
         _require_first_pass()
 

@@ -1,10 +1,14 @@
-"""Checks of Python types. Shapes are checked in C++."""
+"""Checks of Python types. Shapes are checked in C++.
+
+Most run in every call of a layer, so they build nothing until they have found a fault.
+"""
 
 import operator
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -12,44 +16,55 @@ MAX_HEAD_DIM = 512
 MAX_8BIT_HEAD_DIM = 128
 PRECISIONS = "exact", "8bit"  # In the order of the native module's numbers.
 
+_SCALES = float, type(None), int, torch.SymFloat
+_FLAGS = bool, int, type(None)
+ITERABLES = list, tuple, Iterable  # The abstract class is slow to ask.
+
+
+def wrong_type(name: str, value: object, expected: str) -> TypeError:
+    return TypeError(f"{name}: got {type(value).__name__}; expected {expected}")
+
 
 def require(name: str, value: object, kinds: type | tuple[type, ...], expected: str) -> None:
     if not isinstance(value, kinds):
-        raise TypeError(f"{name}: got {type(value).__name__}; expected {expected}")
+        raise wrong_type(name, value, expected)
 
 
 def require_tensor(name: str, value: object) -> None:
-    require(name, value, torch.Tensor, "a tensor")
+    if not isinstance(value, Tensor):
+        raise wrong_type(name, value, "a tensor")
 
 
-def require_strided(name: str, value: torch.Tensor) -> None:
-    require_tensor(name, value)
+def require_strided(name: str, value: Tensor) -> None:
+    if not isinstance(value, Tensor):
+        raise wrong_type(name, value, "a tensor")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name}: got a sparse or nested tensor; expected a strided one")
 
 
-def require_optional(name: str, value: torch.Tensor | None) -> None:
+def require_optional(name: str, value: Tensor | None) -> None:
     if value is not None:
         require_strided(name, value)
 
 
 def require_integer(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or (isinstance(value, torch.Tensor) and value.is_floating_point()):
-        raise TypeError(f"{name}: got {type(value).__name__}; expected an integer")
+    if not hasattr(value, "__index__") or (isinstance(value, Tensor) and value.is_floating_point()):
+        raise wrong_type(name, value, "an integer")
     number = operator.index(value)
     if abs(number) >= 2**63:
         raise ValueError(f"{name}: got {number}; expected an integer of at most 64 bits")
     return number
 
 
-def require_activations(name: str, value: torch.Tensor) -> None:
+def require_activations(name: str, value: Tensor) -> None:
     require_strided(name, value)
-    if value.dim() != 4:
+    if value.ndim != 4:
         raise ValueError(f"{name}: has shape {list(value.shape)}; expected [B, S, H, D]")
 
 
 def require_scale(scale: object) -> None:
-    require("scale", scale, (float, int, torch.SymFloat, type(None)), "a number or None")
+    if not isinstance(scale, _SCALES):
+        raise wrong_type("scale", scale, "a number or None")
 
 
 def require_precision(precision: object) -> None:
@@ -58,16 +73,19 @@ def require_precision(precision: object) -> None:
 
 
 def require_causal(causal: object) -> bool:
-    require("causal", causal, (bool, int, type(None)), "True or False")
+    if not isinstance(causal, _FLAGS):
+        raise wrong_type("causal", causal, "True or False")
     return bool(causal)
 
 
 def require_some(name: str, values: Iterable[T], kind: type[T]) -> list[T]:
     """The items of ``values``, of which there must be at least one."""
-    require(name, values, Iterable, f"a list of {kind.__name__}")
+    if not isinstance(values, ITERABLES):
+        raise wrong_type(name, values, f"a list of {kind.__name__}")
     items = list(values)
     if not items:
         raise ValueError(f"{name}: is empty; expected at least one {kind.__name__}")
     for item in items:
-        require(name, item, kind, f"a list of {kind.__name__}")
+        if not isinstance(item, kind):
+            raise wrong_type(name, item, f"a list of {kind.__name__}")
     return items

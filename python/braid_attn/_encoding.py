@@ -23,25 +23,31 @@ RMS_NORM, LAYER_NORM = 1, 2
 INTERLEAVED, HALF = 1, 2
 
 Tables = list[torch.Tensor | None]
+Encoded = tuple[Tables, list[int], list[float]]
 
 
-def encode(transforms: Iterable[tuple[Norm | None, Rope | None]]) -> tuple[Tables, list[int], list[float]]:
+def encode(transforms: Iterable[tuple[Norm | None, Rope | None]]) -> Encoded:
     tables: Tables = []
     kinds: list[int] = []
     eps: list[float] = []
     for norm, rope in transforms:
-        if norm is None:
-            tables += (None, None)
-            kinds.append(ABSENT)
-        elif isinstance(norm, LayerNorm):
-            tables += (norm.weight, norm.bias)
-            kinds.append(LAYER_NORM)
-        else:
+        if isinstance(norm, RMSNorm):
             tables += (norm.weight, None)
             kinds.append(RMS_NORM)
+        elif norm is None:
+            tables += (None, None)
+            kinds.append(ABSENT)
+        else:
+            tables += (norm.weight, norm.bias)
+            kinds.append(LAYER_NORM)
         eps.append(0.0 if norm is None else float(norm.eps))
         _append_rope(rope, tables, kinds)
     return tables, kinds, eps
+
+
+def encode_absent(count: int) -> Encoded:
+    """That many transforms with neither a norm nor a rotation."""
+    return [None] * (TABLES_EACH * count), [ABSENT] * (KINDS_EACH * count), [0.0] * count
 
 
 def decode(tables: Tables, kinds: list[int], eps: list[float]) -> list[tuple[Norm | None, Rope | None]]:

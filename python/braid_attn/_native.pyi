@@ -1,87 +1,101 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-# Integers that stand for a dtype, a kind of norm or a layout are the values of the C++ enums.
+import torch
+from torch import Tensor
+
+# Sequences are lists or tuples. An integer for a dtype or a precision is the value of the C++ enum.
 View: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...]]  # address, dtype, shape, strides
-Norm: TypeAlias = tuple[int, View | None, View | None, float]  # kind, weight, bias, eps
-Rope: TypeAlias = tuple[View, View, int]  # cos, sin, layout
-Transform: TypeAlias = tuple[Norm | None, Rope | None]
-Pair: TypeAlias = tuple[View, View]
+Operand: TypeAlias = Tensor | View
+Operands: TypeAlias = Sequence[Operand]
+Optionals: TypeAlias = Sequence[Operand | None]  # Empty if all are None.
 Table: TypeAlias = tuple[int, int]  # the address and length of a RangeMask's table
 Volume: TypeAlias = Sequence[int]
-# q, its transform, out, lse, query mask
-Queries: TypeAlias = tuple[View, Transform, View, View | None, View | None]
-# k, v, the transform of k, key mask, shift, where to keep k and v
-Keys: TypeAlias = tuple[View, View, Transform, View | None, Rope | None, Pair | None]
-# causal, RangeMasks, dense mask, the boundaries of segments
-Masks: TypeAlias = tuple[bool, Sequence[Table], View | None, Pair | None]
+
+# As _encoding.py has them, or empty if there are none. A problem lists its queries' and then its keys'.
+Transforms: TypeAlias = tuple[Optionals, Sequence[int], Sequence[float]]
+Shifts: TypeAlias = tuple[Optionals, Sequence[int]]
+Pieces: TypeAlias = tuple[Operands, Operands, Operands]  # q, k, v
+# outs, LSEs, whether to keep each piece of keys, and k and v of those to keep, if they are to be written
+Results: TypeAlias = tuple[Operands, Optionals, Sequence[int], Operands]
+# the masks of the queries and then of the keys, causal, RangeMasks, dense mask, the boundaries of segments
+Masks: TypeAlias = tuple[Optionals, bool, Sequence[Table], Tensor | None, tuple[Tensor, Tensor] | None]
 Limits: TypeAlias = tuple[int | None, int | None, float]  # the window before and after, softcap
-Problem: TypeAlias = tuple[
-    Sequence[Queries], Sequence[Keys], float | None, Masks, Limits, int
-]  # scale, precision
-Context: TypeAlias = tuple[int, int, int, Callable[[int], int]]  # GPU or -1, stream, threads, allocate
+# It ends with the scale and the precision. With segments, its tensors have no axis of samples.
+Problem: TypeAlias = tuple[Pieces, Results, Transforms, Shifts, Masks, Limits, float | None, int]
 
 # Gradients that are None are not wanted, except that of an LSE, which is then 0.
-NormGradients: TypeAlias = tuple[View | None, View | None]  # weight, bias
-QueryGradients: TypeAlias = tuple[View, View | None, View, NormGradients]  # out, lse, q
-KeyGradients: TypeAlias = tuple[View, View, NormGradients]  # k, v
+NormGradients: TypeAlias = tuple[Tensor | None, Tensor | None]  # weight, bias
+QueryGradients: TypeAlias = tuple[Operand, Operand | None, Operand, NormGradients]  # out, lse, q
+KeyGradients: TypeAlias = tuple[Operand, Operand, NormGradients]  # k, v
 # out, x, shift, scale
-ModulateGradients: TypeAlias = tuple[View, View | None, View | None, View | None, NormGradients]
-GatedGradients: TypeAlias = tuple[View, View | None, View | None]  # out, update, gate
+ModulateGradients: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, NormGradients]
+GatedGradients: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]  # out, update, gate
 
 # One rank's work under context parallelism.
 Runs: TypeAlias = Sequence[tuple[int, int]]  # start, stop
 Placement: TypeAlias = tuple[int, int, Runs, Runs]  # the queries and keys of all ranks, and of this problem
 Round: TypeAlias = tuple[int, bool, bool, int]  # the carry's address, is first, is last, spare processors
 Route: TypeAlias = tuple[int, int, int, int]  # offset, bytes of a position, first head, end head
-Cargo: TypeAlias = tuple[View, Transform, int, int, Sequence[Route]]  # the ints: coding, the buffer's address
+Cargo: TypeAlias = tuple[Operand, Transforms, int, int, Sequence[Route]]  # the ints: coding, buffer's address
 
-def attention(problem: Problem, context: Context, /) -> None: ...
-def norm_rope(x: View, transform: Transform, out: View, context: Context, /) -> None: ...
-def merge(parts: Sequence[Pair], out: View, lse: View, context: Context, /) -> None: ...
+def connect(
+    *,
+    tensor_type: type[Tensor],
+    parameter_type: type[Tensor],
+    dtypes: Mapping[torch.dtype, int],
+    new_scratch: Callable[[Tensor, int], Tensor],
+    current_stream: Callable[[int], int] | None,
+    count_threads: Callable[[], int],
+    exchange: object,
+) -> None: ...
+def is_plain(arguments: tuple[object, ...], is_grad_enabled: bool, /) -> bool: ...
+
+# A call runs on the device of `first`, or of its first tensor, and on that device's current stream.
+def attention(problem: Problem, first: Tensor, /) -> None: ...
+def norm_rope(x: Tensor, transform: Transforms, out: Tensor, /) -> None: ...
+def merge(outs: Operands, lses: Operands, out: Tensor, lse: Tensor, /) -> None: ...
 def modulate(
-    x: View, shift: View, scale: View, index: View | None, norm: Norm | None, out: View, context: Context, /
+    x: Tensor, shift: Tensor, scale: Tensor, index: Tensor | None, norm: Transforms, out: Tensor, /
 ) -> None: ...
 def gated_residual(
-    residual: View, update: View, gate: View, index: View | None, out: View, context: Context, /
+    residual: Tensor, update: Tensor, gate: Tensor, index: Tensor | None, out: Tensor, /
 ) -> None: ...
 def attention_backward(
     problem: Problem,
     queries: Sequence[QueryGradients],
     keys: Sequence[KeyGradients | None],
     deterministic: bool,
-    context: Context,
+    first: Tensor,
     /,
 ) -> None: ...
 def norm_rope_backward(
-    x: View,
-    transform: Transform,
-    out_gradient: View,
-    x_gradient: View,
-    norm: NormGradients,
-    context: Context,
-    /,
+    x: Tensor, transform: Transforms, out_gradient: Tensor, x_gradient: Tensor, norm: NormGradients, /
 ) -> None: ...
 def merge_backward(
-    parts: Sequence[Pair], result_gradients: Pair, part_gradients: Sequence[Pair], context: Context, /
+    outs: Operands,
+    lses: Operands,
+    out_gradient: Tensor,
+    lse_gradient: Tensor,
+    part_gradients: Sequence[tuple[Tensor, Tensor]],
+    /,
 ) -> None: ...
 def modulate_backward(
-    x: View,
-    shift: View,
-    scale: View,
-    index: View | None,
-    norm: Norm | None,
+    x: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    index: Tensor | None,
+    norm: Transforms,
     gradients: ModulateGradients,
-    context: Context,
     /,
 ) -> None: ...
 def gated_residual_backward(
-    update: View, gate: View, index: View | None, gradients: GatedGradients, context: Context, /
+    update: Tensor, gate: Tensor, index: Tensor | None, gradients: GatedGradients, /
 ) -> None: ...
-def check_attention(problem: Problem, context: Context, /) -> None: ...
-def carry_bytes(q: View, v: View, precision: int, context: Context, /) -> int: ...
-def backward_carry_bytes(q: View, context: Context, /) -> int: ...
-def attend_round(problem: Problem, placement: Placement, round: Round, context: Context, /) -> None: ...
+def check_attention(problem: Problem, first: Tensor, /) -> None: ...
+def carry_bytes(q: View, v: View, precision: int, first: Tensor, /) -> int: ...
+def backward_carry_bytes(q: View, first: Tensor, /) -> int: ...
+def attend_round(problem: Problem, placement: Placement, round: Round, first: Tensor, /) -> None: ...
 def attend_round_backward(
     problem: Problem,
     placement: Placement,
@@ -89,12 +103,12 @@ def attend_round_backward(
     queries: Sequence[QueryGradients],
     keys: Sequence[KeyGradients | None],
     deterministic: bool,
-    context: Context,
+    first: Tensor,
     /,
 ) -> None: ...
 def head_bytes(coding: int, dtype: int, channels: int, /) -> int: ...
-def pack(cargo: Sequence[Cargo], context: Context, /) -> None: ...
-def unpack(cargo: Sequence[Cargo], context: Context, /) -> None: ...
+def pack(cargo: Sequence[Cargo], first: Tensor, /) -> None: ...
+def unpack(cargo: Sequence[Cargo], first: Tensor, /) -> None: ...
 def unite_blocks(blocks: Sequence[Sequence[int]], q_len: int, k_len: int, /) -> bytearray: ...
 def block_causal(chunk_sizes: Sequence[int], window: int | None, sink: int, past: int, /) -> bytearray: ...
 def sliding_window(length: int, before: int, after: int, front: int, rear: int, /) -> bytearray: ...

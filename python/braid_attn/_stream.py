@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ._checks import require_activations, require_optional
 from ._transforms import Norm, Rope, require_norm, require_rope
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Stream:
     """One kind of token, such as text or image, in a joint attention.
 
@@ -37,21 +38,55 @@ class Stream:
     query_mask: Tensor | None = None
     keep: bool = True
 
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
+        rope: Rope | tuple[Rope | None, Rope | None] | None = None,
+        key_mask: Tensor | None = None,
+        query_mask: Tensor | None = None,
+        keep: bool = True,
+    ) -> None:
+        fields = {
+            "q": q,
+            "k": k,
+            "v": v,
+            "q_norm": q_norm,
+            "k_norm": k_norm,
+            "rope": rope,
+            "key_mask": key_mask,
+            "query_mask": query_mask,
+            "keep": keep,
+        }
+        # Setting frozen fields one by one is slow, but the compiler can follow no other way.
+        if is_dynamo_compiling():
+            for name, value in fields.items():
+                object.__setattr__(self, name, value)
+        else:
+            self.__dict__.update(fields)
+        self.__post_init__()
+
     def __post_init__(self) -> None:
         require_activations("q", self.q)
         require_activations("k", self.k)
         require_activations("v", self.v)
         require_norm("q_norm", self.q_norm)
         require_norm("k_norm", self.k_norm)
-        for rope in ropes_of(self):
-            require_rope("rope", rope)
+        if not isinstance(self.rope, Rope):
+            for rope in ropes_of(self):
+                require_rope("rope", rope)
         require_optional("key_mask", self.key_mask)
         require_optional("query_mask", self.query_mask)
 
 
 def ropes_of(stream: Stream) -> tuple[Rope | None, Rope | None]:
-    if not isinstance(stream.rope, (tuple, list)):
-        return stream.rope, stream.rope
-    if len(stream.rope) != 2:
-        raise ValueError(f"rope: got {len(stream.rope)} items; expected a Rope or a pair (q_rope, k_rope)")
-    return stream.rope[0], stream.rope[1]
+    rope = stream.rope
+    if not isinstance(rope, (tuple, list)):
+        return rope, rope
+    if len(rope) != 2:
+        raise ValueError(f"rope: got {len(rope)} items; expected a Rope or a pair (q_rope, k_rope)")
+    return rope[0], rope[1]

@@ -7,9 +7,17 @@ from typing import Literal
 
 import torch
 
-from ._checks import require, require_tensor
+from ._checks import require_tensor, wrong_type
 
-_OPTIONAL_TENSOR = (torch.Tensor, type(None))
+
+def _require_affine(name: str, value: object) -> None:
+    if value is not None and not isinstance(value, torch.Tensor):
+        raise wrong_type(name, value, "a tensor or None")
+
+
+def _require_eps(eps: object) -> None:
+    if not isinstance(eps, (float, int)):
+        raise wrong_type("eps", eps, "a number")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,8 +31,8 @@ class RMSNorm:
     eps: float
 
     def __post_init__(self) -> None:
-        require("weight", self.weight, _OPTIONAL_TENSOR, "a tensor or None")
-        require("eps", self.eps, (float, int), "a number")
+        _require_affine("weight", self.weight)
+        _require_eps(self.eps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +48,9 @@ class LayerNorm:
     eps: float
 
     def __post_init__(self) -> None:
-        require("weight", self.weight, _OPTIONAL_TENSOR, "a tensor or None")
-        require("bias", self.bias, _OPTIONAL_TENSOR, "a tensor or None")
-        require("eps", self.eps, (float, int), "a number")
+        _require_affine("weight", self.weight)
+        _require_affine("bias", self.bias)
+        _require_eps(self.eps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +87,10 @@ Norm = RMSNorm | LayerNorm
 
 
 def require_norm(name: str, norm: object) -> None:
-    require(name, norm, (RMSNorm, LayerNorm, type(None)), "a braid RMSNorm or LayerNorm, or None")
+    if norm is not None and not isinstance(norm, (RMSNorm, LayerNorm)):
+        raise wrong_type(name, norm, "a braid RMSNorm or LayerNorm, or None")
 
 
 def require_rope(name: str, rope: object) -> None:
-    require(name, rope, (Rope, type(None)), "a Rope or None")
+    if rope is not None and not isinstance(rope, Rope):
+        raise wrong_type(name, rope, "a Rope or None")

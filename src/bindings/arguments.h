@@ -1,5 +1,5 @@
-// The module knows nothing of torch: tensors arrive as addresses, shapes and strides, in plain tuples that
-// _native.pyi describes.
+// Turns Python's arguments into the core's. They come in lists and tuples that _native.pyi describes, and
+// transforms in the encoding of _encoding.py.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -12,113 +12,135 @@
 #include <tuple>
 #include <vector>
 
-#include "bindings/address.h"
+#include "bindings/call.h"
 #include "bindings/range_mask.h"
 #include "braid/braid.h"
 
-namespace nb = nanobind;
-
 namespace braid {
 
-using PyView = std::tuple<std::uintptr_t, int, nb::tuple, nb::tuple>;
-using PyNorm = std::tuple<int, std::optional<PyView>, std::optional<PyView>, float>;
-using PyRope = std::tuple<PyView, PyView, int>;
-using PyTransform = std::tuple<std::optional<PyNorm>, std::optional<PyRope>>;
-using PyPair = std::tuple<PyView, PyView>;
-using PyQueries = std::tuple<PyView, PyTransform, PyView, std::optional<PyView>, std::optional<PyView>>;
-using PyKeys = std::tuple<PyView, PyView, PyTransform, std::optional<PyView>, std::optional<PyRope>,
-                          std::optional<PyPair>>;
-using PyMasks = std::tuple<bool, std::vector<PyTable>, std::optional<PyView>, std::optional<PyPair>>;
+using PyOperand = nb::handle;  // Or None, where it is optional.
+using PyItems = nb::handle;
+using PyPair = std::tuple<PyOperand, PyOperand>;
+using PyTransforms = std::tuple<PyItems, PyItems, PyItems>;
+using PyPieces = std::tuple<PyItems, PyItems, PyItems>;
+using PyResults = std::tuple<PyItems, PyItems, PyItems, PyItems>;
+using PyShifts = std::tuple<PyItems, PyItems>;
+using PyMasks = std::tuple<PyItems, bool, std::vector<PyTable>, PyOperand, std::optional<PyPair>>;
 using PyLimits = std::tuple<std::optional<std::int64_t>, std::optional<std::int64_t>, float>;
 using PyProblem =
-    std::tuple<std::vector<PyQueries>, std::vector<PyKeys>, std::optional<float>, PyMasks, PyLimits, int>;
-using PyContext = std::tuple<int, std::uintptr_t, int, nb::callable>;
+    std::tuple<PyPieces, PyResults, PyTransforms, PyShifts, PyMasks, PyLimits, std::optional<float>, int>;
 
-inline MutableView to_view(const PyView& view) {
-  const auto& [address, dtype, shape, strides] = view;
-  MutableView result{.data = to_pointer(address),
-                     .dtype = static_cast<DType>(dtype),
-                     .rank = static_cast<int>(shape.size())};
-  // The core refuses a rank that is too high, and names the argument.
-  for (int axis = 0; axis < std::min(result.rank, kMaxRank); ++axis) {
-    result.shape[axis] = nb::cast<std::int64_t>(shape[axis]);
-    result.strides[axis] = nb::cast<std::int64_t>(strides[axis]);
+/// The encoding has 0 for a norm or a rotation that is absent, and counts the two kinds of each from 1.
+template <typename Kind>
+Kind to_kind(const char* name, nb::handle code) {
+  const int number = nb::cast<int>(code);
+  if (number != 1 && number != 2)
+    throw InvalidArgument(message(name, ": is of kind ", number, "; expected 1 or 2"));
+  return static_cast<Kind>(number - 1);
+}
+
+inline std::optional<Rope> to_rope(Call& call, const char* name, PyOperand cos, PyOperand sin,
+                                   nb::handle layout) {
+  if (cos.is_none() || sin.is_none()) return std::nullopt;
+  Rope rope{call.input(name, cos), call.input(name, sin), to_kind<RopeLayout>(name, layout)};
+  if (rope.cos.strides != rope.sin.strides) {
+    rope.cos = call.contiguous_input(name, cos);
+    rope.sin = call.contiguous_input(name, sin);
   }
-  return result;
+  return rope;
 }
 
-inline std::optional<MutableView> to_view(const std::optional<PyView>& view) {
-  return view ? std::optional(to_view(*view)) : std::nullopt;
+/// Transform number `index`. Empty lists mean that no piece has one.
+inline Transform to_transform(Call& call, const char* norm_name, const PyTransforms& transforms,
+                              std::size_t index = 0) {
+  const auto [tables, kinds, eps] = std::tuple<Items, Items, Items>(transforms);
+  if (kinds.empty()) return {};
+  Transform transform;
+  if (nb::cast<int>(kinds[2 * index]) != 0) {
+    transform.norm = {to_kind<NormKind>(norm_name, kinds[2 * index]),
+                      call.optional_input(norm_name, tables[4 * index]),
+                      call.optional_input(norm_name, tables[4 * index + 1]), nb::cast<float>(eps[index])};
+  }
+  transform.rope = to_rope(call, "rope", tables[4 * index + 2], tables[4 * index + 3], kinds[2 * index + 1]);
+  return transform;
 }
 
-/// For a struct of two views.
-template <typename Pair>
-std::optional<Pair> to_pair(const std::optional<PyPair>& pair) {
-  if (!pair) return std::nullopt;
-  return Pair{to_view(std::get<0>(*pair)), to_view(std::get<1>(*pair))};
+/// The tensors of a packed batch come without an axis of samples.
+template <typename Void>
+void add_sample_axis(BasicView<Void>& view) {
+  view.shape = {1, view.shape[0], view.shape[1], view.shape[2]};
+  view.strides = {0, view.strides[0], view.strides[1], view.strides[2]};
+  ++view.rank;
 }
 
-inline std::optional<Norm> to_norm(const std::optional<PyNorm>& norm) {
-  if (!norm) return std::nullopt;
-  const auto& [kind, weight, bias, eps] = *norm;
-  return Norm{static_cast<NormKind>(kind), to_view(weight), to_view(bias), eps};
+template <typename Void>
+void add_sample_axis(std::optional<BasicView<Void>>& view) {
+  if (view) add_sample_axis(*view);
 }
 
-inline std::optional<Rope> to_rope(const std::optional<PyRope>& rope) {
-  if (!rope) return std::nullopt;
-  const auto& [cos, sin, layout] = *rope;
-  return Rope{to_view(cos), to_view(sin), static_cast<RopeLayout>(layout)};
+template <typename... Views>
+void add_sample_axes(Views&... views) {
+  (add_sample_axis(views), ...);
 }
 
-inline Transform to_transform(const PyTransform& transform) {
-  return {to_norm(std::get<0>(transform)), to_rope(std::get<1>(transform))};
-}
-
-inline Device to_device(int gpu) { return gpu < 0 ? Device{} : Device{DeviceKind::kCuda, gpu}; }
-
-/// Runs `operation(context)`. A CPU call is long and lets other Python threads run; a GPU call only launches.
-template <typename Operation>
-void run(const PyContext& py_context, Operation operation) {
-  const auto allocate = [&](std::size_t bytes) {
-    const nb::gil_scoped_acquire python;
-    return to_pointer(nb::cast<std::uintptr_t>(std::get<nb::callable>(py_context)(bytes)));
-  };
-  const auto& [gpu, stream, threads, allocator] = py_context;
-  const Context context{to_device(gpu), to_pointer(stream), threads, allocate};
-  std::optional<nb::gil_scoped_release> others_run;
-  if (gpu < 0) others_run.emplace();
-  operation(context);
-}
-
-inline Problem to_problem(const PyProblem& py_problem) {
-  const auto& [queries, keys, scale, masks, limits, precision] = py_problem;
+inline Problem to_problem(Call& call, const PyProblem& py_problem) {
+  const auto& [pieces, results, transforms, py_shifts, masks, limits, scale, precision] = py_problem;
+  const auto& [py_row_masks, causal, tables, dense_mask, segments] = masks;
   const auto& [before, after, softcap] = limits;
-  const auto& [causal, tables, dense_mask, segments] = masks;
+  const auto [q, k, v] = std::tuple<Items, Items, Items>(pieces);
+  const auto [outs, lses, keep, kept] = std::tuple<Items, Items, Items, Items>(results);
+  const auto [shifts, shift_layouts] = std::tuple<Items, Items>(py_shifts);
+  const Items row_masks(py_row_masks);
+  if (k.size() != v.size()) throw InvalidArgument(message("v: got ", v.size(), " for ", k.size(), " of k"));
+
   Problem problem{.scale = scale,
                   .causal = causal,
-                  .dense_mask = to_view(dense_mask),
-                  .segments = to_pair<Segments>(segments),
                   .window = {before, after},
                   .softcap = softcap,
                   .precision = static_cast<Precision>(precision)};
-  for (const auto& [q, transform, out, lse, mask] : queries) {
-    problem.queries.push_back(
-        {to_view(q), to_transform(transform), to_view(out), to_view(lse), to_view(mask)});
+  problem.queries.reserve(q.size());
+  for (std::size_t index = 0; index < q.size(); ++index) {
+    problem.queries.push_back({.q = call.input("q", q[index]),
+                               .transform = to_transform(call, "q_norm", transforms, index),
+                               .out = call.output("out", outs[index]),
+                               .lse = call.optional_output("lse", lses.optional(index)),
+                               .mask = call.optional_input("query_mask", row_masks.optional(index))});
   }
-  for (const auto& [k, v, transform, mask, shift, kept] : keys) {
-    problem.keys.push_back({to_view(k), to_view(v), to_transform(transform), to_view(mask), to_rope(shift),
-                            to_pair<KeptPiece>(kept)});
+
+  problem.keys.reserve(k.size());
+  for (std::size_t index = 0, next_kept = 0; index < k.size(); ++index) {
+    problem.keys.push_back({.k = call.input("k", k[index]),
+                            .v = call.input("v", v[index]),
+                            .transform = to_transform(call, "k_norm", transforms, q.size() + index),
+                            .mask = call.optional_input("key_mask", row_masks.optional(q.size() + index)),
+                            .shift = to_rope(call, "shift", shifts.optional(2 * index),
+                                             shifts.optional(2 * index + 1), shift_layouts.optional(index))});
+    if (!kept.empty() && nb::cast<int>(keep[index]) != 0) {
+      problem.keys.back().kept = {call.output("k", kept[next_kept]), call.output("v", kept[next_kept + 1])};
+      next_kept += 2;
+    }
   }
+
   for (const PyTable& table : tables) problem.ranges.push_back(to_range_mask(table));
+  problem.dense_mask = call.optional_input("mask", dense_mask);
+  if (segments) {
+    const auto& [query_starts, key_starts] = *segments;
+    problem.segments = {call.input("cu_seqlens_q", query_starts), call.input("cu_seqlens_k", key_starts)};
+    for (QueryPiece& piece : problem.queries) add_sample_axes(piece.q, piece.out, piece.lse);
+    for (KeyPiece& piece : problem.keys) add_sample_axes(piece.k, piece.v);
+  }
   return problem;
 }
 
-template <typename Pair>
-std::vector<Pair> to_pairs(const std::vector<PyPair>& py_pairs) {
-  std::vector<Pair> pairs;
-  pairs.reserve(py_pairs.size());
-  for (const auto& [first, second] : py_pairs) pairs.push_back({to_view(first), to_view(second)});
-  return pairs;
+inline std::vector<Partial> to_parts(Call& call, Items outs, Items lses) {
+  if (outs.size() != lses.size())
+    throw InvalidArgument(
+        message("lses: got ", lses.size(), " for ", outs.size(), " outs; expected one for each"));
+  std::vector<Partial> parts;
+  parts.reserve(outs.size());
+  for (std::size_t index = 0; index < outs.size(); ++index)
+    parts.push_back({call.input("outs", outs[index]), call.input("lses", lses[index])});
+  return parts;
 }
 
 }  // namespace braid

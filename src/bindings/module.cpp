@@ -1,8 +1,6 @@
 // The Python module.
 #include <nanobind/stl/string.h>
 
-#include <functional>
-
 #include "bindings/arguments.h"
 #include "bindings/gradients.h"
 #include "bindings/shard.h"
@@ -10,39 +8,42 @@
 namespace braid {
 namespace {
 
-void py_attention(const PyProblem& py_problem, const PyContext& py_context) {
-  const Problem problem = to_problem(py_problem);
-  run(py_context, [&](const Context& context) { attention(problem, context); });
+void py_attention(const PyProblem& problem, nb::handle first) {
+  Call call(first);
+  call.run(attention, to_problem(call, problem));
 }
 
-void py_norm_rope(const PyView& py_x, const PyTransform& py_transform, const PyView& py_out,
-                  const PyContext& py_context) {
-  const TensorView x = to_view(py_x);
-  const Transform transform = to_transform(py_transform);
-  const MutableView out = to_view(py_out);
-  run(py_context, [&](const Context& context) { norm_rope(x, transform, out, context); });
+void py_norm_rope(PyOperand py_x, const PyTransforms& transforms, PyOperand out) {
+  Call call(py_x);
+  const Transform transform = to_transform(call, "norm", transforms);
+  const TensorView x = call.input("x", py_x);
+  call.run(norm_rope, x, transform, call.output("out", out));
 }
 
-void py_merge(const std::vector<PyPair>& py_parts, const PyView& py_out, const PyView& py_lse,
-              const PyContext& py_context) {
-  const auto parts = to_pairs<Partial>(py_parts);
-  const MutableView out = to_view(py_out);
-  const MutableView lse = to_view(py_lse);
-  run(py_context, [&](const Context& context) { merge(parts, out, lse, context); });
+void py_merge(PyItems outs, PyItems lses, PyOperand out, PyOperand lse) {
+  Call call(out);
+  const std::vector<Partial> parts = to_parts(call, outs, lses);
+  call.run(merge, parts, call.output("out", out), call.output("lse", lse));
 }
 
-void py_modulate(const PyView& py_x, const PyView& py_shift, const PyView& py_scale,
-                 const std::optional<PyView>& py_index, const std::optional<PyNorm>& py_norm,
-                 const PyView& py_out, const PyContext& py_context) {
-  run(py_context, std::bind_front(modulate, to_view(py_x), to_view(py_shift), to_view(py_scale),
-                                  to_view(py_index), to_norm(py_norm), to_view(py_out)));
+void py_modulate(PyOperand py_x, PyOperand py_shift, PyOperand py_scale, PyOperand py_index,
+                 const PyTransforms& transforms, PyOperand out) {
+  Call call(py_x);
+  const TensorView x = call.input("x", py_x);
+  const TensorView shift = call.input("shift", py_shift);
+  const TensorView scale = call.input("scale", py_scale);
+  const std::optional<Norm> norm = to_transform(call, "norm", transforms).norm;
+  call.run(modulate, x, shift, scale, call.optional_input("index", py_index), norm, call.output("out", out));
 }
 
-void py_gated_residual(const PyView& py_residual, const PyView& py_update, const PyView& py_gate,
-                       const std::optional<PyView>& py_index, const PyView& py_out,
-                       const PyContext& py_context) {
-  run(py_context, std::bind_front(gated_residual, to_view(py_residual), to_view(py_update), to_view(py_gate),
-                                  to_view(py_index), to_view(py_out)));
+void py_gated_residual(PyOperand py_residual, PyOperand py_update, PyOperand py_gate, PyOperand py_index,
+                       PyOperand out) {
+  Call call(py_residual);
+  const TensorView residual = call.input("residual", py_residual);
+  const TensorView update = call.input("update", py_update);
+  const TensorView gate = call.input("gate", py_gate);
+  call.run(gated_residual, residual, update, gate, call.optional_input("index", py_index),
+           call.output("out", out));
 }
 
 std::string py_describe_kernel(int gpu, int dtype, int head_dim) {
@@ -73,13 +74,17 @@ void translate_error(const std::exception_ptr& exception, void* /*payload*/) {
 
 NB_MODULE(_native, module) {
   nb::register_exception_translator(braid::translate_error);
+  module.def("connect", braid::connect, nb::arg("tensor_type"), nb::arg("parameter_type"), nb::arg("dtypes"),
+             nb::arg("new_scratch"), nb::arg("current_stream").none(), nb::arg("count_threads"),
+             nb::arg("exchange").none());
+  module.def("is_plain", braid::is_plain);
   module.def("attention", braid::py_attention);
   module.def("norm_rope", braid::py_norm_rope);
   module.def("merge", braid::py_merge);
-  module.def("modulate", braid::py_modulate, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg().none(), nb::arg(), nb::arg());
+  module.def("modulate", braid::py_modulate, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+             nb::arg());
   module.def("gated_residual", braid::py_gated_residual, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg(), nb::arg());
+             nb::arg());
   braid::bind_gradients(module);
   braid::bind_range_mask(module);
   braid::bind_shard(module);

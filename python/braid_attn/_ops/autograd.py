@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .call import new_like
+
 Arguments = tuple[Any, ...]
 Gradients = Sequence[Tensor | None]
 
@@ -160,11 +162,7 @@ def or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:
 
 def new_gradients(tensors: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor]:
     """An op cannot return None, so it returns only the gradients that are wanted."""
-    return [
-        x.new_empty(x.shape)
-        for x, is_wanted in zip(tensors, wanted, strict=True)
-        if x is not None and is_wanted
-    ]
+    return [new_like(x) for x, is_wanted in zip(tensors, wanted, strict=True) if x is not None and is_wanted]
 
 
 def spread(gradients: Iterator[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:

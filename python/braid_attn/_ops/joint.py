@@ -1,15 +1,16 @@
 """The ops of joint attention."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _native
 from .autograd import EightBitDerivative
-from .call import Call, new_lse, new_output
+from .call import new_like, new_lse, new_output
 from .joint_backward import JointDerivative
-from .joint_problem import KEEP_IN_CACHE, MASKED, PLAIN, RANGED, JointArguments
+from .joint_problem import DROP, KEEP_IN_CACHE, MASKED, PLAIN, RANGED, JointArguments
 from .registration import define_op
 
 
@@ -21,28 +22,29 @@ def refuse_recomputation() -> None:
         )
 
 
-def _allocate(given: JointArguments) -> list[Tensor]:
+def _allocate(given: JointArguments) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
     """The outputs of the query pieces, their LSEs if asked for, and k and v of each piece to keep."""
     values = given.leading_values()
-    results = [new_output(piece, values) for piece in given.q]
-    if given.return_lse:
-        results += [new_lse(piece) for piece in given.q]
-    for index, kept in enumerate(given.keep):
-        if kept:
-            results += [piece.new_empty(piece.shape) for piece in (given.k[index], given.v[index])]
-    return results
+    outs = [new_output(piece, values) for piece in given.q]
+    lses = [new_lse(piece) for piece in given.q] if given.return_lse else []
+    kept: list[Tensor] = []
+    for index, fate in enumerate(given.keep):
+        if fate != DROP:
+            kept += new_like(given.k[index]), new_like(given.v[index])
+    return outs, lses, kept
+
+
+def _fake(*arguments: Any) -> list[Tensor]:
+    outs, lses, kept = _allocate(JointArguments(*arguments))
+    return outs + lses + kept
 
 
 def run(given: JointArguments) -> list[Tensor]:
     if KEEP_IN_CACHE in given.keep:
         refuse_recomputation()
-    results = _allocate(given)
-    call = Call(given.q[0].device)
-    count = len(given.q)
-    kept_from = 2 * count if given.return_lse else count
-    problem = given.problem(call, results, results[count:kept_from], iter(results[kept_from:]))
-    _native.attention(problem, call.context())
-    return results
+    outs, lses, kept = _allocate(given)
+    _native.attention(given.problem(outs, lses, kept), given.q[0])
+    return outs + lses + kept
 
 
 def _define(name: str, arguments: str, precision: str = "exact") -> Callable[..., list[Tensor]]:
@@ -51,7 +53,7 @@ def _define(name: str, arguments: str, precision: str = "exact") -> Callable[...
     op: Callable[..., list[Tensor]] = define_op(
         f"{name}({arguments}) -> Tensor[]",
         lambda *given: run(JointArguments(*given, precision=precision)),  # type: ignore[misc]
-        lambda *given: _allocate(JointArguments(*given)),
+        _fake,
         JointDerivative(name, arguments, ends_on_host=ends_on_host) if is_exact else EightBitDerivative(),
         ends_on_host=ends_on_host,
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _native
 from .._encoding import TABLES_EACH, affine_wanted
 from .autograd import Arguments, Derivative, Gradients, new_gradients, or_zeros, spread
-from .call import Call
+from .call import norm_gradients
 from .joint_problem import JointArguments
 from .registration import define_op
 
@@ -55,25 +55,23 @@ def _run(*arguments: Any) -> list[Tensor]:
     leading, given = _split(arguments)
     results = _allocate(*arguments)
     found = leading.unpack(results)
-    call = Call(given.q[0].device)
+    tables = found["tables"]
     queries = [
         (
-            call.view("gradient of out", leading.out_gradients[index]),
-            call.optional_view("gradient of lse", leading.lse_gradients[index]),
-            call.view("q", results[index]),
-            call.norm_gradients(index, found["tables"]),
+            leading.out_gradients[index],
+            leading.lse_gradients[index],
+            results[index],
+            norm_gradients(index, tables),
         )
         for index in range(len(given.q))
     ]
     keys = [
-        None
-        if k is None or v is None
-        else (call.view("k", k), call.view("v", v), call.norm_gradients(index, found["tables"]))
+        None if k is None or v is None else (k, v, norm_gradients(index, tables))
         for index, (k, v) in enumerate(zip(found["k"], found["v"], strict=True), len(given.q))
     ]
-    problem = given.problem(call, leading.outs, leading.lses, None)
+    problem = given.problem(leading.outs, leading.lses)
     _native.attention_backward(
-        problem, queries, keys, torch.are_deterministic_algorithms_enabled(), call.context()
+        problem, queries, keys, torch.are_deterministic_algorithms_enabled(), given.q[0]
     )
     return results
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
 from .._checks import PRECISIONS
 from .._encoding import Tables
-from .call import NO_LIMITS, Call, range_table
+from .call import NO_LIMITS, range_table
 
 if TYPE_CHECKING:
-    from .._native import Keys, Problem
+    from .._native import Problem
 
 # Each op takes the arguments of the one before it, and more.
 PLAIN = (
@@ -51,38 +51,37 @@ class JointArguments(NamedTuple):
 
     def leading_values(self) -> Tensor:
         """Those of the first stream, which set the width of all values and outputs."""
-        return self.v[max(len(self.v) - len(self.q), 0)]
+        return self.v[-len(self.q) if len(self.q) < len(self.v) else 0]
 
     def problem(
-        self, call: Call, outs: Sequence[Tensor], lses: Sequence[Tensor], kept: Iterator[Tensor] | None
+        self, outs: Sequence[Tensor], lses: Sequence[Tensor] = (), kept: Sequence[Tensor] = ()
     ) -> Problem:
-        """``lses`` may be empty. ``kept`` gives k and v of each piece to keep, if they are to be written."""
-        count = len(self.q)
-        transforms = self.tables, self.kinds, self.eps
-        row_masks = self.row_masks
-        queries = [
-            (
-                call.view("q", q),
-                call.transform("q_norm", index, *transforms),
-                call.view("out", outs[index]),
-                call.view("lse", lses[index]) if lses else None,
-                call.optional_view("query_mask", row_masks[index]) if row_masks else None,
-            )
-            for index, q in enumerate(self.q)
-        ]
-
-        keys: list[Keys] = []
-        for index, (k, v) in enumerate(zip(self.k, self.v, strict=True)):
-            mask = shift = target = None
-            if row_masks:
-                mask = call.optional_view("key_mask", row_masks[count + index])
-                cos, sin = self.shifts[2 * index : 2 * index + 2]
-                shift = call.rope("shift", cos, sin, self.shift_layouts[index])
-                if kept is not None and self.keep[index]:
-                    target = call.view("k", next(kept)), call.view("v", next(kept))
-            transform = call.transform("k_norm", count + index, *transforms)
-            keys.append((call.view("k", k), call.view("v", v), transform, mask, shift, target))
-
-        ranges = [range_table(table) for table in self.ranges]
-        masks = self.causal, ranges, call.optional_view("mask", self.mask), None
-        return queries, keys, self.scale, masks, NO_LIMITS, PRECISIONS.index(self.precision)
+        """``kept`` has k and v of each piece to keep, if they are to be written."""
+        (
+            q,
+            k,
+            v,
+            tables,
+            kinds,
+            eps,
+            scale,
+            _,
+            row_masks,
+            shifts,
+            layouts,
+            keep,
+            causal,
+            mask,
+            ranges,
+            precision,
+        ) = self
+        return (
+            (q, k, v),
+            (outs, lses, keep, kept),
+            (tables, kinds, eps),
+            (shifts, layouts),
+            (row_masks, causal, [range_table(table) for table in ranges] if ranges else (), mask, None),
+            NO_LIMITS,
+            scale,
+            PRECISIONS.index(precision),
+        )

@@ -4,20 +4,41 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+from torch import _C
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_compiling
 
+from .._native import is_plain
 from .autograd import Derivative, autograd_rule, tensors_in
 
 _LIBRARY = torch.library.Library("braid", "DEF")
+_is_jit_tracing = getattr(_C, "_is_tracing", lambda: False)  # torch is retiring TorchScript.
 
 
-def _with_shortcut(op: Any) -> Callable[..., Any]:
-    """Goes straight past the rule where it would do nothing, which saves a trip from C++ to Python."""
+def _is_watched() -> bool:
+    """Whether anything in torch would see an op pass, whatever its arguments."""
+    return bool(
+        _C._is_torch_function_mode_enabled()
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _is_jit_tracing()
+        or _C._autograd._profiler_enabled()
+        or profiler._is_profiler_enabled  # It may have been started on another thread.
+    )
+
+
+def _with_shortcuts(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Leaves out each trip through torch's dispatcher that would change nothing and go unseen."""
 
     def call(*arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        if is_compiling() or forward_ad._current_level >= 0:
             return op(*arguments)
-        with torch._C._AutoDispatchBelowAutograd():
+        is_grad_enabled = torch.is_grad_enabled()
+        if not _is_watched() and is_plain(arguments, is_grad_enabled):
+            return run(*arguments)
+        if is_grad_enabled:
+            return op(*arguments)
+        with _C._AutoDispatchBelowAutograd():
             return op(*arguments)
 
     return call
@@ -56,4 +77,4 @@ def define_op(
         _LIBRARY.impl(name, run, key)
     _LIBRARY.impl(name, autograd_rule(op, derivative or Derivative()), "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_LIBRARY)
-    return _with_shortcut(op)
+    return _with_shortcuts(op, run)

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import _native
 from .._encoding import Tables, affine_wanted
 from .autograd import Arguments, Derivative, Gradients, new_gradients, or_zeros, spread
-from .call import Call
+from .call import new_like, norm_gradients
 from .registration import define_op
 
 
@@ -22,12 +22,8 @@ def _run_norm_rope(
     gradient: Tensor, wanted_tables: list[bool], x: Tensor, tables: Tables, kinds: list[int], eps: list[float]
 ) -> list[Tensor]:
     results = _allocate_norm_rope(gradient, wanted_tables, x, tables)
-    call = Call(x.device)
-    forward = call.view("x", x), call.transform("norm", 0, tables, kinds, eps)
-    of_norm = call.norm_gradients(0, spread(iter(results[1:]), wanted_tables))
-    _native.norm_rope_backward(
-        *forward, call.view("gradient of out", gradient), call.view("x", results[0]), of_norm, call.context()
-    )
+    of_norm = norm_gradients(0, spread(iter(results[1:]), wanted_tables))
+    _native.norm_rope_backward(x, (tables, kinds, eps), gradient, results[0], of_norm)
     return results
 
 
@@ -49,17 +45,15 @@ class NormRopeDerivative(Derivative):
 
 
 def _allocate_merge(_: Tensor, __: Tensor, outs: list[Tensor], lses: list[Tensor]) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (*outs, *lses)]
+    return [new_like(x) for x in (*outs, *lses)]
 
 
 def _run_merge(
     out_gradient: Tensor, lse_gradient: Tensor, outs: list[Tensor], lses: list[Tensor]
 ) -> list[Tensor]:
     results = _allocate_merge(out_gradient, lse_gradient, outs, lses)
-    call = Call(out_gradient.device)
-    (of_result,) = call.parts([out_gradient], [lse_gradient])
-    of_parts = call.parts(results[: len(outs)], results[len(outs) :])
-    _native.merge_backward(call.parts(outs, lses), of_result, of_parts, call.context())
+    of_parts = list(zip(results[: len(outs)], results[len(outs) :], strict=True))
+    _native.merge_backward(outs, lses, out_gradient, lse_gradient, of_parts)
     return results
 
 
@@ -105,17 +99,8 @@ def _run_modulate(
 ) -> list[Tensor]:
     results = _allocate_modulate(gradient, wanted, x, shift, scale, index, tables)
     of_x, of_shift, of_scale, *of_tables = spread(iter(results), wanted)
-    call = Call(x.device)
-    operands = call.view("x", x), call.view("shift", shift), call.view("scale", scale)
-    norm, _ = call.transform("norm", 0, tables, kinds, eps)
-    gradients = (
-        call.view("gradient of out", gradient),
-        call.optional_view("x", of_x),
-        call.optional_view("shift", of_shift),
-        call.optional_view("scale", of_scale),
-        call.norm_gradients(0, of_tables),
-    )
-    _native.modulate_backward(*operands, call.optional_view("index", index), norm, gradients, call.context())
+    gradients = gradient, of_x, of_shift, of_scale, norm_gradients(0, of_tables)
+    _native.modulate_backward(x, shift, scale, index, (tables, kinds, eps), gradients)
     return results
 
 
@@ -147,14 +132,7 @@ def _run_gated_residual(
 ) -> list[Tensor]:
     results = _allocate_gated_residual(gradient, wanted, update, gate)
     of_update, of_gate = spread(iter(results), wanted)
-    call = Call(update.device)
-    operands = call.view("update", update), call.view("gate", gate), call.optional_view("index", index)
-    gradients = (
-        call.view("gradient of out", gradient),
-        call.optional_view("update", of_update),
-        call.optional_view("gate", of_gate),
-    )
-    _native.gated_residual_backward(*operands, gradients, call.context())
+    _native.gated_residual_backward(update, gate, index, (gradient, of_update, of_gate))
     return results
 
 

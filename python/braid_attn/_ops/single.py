@@ -11,11 +11,11 @@ from torch import Tensor
 from .. import _native
 from .._checks import PRECISIONS
 from .autograd import Arguments, Derivative, Gradients, or_zeros
-from .call import Call, new_lse, new_output
+from .call import NO_SHIFTS, NO_TRANSFORMS, new_like, new_lse, new_output
 from .registration import define_op
 
 if TYPE_CHECKING:
-    from .._native import Problem, View
+    from .._native import Problem
 
 _NO_NORM = None, None
 
@@ -36,59 +36,52 @@ class _Single(NamedTuple):
     softcap: float = 0.0
     deterministic: bool = False
 
-    def view(self, call: Call, name: str, tensor: Tensor) -> View:
-        address, dtype, shape, strides = view = call.view(name, tensor)
-        return view if self.cu_seqlens_q is None else (address, dtype, (1, *shape), (0, *strides))
+    def allocate(self) -> list[Tensor]:
+        out = new_output(self.q, self.v)
+        return [out, new_lse(self.q)] if self.return_lse else [out]
 
-    def problem(self, call: Call, out: Tensor, lse: Tensor | None = None) -> Problem:
-        q, k, v = (self.view(call, name, x) for name, x in zip("qkv", self[:3], strict=True))
-        lse_view = None if lse is None else self.view(call, "lse", lse)
-        segments = None
-        if self.cu_seqlens_q is not None and self.cu_seqlens_k is not None:
-            segments = (
-                call.view("cu_seqlens_q", self.cu_seqlens_q),
-                call.view("cu_seqlens_k", self.cu_seqlens_k),
-            )
+    def problem(self, out: Tensor, *lses: Tensor) -> Problem:
+        of_q, of_k = self.cu_seqlens_q, self.cu_seqlens_k
+        segments = None if of_q is None or of_k is None else (of_q, of_k)
         return (
-            [(q, (None, None), self.view(call, "out", out), lse_view, None)],
-            [(k, v, (None, None), None, None, None)],
-            self.scale,
-            (self.causal, (), None, segments),
+            ([self.q], [self.k], [self.v]),
+            ([out], lses, (), ()),
+            NO_TRANSFORMS,
+            NO_SHIFTS,
+            ((), self.causal, (), None, segments),
             (self.before, self.after, self.softcap),
+            self.scale,
             PRECISIONS.index("exact"),
         )
 
 
 def _allocate(*arguments: Any) -> list[Tensor]:
-    given = _Single(*arguments)
-    out = new_output(given.q, given.v)
-    return [out, new_lse(given.q)] if given.return_lse else [out]
+    return _Single(*arguments).allocate()
 
 
 def _run(*arguments: Any) -> list[Tensor]:
-    results = _allocate(*arguments)
-    call = Call(results[0].device)
-    _native.attention(_Single(*arguments).problem(call, *results), call.context())
+    given = _Single(*arguments)
+    results = given.allocate()
+    _native.attention(given.problem(*results), given.q)
     return results
 
 
 def _allocate_backward(*arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in arguments[4:7]]
+    return [new_like(x) for x in arguments[4:7]]
 
 
 def _run_backward(
     out: Tensor, lse: Tensor, out_gradient: Tensor, lse_gradient: Tensor | None, *arguments: Any
 ) -> list[Tensor]:
     results = _allocate_backward(out, lse, out_gradient, lse_gradient, *arguments)
-    given, call = _Single(*arguments), Call(out.device)
-    of_q, of_k, of_v = (given.view(call, name, x) for name, x in zip("qkv", results, strict=True))
-    of_lse = None if lse_gradient is None else given.view(call, "gradient of lse", lse_gradient)
+    given = _Single(*arguments)
+    of_q, of_k, of_v = results
     _native.attention_backward(
-        given.problem(call, out, lse),
-        [(given.view(call, "gradient of out", out_gradient), of_lse, of_q, _NO_NORM)],
+        given.problem(out, lse),
+        [(out_gradient, lse_gradient, of_q, _NO_NORM)],
         [(of_k, of_v, _NO_NORM)],
         given.deterministic or torch.are_deterministic_algorithms_enabled(),
-        call.context(),
+        out,
     )
     return results
 

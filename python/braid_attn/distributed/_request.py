@@ -11,7 +11,6 @@ from torch.autograd import forward_ad
 from .. import _native
 from .._encoding import encode
 from .._ops.autograd import refuse_8bit_gradient
-from .._ops.call import Call
 from .._ops.joint_problem import JointArguments
 from .._stream import Stream, ropes_of
 from ._ring import spare_processors
@@ -71,10 +70,9 @@ def check_alone(request: Request, mesh: Mesh) -> bool:
     device = given.q[0].device
     if device.type not in ("cpu", "cuda"):
         raise NotImplementedError(f"q: is on {device}; expected the CPU or a CUDA device")
-    call = Call(device)
     width = given.leading_values().shape[3]
     outs = [_stand_in_for_output(q, width) for q in given.q]
-    _native.check_attention(given.problem(call, outs, [], None), call.context())
+    _native.check_attention(given.problem(outs), given.q[0])
     mesh.ring.require_transport("ring_group", device)
     mesh.ulysses.require_transport("ulysses_group", device)
     require_transport(request.transport, mesh)

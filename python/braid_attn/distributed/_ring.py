@@ -16,15 +16,15 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._ops.call import NO_LIMITS, Call, range_table
+from .._ops.call import NO_LIMITS, NO_SHIFTS, NO_TRANSFORMS, range_table
 from ._layout import Layout, RingShard
 from ._rows import cut_mask
 from ._shipment import view_in
 from ._team import Move, Team
-from ._ulysses import NO_TRANSFORM, new_buffer
+from ._ulysses import new_buffer
 
 if TYPE_CHECKING:
-    from .._native import KeyGradients, Keys, Problem, Round
+    from .._native import KeyGradients, Operand, Problem, Round
 
 _NO_GRADIENTS = None, None
 
@@ -79,14 +79,12 @@ class Ring:
     ) -> Results:
         """``keys`` is this rank's shard, and is one of the two buffers that the ring overwrites."""
         device, views, rounds = queries.device, self.layout.query_views, self.team.size
-        call = Call(device)
-        context = call.context()
         shapes = [(samples, heads, rows) for _, _, (samples, rows, heads, _), _ in views]
         lses = [queries.new_empty(shape, dtype=torch.float32) if keeps_lse else None for shape in shapes]
         results = Results(queries, out, keys, lses)
         carries = [
             new_buffer(
-                _native.carry_bytes(view, meeting.v, self.precision, context) if rounds > 1 else 0, device
+                _native.carry_bytes(view, meeting.v, self.precision, queries) if rounds > 1 else 0, device
             )
             for view, meeting in zip(views, self._shard(0).meetings, strict=True)
         ]
@@ -97,10 +95,10 @@ class Ring:
                 self.team.shift([self._pass_keys(keys, spare, step, step + 1)]) if step + 1 < rounds else None
             )
             for block, carry in enumerate(carries):
-                problem = self._problem(call, block, step, results, keys, residents)
+                problem = self._problem(block, step, results, keys, residents)
                 placement = self._shard(step).meetings[block].placement
                 _native.attend_round(
-                    problem, placement, self._round(carry, step, arrival is not None), context
+                    problem, placement, self._round(carry, step, arrival is not None), queries
                 )
             if arrival is not None:
                 spare, [keys] = keys, arrival()
@@ -115,8 +113,8 @@ class Ring:
         of the keys goes straight to their owner during the next round, and the last round's stays here.
         """
         device, dtype, rounds = out_gradient.device, self.layout.geometry.dtype, self.team.size
-        size, views, context = self._shard(0).size, self.layout.query_views, Call(device).context()
-        carries = [new_buffer(_native.backward_carry_bytes(view, context), device) for view in views]
+        size, views = self._shard(0).size, self.layout.query_views
+        carries = [new_buffer(_native.backward_carry_bytes(view, out_gradient), device) for view in views]
         query_gradient = torch.empty_like(results.queries)
         resident_gradients = [
             Resident(k.new_zeros(k.shape), v.new_zeros(v.shape), None) for k, v, _ in residents
@@ -134,17 +132,16 @@ class Ring:
                 moves.append(Move(-(step + 1), earlier_part, inbox, self._bytes_at(0)))
             arrival = self.team.shift(moves) if moves else list
 
-            call = Call(device)
             for block, carry in enumerate(carries):
                 of_out = view_in(out_gradient, self.layout.out_views[block])
                 _native.attend_round_backward(
-                    self._problem(call, block, step, results, keys, residents),
+                    self._problem(block, step, results, keys, residents),
                     self._shard(step).meetings[block].placement,
                     self._round(carry, turn, bool(moves)),
                     [(of_out, None, view_in(query_gradient, views[block]), _NO_GRADIENTS)],
-                    self._key_gradients(call, block, step, parts[turn % 2], resident_gradients),
+                    self._key_gradients(block, step, parts[turn % 2], resident_gradients),
                     torch.are_deterministic_algorithms_enabled(),
-                    call.context(),
+                    out_gradient,
                 )
             arrived = arrival()
             if step > 0:
@@ -175,35 +172,30 @@ class Ring:
         )
 
     def _pieces(
-        self, call: Call, block: int, step: int, buffer: Tensor, residents: Sequence[Resident]
-    ) -> list[_native.Pair]:
+        self, block: int, step: int, buffer: Tensor, residents: Sequence[Resident]
+    ) -> list[tuple[Operand, Operand]]:
         """The k and v that a block meets in a round. Residents join the first, so they count once."""
         meeting, heads = self._shard(step).meetings[block], self.layout.blocks[block].heads
-        pieces = [(view_in(buffer, meeting.k), view_in(buffer, meeting.v))]
         own = slice(None), slice(None), slice(heads.start, heads.stop)
-        return pieces + [
-            (call.view("k", k[own]), call.view("v", v[own])) for k, v, _ in residents if step == 0
-        ]
+        travelling = view_in(buffer, meeting.k), view_in(buffer, meeting.v)
+        return [travelling, *((k[own], v[own]) for k, v, _ in residents if step == 0)]
 
     def _problem(
-        self, call: Call, block: int, step: int, results: Results, keys: Tensor, residents: Sequence[Resident]
+        self, block: int, step: int, results: Results, keys: Tensor, residents: Sequence[Resident]
     ) -> Problem:
-        queries = (
-            view_in(results.queries, self.layout.query_views[block]),
-            NO_TRANSFORM,
-            view_in(results.out, self.layout.out_views[block]),
-            call.optional_view("lse", results.lses[block]),
-            call.optional_view("query_mask", self.query_masks[block]),
-        )
-        masks = [cut_mask(self.key_mask, self._shard(step).rows), *(resident.mask for resident in residents)]
-        pieces: list[Keys] = [
-            (k, v, NO_TRANSFORM, call.optional_view("key_mask", mask), None, None)
-            for (k, v), mask in zip(self._pieces(call, block, step, keys, residents), masks, strict=False)
+        q = view_in(results.queries, self.layout.query_views[block])
+        out = view_in(results.out, self.layout.out_views[block])
+        k, v = zip(*self._pieces(block, step, keys, residents), strict=True)
+        key_masks = [
+            cut_mask(self.key_mask, self._shard(step).rows),
+            *(resident.mask for resident in residents),
         ]
-        tables = list(map(range_table, self.ranges))
-        return [queries], pieces, self.scale, (self.causal, tables, None, None), NO_LIMITS, self.precision
+        row_masks = [self.query_masks[block], *key_masks[: len(k)]]
+        masks = row_masks, self.causal, list(map(range_table, self.ranges)), None, None
+        targets = [out], [results.lses[block]], (), ()
+        return ([q], k, v), targets, NO_TRANSFORMS, NO_SHIFTS, masks, NO_LIMITS, self.scale, self.precision
 
     def _key_gradients(
-        self, call: Call, block: int, step: int, buffer: Tensor, residents: Sequence[Resident]
+        self, block: int, step: int, buffer: Tensor, residents: Sequence[Resident]
     ) -> list[KeyGradients | None]:
-        return [(k, v, _NO_GRADIENTS) for k, v in self._pieces(call, block, step, buffer, residents)]
+        return [(k, v, _NO_GRADIENTS) for k, v in self._pieces(block, step, buffer, residents)]

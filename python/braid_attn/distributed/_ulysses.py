@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _native
 from .._encoding import encode
-from .._ops.call import Call
+from .._ops.call import NO_TRANSFORMS
 from .._transforms import Norm, Rope
 from ._layout import Freight
 from ._shipment import ALIGNMENT, view_in
@@ -18,8 +18,6 @@ from ._team import Team
 
 if TYPE_CHECKING:
     from .._native import Cargo
-
-NO_TRANSFORM = None, None
 
 
 class Source(NamedTuple):
@@ -53,13 +51,12 @@ def own_buffer(team: Team, freight: Freight, sources: Sequence[Source]) -> Tenso
 
 def scatter(team: Team, consignments: Sequence[Consignment], device: torch.device) -> list[Tensor]:
     """Packs everything in one kernel, and returns each consignment's working buffer."""
-    call = Call(device)
     cargo: list[Cargo] = []
     homes = []
     for freight, fields, capacity in consignments:
         homes.append(new_buffer(max(freight.wire.home_bytes, capacity if team.size == 1 else 0), device))
-        cargo += _cargo_at_home(call, freight, fields, homes[-1])
-    _native.pack(cargo, call.context())
+        cargo += _cargo_at_home(freight, fields, homes[-1])
+    _native.pack(cargo, homes[0])
     if team.size == 1:
         return homes
 
@@ -76,21 +73,20 @@ def scatter(team: Team, consignments: Sequence[Consignment], device: torch.devic
             buffers[index] = new_buffer(max(freight.working.away_bytes, capacity), device)
             cargo += _cargo_away(freight, buffers[index], compressed[index])
     if cargo:
-        _native.unpack(cargo, call.context())
+        _native.unpack(cargo, buffers[0])
     return buffers
 
 
 def collect(team: Team, consignments: Sequence[Consignment], buffers: Sequence[Tensor]) -> None:
     """Sends working buffers home, into the consignments' tensors. A shared head's parts are summed."""
     device = buffers[0].device
-    call = Call(device)
     if team.size > 1:
         arrivals = []
         for (freight, _, _), buffer in zip(consignments, buffers, strict=True):
             away = buffer
             if freight.wire is not freight.working:
                 away = new_buffer(freight.wire.away_bytes, device)
-                _native.pack(_cargo_away(freight, buffer, away), call.context())
+                _native.pack(_cargo_away(freight, buffer, away), away)
             arrivals.append(
                 team.exchange(away, new_buffer(freight.wire.home_bytes, device), freight.wire.homeward)
             )
@@ -98,22 +94,18 @@ def collect(team: Team, consignments: Sequence[Consignment], buffers: Sequence[T
 
     cargo: list[Cargo] = []
     for (freight, fields, _), home in zip(consignments, buffers, strict=True):
-        cargo += _cargo_at_home(call, freight, fields, home)
-    _native.unpack(cargo, call.context())
+        cargo += _cargo_at_home(freight, fields, home)
+    _native.unpack(cargo, buffers[0])
 
 
-def _cargo_at_home(
-    call: Call, freight: Freight, fields: Sequence[Sequence[Source]], home: Tensor
-) -> list[Cargo]:
+def _cargo_at_home(freight: Freight, fields: Sequence[Sequence[Source]], home: Tensor) -> list[Cargo]:
     dtype = freight.wire.format.dtype
     if other := next((x.dtype for sources in fields for x, _, _ in sources if x.dtype != dtype), None):
         raise TypeError(f"a tensor to send is {other}; expected {dtype}, which its buffer was made for")
     return [
         (
-            call.view("cargo", x),
-            NO_TRANSFORM
-            if norm is None and rope is None
-            else call.transform("norm", 0, *encode([(norm, rope)])),
+            x,
+            NO_TRANSFORMS if norm is None and rope is None else encode([(norm, rope)]),
             coding,
             home.data_ptr(),
             routes,
@@ -130,7 +122,7 @@ def _cargo_away(freight: Freight, working: Tensor, wire: Tensor) -> list[Cargo]:
     return [
         (
             view_in(working, freight.working.away_view(lane, field)),
-            NO_TRANSFORM,
+            NO_TRANSFORMS,
             coding,
             wire.data_ptr(),
             freight.wire.away_routes(lane, field),
