@@ -1,5 +1,6 @@
 """The command line. Nothing here judges a time."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -117,6 +118,14 @@ def test_all_contenders_of_a_workload_agree(workload, monkeypatch):
         error = contest.own_yardsticks.get(name, contest.yardstick).error
         assert all(error(way()) <= 2 * contest.tolerance for way in ways), name
     assert contest.contenders["Braid"]
+
+
+@pytest.mark.parametrize("name", ["host", "host-layer"])
+def test_bench_times_the_host(bf16, capsys, monkeypatch, name):
+    workload = dataclasses.replace(workloads.WORKLOADS[name], device_type=bf16.device)
+    monkeypatch.setitem(workloads.WORKLOADS, name, workload)
+    assert main(["bench", name, *QUICK]) == 0
+    assert "host µs" in capsys.readouterr().out
 
 
 def test_the_h3_mask_has_the_models_density():

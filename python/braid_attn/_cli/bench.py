@@ -12,7 +12,8 @@ import torch
 from .. import _native
 from . import info
 from .contest import BRAID, Contest
-from .timing import median_ms
+from .host_workloads import mean_host_ms
+from .timing import mean_ms, median_ms
 from .workloads import WORKLOADS
 
 
@@ -56,7 +57,7 @@ def _judge(contest: Contest, device: torch.device, rounds: int, block_ms: float)
             else:
                 ways[name, index] = call
 
-    times = median_ms(ways, device, rounds, block_ms)
+    times = median_ms(ways, device, rounds, block_ms, mean_host_ms if contest.times_host else mean_ms)
     ours = min(ms for (name, _), ms in times.items() if name == BRAID)
     slowest_first = sorted(times, key=times.__getitem__, reverse=True)
     for way in slowest_first:  # A contender's fastest way is written last.
@@ -69,10 +70,11 @@ def _judge(contest: Contest, device: torch.device, rounds: int, block_ms: float)
     return list(results.values())
 
 
-def _print_table(title: str, results: list[Result]) -> None:
+def _print_table(title: str, results: list[Result], times_host: bool) -> None:
+    time_unit, per_ms = ("host µs", 1e3) if times_host else ("ms", 1)
     unit = "TB/s" if results[0].terabytes_per_s else "TFLOP/s"
     memory = "" if results[0].peak_megabytes is None else f"{'peak MB':>10}"
-    print(f"\n{title}\n  {'':<30}{'ms':>10}{unit:>10}{'Braid is':>10}{'error':>10}{memory}")
+    print(f"\n{title}\n  {'':<30}{time_unit:>10}{unit:>10}{'Braid is':>10}{'error':>10}{memory}")
     for result in results:
         if result.skipped:
             print(f"  {result.name:<30}{result.skipped}")
@@ -81,7 +83,8 @@ def _print_table(title: str, results: list[Result]) -> None:
         amount = result.tflops or result.terabytes_per_s
         memory = "" if result.peak_megabytes is None else f"{result.peak_megabytes:>10.0f}"
         rate = "" if amount is None else f"{amount:.{4 if amount >= 999.5 else 3}g}"
-        print(f"  {result.name:<30}{result.ms:>10.3f}{rate:>10}{ratio:>10}{result.error:>10.1e}{memory}")
+        time = f"{(result.ms or 0) * per_ms:.{1 if times_host else 3}f}"
+        print(f"  {result.name:<30}{time:>10}{rate:>10}{ratio:>10}{result.error:>10.1e}{memory}")
     sys.stdout.flush()
 
 
@@ -119,7 +122,7 @@ def run(names: list[str], rounds: int, block_ms: float, json_path: Path | None) 
         except (ModuleNotFoundError, NotImplementedError) as missing:  # Only Hopper has 8 bits.
             print(f"\n{name}: skipped; {missing}")
             continue
-        _print_table(f"{name}: {entry['problem']}, on {entry['device']}", results)
+        _print_table(f"{name}: {entry['problem']}, on {entry['device']}", results, contest.times_host)
         if not (results[0].error or 0) <= contest.tolerance:
             print(f"  Braid's error is above {contest.tolerance:.0e}")
             failed = True

@@ -33,6 +33,7 @@ class Contest:
     tolerance: float
     own_yardsticks: dict[str, Yardstick] = field(default_factory=dict)  # For contenders that do other work.
     measures_memory: bool = False  # Of each contender's first way.
+    times_host: bool = False  # Whether to time only the host's share of a call.
 
 
 class Workload(Protocol):

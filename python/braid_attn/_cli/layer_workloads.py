@@ -13,7 +13,7 @@ from .._transforms import RMSNorm, Rope
 from .contest import BRAID, Contenders, Contest, Yardstick, error_against_float64
 from .peers import Attend, peers
 
-_EPS = 1e-6
+EPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Layer:
                 q,
                 k,
                 v,
-                q_norm=RMSNorm(wq, _EPS),
-                k_norm=RMSNorm(wk, _EPS),
+                q_norm=RMSNorm(wq, EPS),
+                k_norm=RMSNorm(wk, EPS),
                 rope=Rope(cos[:, ::2], sin[:, ::2]),
             )
             for q, k, v, wq, wk, cos, sin in streams
@@ -65,7 +65,7 @@ class Layer:
         """What a model does without Braid: norm, RoPE and concatenation."""
 
         def prepare(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-            x = torch.nn.functional.rms_norm(x, x.shape[-1:], weight, _EPS)
+            x = torch.nn.functional.rms_norm(x, x.shape[-1:], weight, EPS)
             even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
             turned = torch.stack([-odd, even], -1).flatten(-2)
             return (x.float() * cos[:, None] + turned.float() * sin[:, None]).to(x.dtype)

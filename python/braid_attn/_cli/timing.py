@@ -36,15 +36,19 @@ def mean_ms(run: Callable[[], object], calls: int, device: torch.device) -> floa
 
 
 def median_ms(
-    contenders: Mapping[Name, Callable[[], object]], device: torch.device, rounds: int, block_ms: float
+    contenders: Mapping[Name, Callable[[], object]],
+    device: torch.device,
+    rounds: int,
+    block_ms: float,
+    measure: Callable[[Callable[[], object], int, torch.device], float] = mean_ms,
 ) -> dict[Name, float]:
     """Each contender's median time for one call. They must have run once already."""
-    calls = {name: max(1, round(block_ms / mean_ms(run, 2, device))) for name, run in contenders.items()}
+    calls = {name: max(1, round(block_ms / measure(run, 2, device))) for name, run in contenders.items()}
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
     shuffler = random.Random(0)
     for _ in range(rounds):
         for name in shuffler.sample(list(contenders), len(contenders)):
-            samples[name].append(mean_ms(contenders[name], calls[name], device))
+            samples[name].append(measure(contenders[name], calls[name], device))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -10,6 +10,7 @@ from .._attention import attention
 from . import models
 from .contest import BRAID, Contenders, Contest, Workload, Yardstick, error_against_float64
 from .eight_bit_workloads import EightBitDense, EightBitLayer
+from .host_workloads import HostDense, HostLayer
 from .layer_workloads import Layer
 from .masked_workloads import DenseMask, Packed, Padded, chunks, h3_training
 from .peers import peers
@@ -90,6 +91,8 @@ WORKLOADS: dict[str, Workload] = {
     "vae-fp32": Dense(16_384, 16_384, 1, 512, dtype=torch.float32),
     "flux-layer": _FLUX_LAYER,
     "qwen-layer": Layer(77, 6889),
+    "host": HostDense(128, 2),
+    "host-layer": HostLayer(Layer(64, 128, heads=2)),
     "flux-8bit": EightBitDense(4608, 24),
     "wan-8bit": EightBitDense(32_760, 12),
     "cogvideo-8bit": EightBitDense(17_776, 30, 64),
