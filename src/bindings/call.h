@@ -81,6 +81,8 @@ class Call {
     if (device != expected)
       throw InvalidArgument(
           message(name, ": is on ", device, "; expected ", expected, ", like the first tensor"));
+    if (torch().dtypes.contains(tensor.attr("dtype")))
+      throw InvalidType(message(name, ": has no strided memory of its own; expected a plain tensor"));
     throw InvalidType(
         message(name, ": is ", text_of(tensor, "dtype"),
                 "; expected bfloat16, float16 or float32, or for a mask or an index, bool, uint8 "

@@ -22,7 +22,7 @@ namespace braid {
 struct Torch {
   nb::object tensor_type;
   nb::object parameter_type;
-  nb::object dtypes;  ///< The number of each DType, by torch's dtype.
+  nb::dict dtypes;  ///< The number of each DType, by torch's dtype.
   nb::object new_scratch;
   nb::object current_stream;
   nb::object count_threads;
@@ -35,7 +35,7 @@ inline Torch& torch() {
   return *instance;
 }
 
-inline void connect(nb::object tensor_type, nb::object parameter_type, nb::object dtypes,
+inline void connect(nb::object tensor_type, nb::object parameter_type, nb::dict dtypes,
                     nb::object new_scratch, nb::object current_stream, nb::object count_threads,
                     nb::handle capsule) {
   const dlpack::Exchange* exchange = nullptr;
@@ -137,8 +137,10 @@ inline std::optional<Location> location_by_attributes(nb::handle tensor) {
 
 /// Nothing, unless the tensor is strided memory on the CPU or a GPU, in a dtype that Braid knows.
 inline std::optional<Location> location_of(nb::handle tensor) {
-  const dlpack::Exchange* exchange = torch().exchange;
-  return exchange != nullptr ? location_by_exchange(tensor, *exchange) : location_by_attributes(tensor);
+  if (torch().exchange != nullptr) {
+    if (const auto location = location_by_exchange(tensor, *torch().exchange)) return location;
+  }
+  return location_by_attributes(tensor);
 }
 
 /// Whether a tensor's values are not those at its address: their sign is pending, as in the imaginary part of
