@@ -130,6 +130,31 @@ std::multiset<std::pair<int, int>> visible_pairs(Reach reach, int queries, const
   return pairs;
 }
 
+TEST(Walk, NarrowsToAnyRunOfItsSteps) {
+  CountingMemory memory;
+  const Plan plan = complete_plan(problem_of({3}, {0, 7, 0, 10, 1, 13, 0}), memory);
+  const std::vector<int> step_starts{0, 5, 7, 12, 17, 18, 23, 28, 31};
+  for (int end = 1; end < std::ssize(step_starts); ++end) {
+    for (int begin = 0; begin < end; ++begin) {
+      RowCursor cursors[kTileRows];
+      Walk<Solo, kTileRows, kStepKeys> walk(plan, cursors, plan.work(0), plan.legs[0], [](int) { return true; });
+      walk.narrow({begin, end});
+      int key = step_starts[begin];
+      int steps = 0;
+      while (!walk.done()) {
+        const Stride stride = walk.stride();
+        EXPECT_EQ(plan.key_starts[stride.keys.piece] + stride.keys.begin, key);
+        EXPECT_FALSE(stride.hides);
+        key += stride.keys.size();
+        steps += ceil_div(stride.keys.size(), kStepKeys);
+        walk.move_past(stride);
+      }
+      EXPECT_EQ(key, step_starts[end]);
+      EXPECT_EQ(steps, end - begin);
+    }
+  }
+}
+
 TEST(Bits, MoveByAnyDistance) {
   for (int rows = 0; rows < Bits::kSize; ++rows) {
     const Bits moved = (Bits::first(70) - Bits::first(3)).moved(rows);

@@ -162,3 +162,13 @@ def test_random_streams(bf16, pieces, key_heads, dim):
             for queries, keys, norm, rope in pieces
         ]
     )
+
+
+@pytest.mark.parametrize("dim", [40, 64, 128])
+@pytest.mark.parametrize("norm", ["none", "rms", "rms across heads"])
+@pytest.mark.parametrize("rope", ["batch of 1", "each value twice", "complex64", "per head"])
+def test_queries_are_transformed_to_the_bits_that_the_backward_pass_makes_again(gpu, dim, norm, rope):
+    stream = make_stream(gpu, (2, 300, 30, dim), norm, rope, keys=70)
+    q = braid.norm_rope(stream.q, stream.q_norm, stream.rope[0])
+    unfused = dataclasses.replace(stream, q=q, q_norm=None, rope=(None, stream.rope[1]))
+    assert torch.equal(*braid.joint_attention([stream]), *braid.joint_attention([unfused]))

@@ -162,11 +162,11 @@ __device__ __forceinline__ void transform_by_twins(const ForwardParams& params,
     return facts.moments[tile.sample * facts.rows + tile.rows.end - max(rows_left, 1)].inverse_deviation;
   };
 
-  visit_twin_layout(facts.twin_layout, [&](auto layout) {
+  visit_twin_layout(facts.twin_layout, [&](auto stride) {
     combs.for_each([&](int comb) {
       const int first = comb + Row::own_row() * kSwizzleRows;
       auto* chunks = reinterpret_cast<uint2*>(&queries.at(first, Row::first_channel(0)));
-      TwinAngleReader<layout(), Tile::kBoxes> reader(
+      TwinAngleReader<stride(), Tile::kBoxes> reader(
           facts.transform, {tile.sample, tile.rows.begin + first, tile.head}, kRowStep);
 #pragma unroll 1
       for (int left = tile.rows.size() - first; any_lane(left > 0);) {

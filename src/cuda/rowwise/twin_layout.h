@@ -2,36 +2,31 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 
 #include "common/backend.h"
 
 namespace braid::cuda {
 
-/// How a transform's tables of floats lie, if twins can apply it.
+/// How far apart the entries of the tables lie.
 enum class TwinLayout : std::uint8_t {
   kNone,
   kPacked,
-  kDoubled,  ///< Every second entry counts, as in tables that have one for each channel.
-  kComplex,
+  kSpaced,  ///< As in complex tables, and those that have an entry for each channel.
 };
 
 inline TwinLayout twin_layout(const RowTransform& transform) {
-  const Input& cos = transform.cos;
+  constexpr int kLongestRow = 1 << 24;  // So that a few rows' stride fits in an int.
   if (transform.scope != NormScope::kNone && (transform.kind != NormKind::kRms || transform.bias.present()))
     return TwinLayout::kNone;
   if (transform.pairs == 0) return TwinLayout::kPacked;
+  const Input& cos = transform.cos;
   if (transform.layout != RopeLayout::kInterleaved || transform.pairs % 2 != 0 ||
-      cos.dtype != DType::kFloat32)
+      cos.dtype != DType::kFloat32 || std::abs(cos.row_stride) > kLongestRow) {
     return TwinLayout::kNone;
-
-  const auto first = reinterpret_cast<std::uintptr_t>(cos.data);
-  const auto second = reinterpret_cast<std::uintptr_t>(transform.sin.data);
-  const std::uintptr_t starts =
-      first | (cos.sample_stride | cos.row_stride | cos.head_stride) * sizeof(float);
-  if (cos.channel_stride == 1 && (starts | second) % (2 * sizeof(float)) == 0) return TwinLayout::kPacked;
-  if (cos.channel_stride != 2 || starts % (4 * sizeof(float)) != 0) return TwinLayout::kNone;
-  if (second == first + sizeof(float)) return TwinLayout::kComplex;
-  return second % (4 * sizeof(float)) == 0 ? TwinLayout::kDoubled : TwinLayout::kNone;
+  }
+  if (cos.channel_stride == 1) return TwinLayout::kPacked;
+  return cos.channel_stride == 2 ? TwinLayout::kSpaced : TwinLayout::kNone;
 }
 
 }  // namespace braid::cuda

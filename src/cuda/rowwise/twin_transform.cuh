@@ -1,7 +1,7 @@
 // The usual norm and RoPE in half the instructions, for a warp that holds one head of two rows.
 //
 // Each lane does the work of two neighbours in a LaneTransform, its *twins*, with the same roundings. So its
-// channels and their angles come in vectors, and one shuffle serves two rows.
+// channels come in vectors, its angles lie at fixed offsets, and one shuffle serves two rows.
 #pragma once
 
 #include <type_traits>
@@ -11,13 +11,11 @@
 
 namespace braid::cuda {
 
-/// Calls `visit` with the layout as a constant.
+/// Calls `visit` with the stride of the tables' entries, as a constant.
 template <typename Visit>
 __device__ __forceinline__ void visit_twin_layout(TwinLayout layout, Visit visit) {
-  using enum TwinLayout;
-  if (any_lane(layout == kPacked)) return visit(std::integral_constant<TwinLayout, kPacked>{});
-  if (any_lane(layout == kDoubled)) return visit(std::integral_constant<TwinLayout, kDoubled>{});
-  return visit(std::integral_constant<TwinLayout, kComplex>{});
+  if (any_lane(layout == TwinLayout::kPacked)) return visit(std::integral_constant<int, 1>{});
+  return visit(std::integral_constant<int, 2>{});
 }
 
 /// A lane's share of a head of up to 64 * kSlots channels: four neighbours in each slot.
@@ -28,18 +26,14 @@ struct TwinRow {
   Pairs<kSlots> twins[2];
 
   /// Which of the warp's two rows this lane has.
-  __device__ static int own_row() { return WarpTeam::rank() / kLanes; }
-  __device__ static int first_twin() { return WarpTeam::rank() % kLanes * 2; }
+  __device__ static int own_row() { return ptx::fresh_lane_index() / kLanes; }
+  __device__ static int first_twin() { return ptx::fresh_lane_index() % kLanes * 2; }
   __device__ static int first_channel(int slot) { return 2 * pair_of(slot, first_twin()); }
-
-  __device__ void set(int slot, float2 first, float2 second) {
-    twins[0].slots[slot] = first;
-    twins[1].slots[slot] = second;
-  }
 
   template <typename Element>
   __device__ void widen(int slot, uint2 bits) {
-    set(slot, ElementPair<Element>{bits.x}.widened(), ElementPair<Element>{bits.y}.widened());
+    twins[0].slots[slot] = ElementPair<Element>{bits.x}.widened();
+    twins[1].slots[slot] = ElementPair<Element>{bits.y}.widened();
   }
 
   template <typename Element>
@@ -50,15 +44,15 @@ struct TwinRow {
 };
 
 /// Reads a lane's cosines and sines, for every `row_step`th row from `site` on.
-template <TwinLayout kLayout, int kSlots>
+template <int kStride, int kSlots>
 class TwinAngleReader {
  public:
   using Row = TwinRow<kSlots>;
 
   __device__ TwinAngleReader(const RowTransform& transform, Site site, int row_step)
-      : cos_(reinterpret_cast<const Vector*>(transform.cos.at<float>(site)) + Row::first_twin() / 2),
-        sin_(reinterpret_cast<const Vector*>(transform.sin.at<float>(site)) + Row::first_twin() / 2),
-        step_(row_step * transform.cos.row_stride / std::int64_t{sizeof(Vector) / sizeof(float)}),
+      : cos_(transform.cos.at<float>(site) + Row::first_twin() * kStride),
+        sin_(transform.sin.at<float>(site) + Row::first_twin() * kStride),
+        step_(row_step * static_cast<int>(transform.cos.row_stride)),
         pairs_(transform.pairs - Row::first_twin()) {}
 
   /// Pairs that do not turn get an angle of 0, as do all of a row that does not exist.
@@ -67,17 +61,10 @@ class TwinAngleReader {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       const bool turns = row_exists && slot * kWarpSize < pairs_;
-      const auto read = [&](const Vector* table, Vector absent) {
-        return turns ? __ldca(table + slot * Row::kLanes) : absent;
-      };
-      if constexpr (kLayout == TwinLayout::kPacked) {
-        const float2 cos = read(cos_, {1, 1});
-        const float2 sin = read(sin_, {});
-        angles.set(slot, {cos.x, sin.x}, {cos.y, sin.y});
-      } else {
-        const float4 cos = read(cos_, {1, 0, 1, 0});
-        const float4 sin = kLayout == TwinLayout::kComplex ? float4{cos.y, 0, cos.w, 0} : read(sin_, {});
-        angles.set(slot, {cos.x, sin.x}, {cos.z, sin.z});
+#pragma unroll
+      for (int twin = 0; twin < 2; ++twin) {
+        const int at = (slot * kWarpSize + twin) * kStride;
+        angles.twins[twin].slots[slot] = {turns ? __ldca(cos_ + at) : 1, turns ? __ldca(sin_ + at) : 0};
       }
     }
     cos_ += step_;
@@ -86,11 +73,9 @@ class TwinAngleReader {
   }
 
  private:
-  using Vector = std::conditional_t<kLayout == TwinLayout::kPacked, float2, float4>;
-
-  const Vector* cos_;
-  const Vector* sin_;
-  std::int64_t step_;
+  const float* cos_;
+  const float* sin_;
+  int step_;
   int pairs_;  ///< That turn, from this lane's first on.
 };
 

@@ -99,8 +99,8 @@ class KeyRun {
   __device__ __forceinline__ void transform_by_twins() const {
     const Site site = run_.site;
     const cuda::TwinTransform<kSlots> twins(transform_, params_.signature.head_dim, site.head);
-    cuda::visit_twin_layout(run_.piece.twin_layout, [&](auto layout) {
-      cuda::TwinAngleReader<layout(), kSlots> reader(transform_,
+    cuda::visit_twin_layout(run_.piece.twin_layout, [&](auto stride) {
+      cuda::TwinAngleReader<stride(), kSlots> reader(transform_,
                                                      {site.sample, site.row + Key::own_row(), site.head}, 2);
       const bool has_moments = run_.piece.moments != nullptr;
       Key angles = reader.next(run_.sees(Key::own_row()));

@@ -13,8 +13,13 @@
 
 namespace braid::sm90::forward {
 
+/// The key loader has no register to keep its rank in.
+struct LoaderTeam : cuda::WarpTeam {
+  __device__ static int rank() { return ptx::fresh_lane_index(); }
+};
+
 template <typename Config>
-using Walk = plan::Walk<cuda::WarpTeam, kTileRows, Config::kStepKeys, Config::kStepEnd>;
+using Walk = plan::Walk<LoaderTeam, kTileRows, Config::kStepKeys, Config::kStepEnd>;
 
 /// One leg of a tile that the block has taken on.
 struct Assignment : cuda::QueryAssignment {

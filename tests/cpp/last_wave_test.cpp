@@ -1,0 +1,61 @@
+// The last wave's steps, dealt out as a kernel's blocks take them.
+#include "plan/last_wave.h"
+
+#include <gtest/gtest.h>
+
+#include <set>
+#include <vector>
+
+namespace braid::plan {
+namespace {
+
+constexpr int kBlocks = 132;
+
+void expect_each_step_taken_once(const LastWave& wave) {
+  std::vector<int> next_step(wave.tiles);
+  std::vector<std::vector<int>> parts(wave.tiles);
+  std::set<int> numbers;
+  for (int block = 0; block < wave.blocks(); ++block) {
+    for (int tile = wave.first_tile_of(block); tile < wave.tiles; ++tile) {
+      const Interval steps = wave.steps_of(block, tile);
+      if (steps.size() <= 0) break;
+      ASSERT_EQ(steps.begin, next_step[tile]);
+      next_step[tile] = steps.end;
+      ASSERT_EQ(wave.is_owner(block), steps.end == wave.steps) << "an owner must come after its helpers";
+      if (wave.is_owner(block)) continue;
+      const int part = LastWave::part_of(block, tile);
+      ASSERT_LT(part, wave.blocks());
+      ASSERT_TRUE(numbers.insert(part).second);
+      parts[tile].push_back(part);
+    }
+  }
+  for (int tile = 0; tile < wave.tiles; ++tile) {
+    ASSERT_EQ(next_step[tile], wave.steps);
+    ASSERT_EQ(std::ssize(parts[tile]), wave.parts_of(tile).size());
+    ASSERT_EQ(parts[tile].front(), wave.parts_of(tile).begin);
+  }
+}
+
+TEST(LastWave, DealsOutEveryStepOnce) {
+  for (int tiles = 1; tiles <= 2 * kBlocks; ++tiles) {
+    for (const int steps : {0, 1, 4, 7, 8, 9, 13, 36, 55, 256, 938, 1 << 20, 1 << 25}) {
+      SCOPED_TRACE(testing::Message() << tiles << " tiles of " << steps << " steps");
+      const LastWave wave = share_last_wave(tiles, steps, kBlocks);
+      if (wave.tiles == 0) continue;
+      EXPECT_EQ(wave.first_tile + wave.tiles, tiles);
+      EXPECT_TRUE(wave.first_tile == 0 ? wave.blocks() <= kBlocks : wave.blocks() == kBlocks);
+      expect_each_step_taken_once(wave);
+    }
+  }
+}
+
+TEST(LastWave, IsSharedOnlyIfThatSavesTime) {
+  EXPECT_EQ(share_last_wave(10 * kBlocks, 55, kBlocks).tiles, 0);
+  EXPECT_EQ(share_last_wave(kBlocks + 1, 3, kBlocks).tiles, 0);
+  const LastWave half_idle = share_last_wave(kBlocks * 3 / 2, 100, kBlocks);
+  EXPECT_EQ(half_idle.tiles, kBlocks / 2);
+  EXPECT_NEAR(half_idle.lent, 50, LastWave::kPartSteps);
+}
+
+}  // namespace
+}  // namespace braid::plan
