@@ -33,9 +33,13 @@ class Backend:
 
     device: str
     dtype: torch.dtype
+    generator: torch.Generator | None = None
 
     def randn(self, *shape, std=1.0, mean=0.0):
-        return (torch.randn(shape, device=self.device) * std + mean).to(self.dtype)
+        return (torch.randn(shape, device=self.device, generator=self.generator) * std + mean).to(self.dtype)
+
+    def rand(self, *shape):
+        return torch.rand(shape, device=self.device, generator=self.generator)
 
     def qkv(self, batch, queries, keys, heads, dim, *, key_heads=None, value_dim=None, logit_std=1.0):
         k, v = (self.randn(batch, keys, key_heads or heads, width) for width in (dim, value_dim or dim))
@@ -45,7 +49,7 @@ class Backend:
         return self.randn(size, std=0.25, mean=1.0)
 
     def angles(self, *shape):
-        return torch.rand(shape, device=self.device) * (2 * torch.pi)
+        return self.rand(*shape) * (2 * torch.pi)
 
     def rope(self, *shape, layout="interleaved", dtype=torch.float32):
         angles = self.angles(*shape)
@@ -59,7 +63,7 @@ class Backend:
 
     def ragged(self, rows):
         """Dead runs that are longer than a tile, single holes, and a sample with nothing."""
-        live = torch.rand(4, rows, device=self.device) < 0.7
+        live = self.rand(4, rows) < 0.7
         live[1] = True
         live[1, :300] = live[1, 450:777] = live[2, 130:] = live[3] = False
         return live

@@ -9,47 +9,10 @@ from hypothesis import strategies as st
 
 import braid_attn as braid
 import reference
+from problems import NORMS, ROPES, phasors
 from reference import assert_joins
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
-
-# Each makes one for a tensor with `h` heads of `d` channels.
-NORMS = {
-    "none": lambda b, h, d: None,
-    "rms": lambda b, h, d: braid.RMSNorm(b.weight(d), 1e-6),
-    "rms, no weight": lambda b, h, d: braid.RMSNorm(None, 0.5),
-    "rms, fp32 weight": lambda b, h, d: braid.RMSNorm(b.weight(d).float(), 1e-5),
-    "rms, strided weight": lambda b, h, d: braid.RMSNorm(b.weight(3 * d)[1::3], 1e-5),
-    "rms across heads": lambda b, h, d: braid.RMSNorm(b.weight(h * d), 1e-6),
-    "layer": lambda b, h, d: braid.LayerNorm(b.weight(d), b.randn(d, std=0.2), 1e-6),
-    "layer, bare": lambda b, h, d: braid.LayerNorm(None, None, 1e-6),
-    "layer across heads": lambda b, h, d: braid.LayerNorm(b.weight(h * d), b.randn(h * d, std=0.2), 1e-6),
-    "layer, bias across heads": lambda b, h, d: braid.LayerNorm(None, b.randn(h * d, std=0.2), 1e-6),
-}
-
-
-def doubled(rope):
-    return braid.Rope(*(table.repeat_interleave(2, -1)[..., ::2] for table in (rope.cos, rope.sin)))
-
-
-def phasors(angles):
-    return torch.polar(torch.ones_like(angles), angles)
-
-
-# Each makes one for a tensor of shape [n, s, h, d].
-ROPES = {
-    "none": lambda b, n, s, h, d: None,
-    "each value twice": lambda b, n, s, h, d: doubled(b.rope(s, d // 2)),
-    "complex64": lambda b, n, s, h, d: braid.Rope.from_complex(phasors(b.angles(s, d // 2))),
-    "complex128": lambda b, n, s, h, d: braid.Rope.from_complex(phasors(b.angles(n, s, d // 2).double())),
-    "batch of 1": lambda b, n, s, h, d: b.rope(1, s, 1, d // 2),
-    "per head": lambda b, n, s, h, d: b.rope(n, s, h, d // 2),
-    "half": lambda b, n, s, h, d: b.rope(s, d // 2, layout="half"),
-    "half, partial, bf16": lambda b, n, s, h, d: b.rope(s, 3 * d // 8, layout="half", dtype=torch.bfloat16),
-    "odd pairs, fp16": lambda b, n, s, h, d: b.rope(s, 5, dtype=torch.float16),
-    "half, odd pairs": lambda b, n, s, h, d: b.rope(n, s, 13, layout="half"),
-    "unlike strides": lambda b, n, s, h, d: dataclasses.replace(b.rope(s, 8), sin=b.angles(8, s).sin().T),
-}
 
 
 def make_stream(backend, shape, norm, rope, *, keys=None, key_heads=None):

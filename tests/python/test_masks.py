@@ -1,7 +1,6 @@
 """Key, query, causal, range and dense masks, alone and together."""
 
 import dataclasses
-import random
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 
 import braid_attn as braid
 import reference
+from problems import RandomProblem
 from reference import assert_close, assert_joins
 
 
@@ -234,82 +234,6 @@ def test_many_uneven_tiles_repeat_bit_for_bit(gpu):
     options = {"key_mask": gpu.ragged(1500), "query_mask": gpu.ragged(1500).flip(0), "causal": True}
     want, _ = assert_masked(q, k, v, **options)
     assert all(torch.equal(braid.attention(q, k, v, **options), want) for _ in range(50))
-
-
-class RandomProblem:
-    """Pieces, strides and masks of every kind."""
-
-    def __init__(self, backend, seed):
-        torch.manual_seed(seed)
-        self.backend, self.random = backend, random.Random(seed)
-        self.batch, self.key_heads = self.random.randint(1, 3), self.random.randint(1, 2)
-        self.heads = self.key_heads * self.random.randint(1, 2)
-        self.dim = self.random.choice([32, 64, 96, 128])
-
-    def maybe(self, make, chance=0.5):
-        return make() if self.random.random() < chance else None
-
-    def rows(self):
-        return self.random.choice([0, 1, 128, self.random.randint(2, 60), self.random.randint(100, 420)])
-
-    def tensor(self, rows, heads):
-        layouts = [
-            lambda: self.backend.randn(self.batch, rows, heads, self.dim),
-            lambda: self.backend.randn(self.batch, heads, rows, self.dim).transpose(1, 2),
-            lambda: self.backend.randn(self.batch, rows + 3, 3, heads, self.dim)[:, 2:-1, 1],
-            lambda: self.backend.randn(self.batch, rows, heads, self.dim + 1)[..., 1:],
-        ]
-        return self.random.choice(layouts)()
-
-    def row_mask(self, rows):
-        live = torch.rand(self.random.choice([1, self.batch]), 2 * rows) < self.random.choice([0.5, 1])
-        for sample in live:
-            sample[slice(*self.span(2 * rows))] = False
-        return live.to(self.backend.device, self.random.choice([torch.bool, torch.int64]))[:, ::2]
-
-    def span(self, length):
-        return sorted(self.random.randint(0, length) for _ in range(2))
-
-    def rope(self, rows, *axes):
-        layout = self.random.choice(["interleaved", "half"])
-        pairs = self.random.choice([self.dim // 2, 3 * self.dim // 8])
-        return self.backend.rope(*axes[:1], rows, *axes[1:], pairs, layout=layout)
-
-    def piece(self):
-        rows = self.rows()
-        axes = self.random.choice([(), (self.batch,), (self.batch, self.key_heads)])
-        k, v = (self.tensor(rows, self.key_heads) for _ in range(2))
-        return braid.KV(
-            k, v, self.maybe(lambda: self.rope(1, *axes)), self.maybe(lambda: self.row_mask(rows), 0.3)
-        )
-
-    def stream(self):
-        queries, keys = self.rows(), self.rows()
-        return braid.Stream(
-            self.tensor(queries, self.heads),
-            *(self.tensor(keys, self.key_heads) for _ in range(2)),
-            q_norm=self.maybe(lambda: braid.RMSNorm(self.backend.weight(self.dim), 1e-6)),
-            rope=self.maybe(lambda: (self.rope(queries), self.rope(keys))),
-            key_mask=self.maybe(lambda: self.row_mask(keys), 0.3),
-            query_mask=self.maybe(lambda: self.row_mask(queries), 0.3),
-        )
-
-    def mask(self, queries, keys):
-        def ranges():
-            count = self.random.randint(1, 12)
-            return braid.RangeMask(
-                [(*self.span(queries), *self.span(keys)) for _ in range(count)], queries, keys
-            )
-
-        def dense():
-            return ranges().to_dense()[None, None].to(self.backend.device)
-
-        def additive():
-            bias = self.backend.randn(self.batch, self.heads, queries, keys) * dense()
-            return bias.masked_fill(dense(), -torch.inf)
-
-        kinds = [lambda: None, ranges, lambda: [ranges() for _ in range(self.batch)], dense, additive]
-        return self.random.choice(kinds)()
 
 
 @pytest.mark.usefixtures("poisoned_memory")
