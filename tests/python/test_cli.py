@@ -62,9 +62,14 @@ def test_info_says_why_it_cannot_open_a_gpu(capsys, monkeypatch):
 
 
 @pytest.mark.slow
-def test_demo(capsys):
+@pytest.mark.parametrize("has_diffusers", [True, False])
+def test_demo(capsys, monkeypatch, has_diffusers):
+    if not has_diffusers:
+        monkeypatch.setitem(sys.modules, "diffusers", None)
     assert main(["demo"]) == 0
-    labels = {line.partition(":")[0] for line in capsys.readouterr().out.splitlines()}
+    printed = capsys.readouterr().out
+    assert ("pip install diffusers" not in printed) == has_diffusers
+    labels = {line.partition(":")[0] for line in printed.splitlines()}
     assert {"Back end", "Difference", "Stock", "Braid"} <= labels
 
 
