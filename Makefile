@@ -10,7 +10,7 @@ export PATH := $(VENV)/bin:$(PATH)
 
 CXX_FILES := $(shell find examples include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test bench lint format build compile clean
+.PHONY: demo test sanitize bench lint format build compile clean
 .NOTPARALLEL:
 
 demo: build
@@ -23,6 +23,13 @@ test: override CMAKE_FLAGS += -DBRAID_TESTS=ON
 test: $(VENV)/test.stamp build
 	ctest --test-dir build --output-on-failure --no-tests=error
 	$(PY) -m pytest $(PYTEST_FLAGS)
+
+SANITIZERS := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+sanitize: $(VENV)/build.stamp
+	cmake -S . -B build/sanitize -G Ninja -DBRAID_CUDA=OFF -DBRAID_TESTS=ON -DCMAKE_BUILD_TYPE=Debug \
+	  "-DCMAKE_CXX_FLAGS=$(SANITIZERS)" $(CMAKE_FLAGS)
+	cmake --build build/sanitize
+	ctest --test-dir build/sanitize --output-on-failure --no-tests=error
 
 lint: override CMAKE_FLAGS += -DBRAID_TESTS=ON
 lint: $(VENV)/lint.stamp build

@@ -34,4 +34,4 @@ if(NOT CMAKE_CROSSCOMPILING)
 endif()
 
 include(GoogleTest)
-gtest_discover_tests(braid_tests DISCOVERY_MODE PRE_TEST)
+gtest_discover_tests(braid_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
