@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .._checks import require_integer, require_strided
 from ._options import Options
+from ._problem import Problem
 from ._rotation import Rotation, locate
-from ._sequences import Problem, Sequences, require_one_each
+from ._sequences import Sequences, require_one_each
 
 
 def rotation_of(cos: Tensor | None, sin: Tensor | None, interleaved: bool) -> Rotation | None:

@@ -1,16 +1,13 @@
-"""Attention between sequences that lie in a batch or packed, and may use only some of their rows."""
+"""Sequences that lie in a batch or packed, and may use only some of their rows."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _ops
 from .._checks import require_optional, require_strided
-from ._options import Options
 
 
 def require_one_each(name: str, values: Tensor | None, count: int) -> None:
@@ -65,98 +62,3 @@ class Sequences:
         stops = end if self.used is None else (first + self.used).clamp(first, end)
         starts = first if self.skipped is None else (first + self.skipped).clamp(first, stops)
         return torch.stack([starts, stops], 1)
-
-
-def _cut_into_chunks(queries: Tensor, keys: Tensor, chunk: int, longest: int) -> tuple[Tensor, Tensor]:
-    """In each chunk, as in the whole, the last query faces the last key."""
-    offsets = torch.arange((longest + chunk - 1) // chunk + 1, device=keys.device) * chunk
-    key_cuts = torch.minimum(keys[:, :1] + offsets, keys[:, 1:])
-    return torch.maximum(key_cuts - keys[:, 1:] + queries[:, 1:], queries[:, :1]), key_cuts
-
-
-def _with_gaps(query_cuts: Tensor, key_cuts: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows between two sequences become a segment with no keys, and one with no queries."""
-    return (
-        torch.cat([query_cuts, query_cuts[:, :1].roll(-1, 0)], 1).flatten(),
-        torch.cat([key_cuts, key_cuts[:, -1:]], 1).flatten(),
-    )
-
-
-class Problem:
-    """Lowers all that to a plain batch or to segments, without reading the device's memory."""
-
-    def __init__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        options: Options,
-        queries: Sequences | None = None,
-        keys: Sequences | None = None,
-    ) -> None:
-        queries, keys = queries or Sequences(), keys or Sequences()
-        for name, x, sequences in (("q", q, queries), ("k", k, keys), ("v", v, keys)):
-            sequences.check(name, x)
-        if queries.count(q) != keys.count(k) or k.shape[:-1] != v.shape[:-1]:
-            raise ValueError(
-                f"k, v: have shapes {list(k.shape)} and {list(v.shape)}, and {keys.count(k)} sequences; "
-                f"expected the same rows and heads in both, and as many sequences as q, {queries.count(q)}"
-            )
-        self._shapes = q.shape, k.shape, v.shape
-        self._options = options
-        self._boundaries = queries.boundaries, keys.boundaries
-        is_whole = queries.used is None and keys.used is None and keys.skipped is None
-        if q.dim() != k.dim() or (queries.count(q) > 0 and (options.chunk > 0 or not is_whole)):
-            cuts = queries.spans(q), keys.spans(k)
-            if options.chunk > 0:
-                longest = k.shape[-3] if keys.longest is None else keys.longest
-                cuts = _cut_into_chunks(*cuts, options.chunk, longest)
-            self._boundaries = _with_gaps(*cuts)
-            q, k, v = queries.packed(q), keys.packed(k), keys.packed(v)
-        self._tensors = q, k, v
-
-    def attend(self) -> tuple[Tensor, Tensor]:
-        """The output and the LSE, each laid out as for ``q``."""
-        out, lse = _ops.local_attention(*self._arguments())
-        if not self._has_packed_a_batch():
-            return out, lse
-        batch = self._shapes[0][:2]
-        return out.unflatten(0, batch), lse.unflatten(1, batch).transpose(0, 1).contiguous()
-
-    def differentiate(
-        self, out: Tensor, lse: Tensor, out_gradient: Tensor, targets: tuple[Tensor | None, ...]
-    ) -> Tensor:
-        """Writes the gradients of q, k and v. ``out`` and ``lse`` may be those over more keys than these.
-
-        Returns:
-            Each row's product of its output with that output's gradient, laid out as the LSE.
-        """
-        with torch.no_grad():
-            deltas: Tensor = torch.linalg.vecdot(out.float(), out_gradient.float()).transpose(-1, -2)
-            if self._has_packed_a_batch():
-                out, out_gradient, lse = (
-                    out.flatten(0, 1),
-                    out_gradient.flatten(0, 1),
-                    lse.transpose(0, 1).flatten(1),
-                )
-            gradients = _ops.local_attention_backward(out, lse, out_gradient, None, *self._arguments())
-            for target, gradient, shape in zip(targets, gradients, self._shapes, strict=True):
-                if target is not None:
-                    target.copy_(gradient.view(shape))
-        return deltas
-
-    def _has_packed_a_batch(self) -> bool:
-        return self._tensors[0].dim() < len(self._shapes[0])
-
-    def _arguments(self) -> tuple[Any, ...]:
-        given = self._options
-        limits = given.before, given.after, given.softcap
-        return (
-            *self._tensors,
-            *self._boundaries,
-            given.causal,
-            given.scale,
-            True,
-            *limits,
-            given.deterministic,
-        )

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from ._kvcache import Cache, Update, attend_to_cache, rotation_of
 from ._options import Options, Window, refuse
-from ._sequences import Problem, Sequences
+from ._problem import Problem
+from ._sequences import Sequences
 from ._third import flash_attn_combine, get_scheduler_metadata, split_qkv, with_no_splits
 
 __all__ = [

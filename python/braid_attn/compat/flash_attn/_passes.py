@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from .._options import Options, refuse
-from .._sequences import Problem, Sequences
+from .._problem import Problem
+from .._sequences import Sequences
 
 
 def flip_infinity(lse: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from .._kvcache import Cache, Update, attend_to_cache, rotation_of
 from .._options import Options, Window, refuse
-from .._sequences import Problem, Sequences, unstack
+from .._problem import Problem
+from .._sequences import Sequences, unstack
 from ._passes import (
     _flash_attn_backward,
     _flash_attn_forward,
@@ -14,6 +15,16 @@ from ._passes import (
     _flash_attn_varlen_forward,
     flip_infinity,
 )
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
 
 _wrapped_flash_attn_backward = _flash_attn_backward
 _wrapped_flash_attn_forward = _flash_attn_forward
@@ -58,19 +69,8 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     k, v = unstack("kv", kv, 2)
-    return flash_attn_func(
-        q,
-        k,
-        v,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
-        deterministic,
-        return_attn_probs,
-    )
+    rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return flash_attn_func(q, k, v, *rest, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -85,19 +85,8 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     q, k, v = unstack("qkv", qkv, 3)
-    return flash_attn_func(
-        q,
-        k,
-        v,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
-        deterministic,
-        return_attn_probs,
-    )
+    rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return flash_attn_func(q, k, v, *rest, return_attn_probs)
 
 
 def flash_attn_varlen_func(

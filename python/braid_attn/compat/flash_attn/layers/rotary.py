@@ -6,6 +6,8 @@ from torch import Tensor
 from ..._rotation import Rotation, locate
 from ..._sequences import Sequences, require_one_each
 
+__all__ = ["apply_rotary_emb", "apply_rotary_emb_func"]
+
 
 def apply_rotary_emb(
     x: Tensor,
