@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from .._attention import joint_attention
 from .._stream import Stream
 from .._transforms import RMSNorm, Rope
 from .contest import BRAID, Contenders, Contest, Yardstick, error_against_float64
-from .peers import Attend, peers
+from .peers import Attend, after_steps, peers
 
 _EPS = 1e-6
 
@@ -85,17 +86,9 @@ class Layer:
     def prepare(self, device: torch.device) -> Contest:
         streams = self.streams(device)
 
-        def unfused(
-            steps: Callable[..., tuple[Tensor, Tensor, Tensor]], attend: Attend
-        ) -> tuple[Tensor, ...]:
-            return tuple(attend(*steps(streams)).split([self.text_rows, self.image_rows], 1))
+        def ways(attend: Attend, steps: Callable[..., Any]) -> list[Callable[[], Any]]:
+            return [lambda: attend(*steps(streams)).split([self.text_rows, self.image_rows], 1)]
 
         contenders: Contenders = {BRAID: [partial(self.fused, streams)]}
-        compiled = torch.compile(self.unfused_steps, fullgraph=True, dynamic=False)
-        for mode, steps in (("eager", self.unfused_steps), ("compiled", compiled)):
-            for peer in peers(device):
-                contenders[f"{mode} + {peer.name}"] = (
-                    [partial(unfused, steps, peer.attend)] if peer.attend else []
-                )
-
+        contenders |= after_steps(self.unfused_steps, peers(device), ways)
         return Contest(contenders, self.yardstick(streams), 8e-3)

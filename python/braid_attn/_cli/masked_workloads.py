@@ -13,7 +13,7 @@ from .._attention import attention
 from .._range_mask import RangeMask
 from .._varlen import varlen_attention
 from .contest import BRAID, Contenders, Contest, Yardstick, error_against_float64
-from .peers import Attend, Peer, flash3, flex, masked_sdpa
+from .peers import Attend, Peer, flash3, flex, heads_first_copy, masked_sdpa
 
 UNMASKED = "Braid, no mask"
 
@@ -32,9 +32,7 @@ class _Inputs:
         return [partial(attend, self.q, self.k, self.v, **options)]
 
     def in_both_layouts(self, attend: Attend) -> list[Callable[[], Tensor]]:
-        heads_first = _Inputs(
-            *(x.transpose(1, 2).contiguous().transpose(1, 2) for x in (self.q, self.k, self.v))
-        )
+        heads_first = _Inputs(*map(heads_first_copy, (self.q, self.k, self.v)))
         return self.bind(attend) + heads_first.bind(attend)
 
     def yardstick(self, pairs: float, mask_of: Callable[[Tensor], Tensor] | None = None) -> Yardstick:

@@ -50,9 +50,8 @@ def _build(class_name: str, device: torch.device, dtype: torch.dtype, **config: 
     with device:
         model = getattr(diffusers, class_name)(**config)
     for name, parameter in model.named_parameters():
-        if re.search(
-            r"\.norm_(added_)?[qk]\.", name
-        ):  # They start as ones, which would hide a norm that was skipped or swapped.
+        # These start as ones, which would hide a norm that was skipped or swapped.
+        if re.search(r"\.norm_(added_)?[qk]\.", name):
             torch.nn.init.uniform_(parameter, 0.5, 2.0)
     return torch.nn.Module.to(model, dtype).eval()
 

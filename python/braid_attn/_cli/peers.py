@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .contest import Contenders
+
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -21,11 +23,16 @@ class Peer:
     attend_varlen: Callable[..., Tensor] | None = None  # As flash_attn_varlen_func.
 
 
-def _heads_first(attend: Attend) -> Attend:
+def heads_first_copy(x: Tensor) -> Tensor:
+    """Still ``[B, S, H, D]``, but ``[B, H, S, D]`` in memory."""
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _on_heads_first(attend: Attend) -> Attend:
     return lambda q, k, v: attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
-any_sdpa = _heads_first(torch.nn.functional.scaled_dot_product_attention)
+any_sdpa = _on_heads_first(torch.nn.functional.scaled_dot_product_attention)
 
 
 def _sdpa(name: str, backend: SDPBackend, mask: Tensor | None = None) -> Peer:
@@ -33,7 +40,7 @@ def _sdpa(name: str, backend: SDPBackend, mask: Tensor | None = None) -> Peer:
         with sdpa_kernel(backend):
             return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
 
-    return Peer(name, _heads_first(attend), likes_heads_first=True)
+    return Peer(name, _on_heads_first(attend), likes_heads_first=True)
 
 
 def _output_of(function: Callable[..., Tensor], *arguments: object) -> Tensor:
@@ -71,7 +78,9 @@ def flex(sees: Callable[[Tensor, Tensor], Tensor], rows: int, device: torch.devi
 
     blocks = create_block_mask(lambda _b, _h, q, k: sees(q, k), None, None, rows, rows, device=str(device))
     compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
-    return Peer("flex_attention", _heads_first(partial(compiled, block_mask=blocks)), likes_heads_first=True)
+    return Peer(
+        "flex_attention", _on_heads_first(partial(compiled, block_mask=blocks)), likes_heads_first=True
+    )
 
 
 def peers(device: torch.device) -> list[Peer]:
@@ -86,3 +95,15 @@ def peers(device: torch.device) -> list[Peer]:
         torch_flash,
         _sdpa("torch memory-efficient", SDPBackend.EFFICIENT_ATTENTION),
     ]
+
+
+def after_steps(
+    steps: Callable[..., Any], rivals: list[Peer], ways: Callable[[Attend, Callable[..., Any]], list[Any]]
+) -> Contenders:
+    """Each rival after PyTorch's ``steps``, eager and compiled. ``ways(attend, steps)`` gives its calls."""
+    modes = {"eager": steps, "compiled": torch.compile(steps, fullgraph=True, dynamic=False)}
+    return {
+        f"{mode} + {peer.name}": ways(peer.attend, run) if peer.attend else []
+        for mode, run in modes.items()
+        for peer in rivals
+    }

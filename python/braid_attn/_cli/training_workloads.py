@@ -13,7 +13,7 @@ from .._attention import attention
 from .contest import BRAID, Contenders, Contest, Yardstick
 from .layer_workloads import Layer
 from .masked_workloads import Grouped
-from .peers import Attend, Peer, any_sdpa, peers
+from .peers import Attend, Peer, after_steps, any_sdpa, heads_first_copy, peers
 from .timing import captured, relative_error
 from .video_workloads import Modulation
 
@@ -37,7 +37,6 @@ def _backward_of(
 
 def _plain_and_graphed(step: Callable[[], Any], device: torch.device) -> list[Callable[[], Any]]:
     """A lone layer can wait for the host, which in a model runs ahead. A CUDA graph leaves the host out."""
-
     return [step, captured(step)] if device.type == "cuda" else [step]
 
 
@@ -79,7 +78,7 @@ def _contest(
 ) -> Contest:
     q, k, _ = inputs
     seed = torch.randn_like(q)
-    *heads_first, seed_heads_first = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (*inputs, seed))
+    *heads_first, seed_heads_first = map(heads_first_copy, (*inputs, seed))
     ours = _backward_of(attend, inputs, seed)
     contenders: Contenders = {BRAID: [ours], "Braid, deterministic": [partial(_in_fixed_order, ours)]}
     for peer in rivals:
@@ -176,16 +175,12 @@ class LayerTraining:
             return lambda given: attend(*steps(given))
 
         joined = torch.cat(seeds, 1)  # The peers are spared this copy.
+
+        def ways(attend: Attend, steps: Callable[..., Any]) -> list[Callable[[], Any]]:
+            return _plain_and_graphed(step(unfused(steps, attend), streams, joined), device)
+
         contenders: Contenders = {BRAID: _plain_and_graphed(step(layer.fused, streams, seeds), device)}
-        compiled = torch.compile(layer.unfused_steps, fullgraph=True, dynamic=False)
-        for mode, steps in (("eager", layer.unfused_steps), ("compiled", compiled)):
-            for peer in peers(device)[:2]:
-                name = f"{mode} + {peer.name}"
-                contenders[name] = []
-                if peer.attend:
-                    contenders[name] = _plain_and_graphed(
-                        step(unfused(steps, peer.attend), streams, joined), device
-                    )
+        contenders |= after_steps(layer.unfused_steps, peers(device)[:2], ways)
 
         wide = [tuple(x.detach().float() for x in stream) for stream in streams]
         want = step(unfused(layer.unfused_steps, any_sdpa), wide, joined.float())()

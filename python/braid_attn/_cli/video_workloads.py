@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from .._rowwise import gated_residual, modulate
 from .._stream import Stream
 from .._transforms import RMSNorm, Rope
 from .contest import BRAID, Contenders, Contest, Yardstick, error_against_float64
-from .peers import Attend, peers
+from .peers import Attend, after_steps, peers
 from .timing import relative_error
 
 _PAIRS = 48
@@ -63,20 +63,15 @@ class Cached:
         own = Stream(*(tensor(self.chunk_rows) for _ in range(3)))
         pieces.append((own.k, own.v, None))
 
-        def unfused(steps: Callable[..., tuple[Tensor, Tensor]], attend: Attend) -> Tensor:
-            return attend(own.q, *steps(pieces))
+        def ways(attend: Attend, steps: Callable[..., Any]) -> list[Callable[[], Tensor]]:
+            return [lambda: attend(own.q, *steps(pieces))]
 
         k, v = _shift_and_join(pieces)
         contenders: Contenders = {
             BRAID: [lambda: joint_attention([own], past=past)[0]],
             "Braid, one K and V": [partial(attention, own.q, k, v)],
         }
-        compiled = torch.compile(_shift_and_join, fullgraph=True, dynamic=False)
-        for mode, steps in (("eager", _shift_and_join), ("compiled", compiled)):
-            for peer in peers(device)[:2]:
-                contenders[f"{mode} + {peer.name}"] = (
-                    [partial(unfused, steps, peer.attend)] if peer.attend else []
-                )
+        contenders |= after_steps(_shift_and_join, peers(device)[:2], ways)
         exact, _ = _shift_and_join([(k.float(), v, shift) for k, v, shift in pieces])
         flops = 4.0 * self.chunk_rows * k.numel()
         return Contest(contenders, Yardstick(error_against_float64(own.q, exact, v), flops), 4e-3)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .._checks import require_integer
+from .._parts import named_models
 from ..distributed._header import require_same
 from ..distributed._request import require_transport
 from ..distributed._team import Mesh, new_mesh
@@ -21,7 +22,7 @@ from ._hooks import AttentionHooks, InputHook, OutputHook, require_parallel_proc
 from ._plan import Plan, Split
 from ._plans import plan_for, planned_classes
 from ._processor import ROWS_ATTRIBUTE, require_one_device
-from ._switch import attention_layers, models_in
+from ._switch import attention_layers
 
 _DIVISION_ATTRIBUTE = "_braid_division"
 
@@ -144,7 +145,7 @@ def parallelize(
         NotImplementedError: If there is no plan, or it does not fit the model, which is then left as it was.
     """
     ring, ulysses = require_integer("ring", ring), require_integer("ulysses", ulysses)
-    modules = (module for root in models_in(model) for module in root.modules())  # A model may be wrapped.
+    modules = (each for root in named_models(model) for each in root.modules())  # A model may be wrapped.
     planned = {module: plan for module in modules if (plan := plan_for(module)) is not None}
     if not planned:
         raise NotImplementedError(

@@ -16,17 +16,12 @@ from ._processor import IMAGE, FusedProcessor, require_one_device
 from ._report import Report
 
 
-def models_in(model: Any) -> list[torch.nn.Module]:
-    """A model itself, or each model of a pipeline."""
-    return list(named_models(model))
-
-
 def _has_processor(module: torch.nn.Module) -> bool:
     return hasattr(module, "set_processor") and hasattr(module, "processor")
 
 
 def attention_layers(model: Any) -> Iterator[Any]:
-    return (module for root in models_in(model) for module in root.modules() if _has_processor(module))
+    return (module for root in named_models(model) for module in root.modules() if _has_processor(module))
 
 
 def _obstacle_to_plain(layer: Any) -> str | None:

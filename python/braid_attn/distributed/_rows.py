@@ -47,9 +47,8 @@ def _sum_within(team: Team, x: Tensor, lengths: Sequence[int]) -> Tensor:
         return x
     copies, whole = _lane(team, x, lengths)
     arrival = team.exchange(x.contiguous().view(-1), x.new_empty(copies.stop), [Lane(whole, copies)])
-    return (
-        arrival().view(team.size, lengths[team.rank], *x.shape[1:]).sum(0, dtype=x.dtype)
-    )  # Despite autocast.
+    parts = arrival().view(team.size, lengths[team.rank], *x.shape[1:])
+    return parts.sum(0, dtype=x.dtype)  # Despite autocast.
 
 
 def _lane(team: Team, x: Tensor, lengths: Sequence[int]) -> Lane:
