@@ -1,4 +1,4 @@
-"""``python -m braid_attn info | demo | bench``."""
+"""``python -m braid_attn info | demo | bench | scaling | projection``."""
 
 from ._cli.main import main
 
