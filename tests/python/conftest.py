@@ -5,6 +5,7 @@ import dataclasses
 import hypothesis
 import pytest
 import torch
+from hypothesis.internal.conjecture import providers
 
 import braid_attn as braid
 from braid_attn._cli import info
@@ -20,6 +21,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+# Or it also draws the constants of whichever modules are imported, and examples depend on the tests before.
+providers.is_local_module_file = lambda _: False
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 NEEDS_GPU = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU of compute capability 8.0 or more")
