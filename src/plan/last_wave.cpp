@@ -1,14 +1,9 @@
 #include "plan/last_wave.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace braid::plan {
 namespace {
-int knob(const char* name, int value) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : value;
-}
 
 /// With more, the steps of all the tiles could not be numbered.
 constexpr int kMostSteps = 1 << 20;
@@ -20,16 +15,15 @@ constexpr int kMostHelpersEach = 8;
 
 LastWave share_last_wave(int tiles, int steps, int most_blocks) {
   const int shared = tiles % most_blocks;
-  if (shared == 0 || steps > kMostSteps || knob("XSHARE", 1) == 0) return {};
+  if (shared == 0 || steps > kMostSteps) return {};
 
   LastWave best;
-  int least = steps - knob("XGAIN", 1);
+  int least = steps - 1;
   const int idle = most_blocks - shared;
   for (int each = 1; each <= kMostHelpersEach && (each - 1) * shared < idle; ++each) {
     // Whole numbers of helpers cut all tiles alike, and so make the fewest parts.
     const int helpers = std::min(each * shared, idle);
-    if (knob("XALIGN", 0) && each > 1 && helpers < each * shared) break;
-    const int own = ceil_div((steps + LastWave::kPartSteps) * shared, helpers + shared) + knob("XLEAD", 0);
+    const int own = ceil_div((steps + LastWave::kPartSteps) * shared, helpers + shared);
     const int lent = steps - own;
     const int time = own + (helpers == each * shared ? each : each + 1);
     if (time >= least) continue;
