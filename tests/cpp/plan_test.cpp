@@ -137,7 +137,8 @@ TEST(Walk, NarrowsToAnyRunOfItsSteps) {
   for (int end = 1; end < std::ssize(step_starts); ++end) {
     for (int begin = 0; begin < end; ++begin) {
       RowCursor cursors[kTileRows];
-      Walk<Solo, kTileRows, kStepKeys> walk(plan, cursors, plan.work(0), plan.legs[0], [](int) { return true; });
+      Walk<Solo, kTileRows, kStepKeys> walk(plan, cursors, plan.work(0), plan.legs[0],
+                                            [](int) { return true; });
       walk.narrow({begin, end});
       int key = step_starts[begin];
       int steps = 0;

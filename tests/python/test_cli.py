@@ -90,6 +90,19 @@ def test_bench_writes_a_table_progress_and_json(capsys, tmp_path):
             assert result["error"] < 3e-2
 
 
+def test_sweep_prints_a_line_for_each_shape(capsys):
+    assert main(["sweep", "--rows", "20", "150", "--heads", "1", "3", *QUICK]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [line[:2] for line in lines] == [["20", "1"], ["20", "3"], ["150", "1"], ["150", "3"]]
+    assert all(float(line[3]) < 4e-3 and line[4].endswith("x") for line in lines)
+
+
+def test_sweep_fails_on_a_wrong_result(capsys, monkeypatch):
+    monkeypatch.setattr(workloads, "attention", lambda q, k, v: braid.attention(q, k, v) * 1.1)
+    assert main(["sweep", "--rows", "20", "--heads", "1", *QUICK]) == 1
+    assert "error is too large" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "workload",
     [

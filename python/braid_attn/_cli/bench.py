@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -39,32 +38,18 @@ def _peak_megabytes(call: Callable[[], object], device: torch.device) -> float:
 
 
 def _judge(contest: Contest, device: torch.device, rounds: int, block_ms: float) -> list[Result]:
-    results = {name: Result(name) for name in contest.contenders}
-    ways: dict[tuple[str, int], Callable[[], object]] = {}
-    errors = {}
-    yardsticks = {name: contest.own_yardsticks.get(name, contest.yardstick) for name in results}
-    for name, calls in contest.contenders.items():
-        results[name].skipped = "not installed"
-        for index, call in enumerate(calls):
-            try:
-                with warnings.catch_warnings():  # torch warns of each kernel that it passes over.
-                    warnings.simplefilter("ignore")
-                    errors[name, index] = yardsticks[name].error(call())
-            except (RuntimeError, ValueError) as refusal:
-                if name == BRAID:
-                    raise
-                results[name].skipped = f"refused: {str(refusal).strip().splitlines()[0][:80]}"
-            else:
-                ways[name, index] = call
-
-    times = median_ms(ways, device, rounds, block_ms, mean_host_ms if contest.times_host else mean_ms)
+    trial = contest.try_out()
+    results = {
+        name: Result(name, skipped=trial.refusals.get(name, "not installed")) for name in contest.contenders
+    }
+    times = median_ms(trial.ways, device, rounds, block_ms, mean_host_ms if contest.times_host else mean_ms)
     ours = min(ms for (name, _), ms in times.items() if name == BRAID)
     slowest_first = sorted(times, key=times.__getitem__, reverse=True)
     for way in slowest_first:  # A contender's fastest way is written last.
         name, ms = way[0], times[way]
-        work = yardsticks[name].flops, yardsticks[name].bytes_moved
+        work = contest.yardstick_of(name).flops, contest.yardstick_of(name).bytes_moved
         tflops, terabytes = (amount / ms / 1e9 if amount else None for amount in work)
-        results[name] = Result(name, ms, tflops, ms / ours, errors[way], terabytes_per_s=terabytes)
+        results[name] = Result(name, ms, tflops, ms / ours, trial.errors[way], terabytes_per_s=terabytes)
         if contest.measures_memory:
             results[name].peak_megabytes = _peak_megabytes(contest.contenders[name][0], device)
     return list(results.values())

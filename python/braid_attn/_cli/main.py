@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import bench, demo, info, projection, scaling
+from . import bench, demo, info, projection, scaling, sweep
 from .sharded import self_attention_workloads
 from .workloads import WORKLOADS
 
@@ -62,6 +62,12 @@ def _parser() -> argparse.ArgumentParser:
     _add_timing(command)
     command.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
 
+    command = commands.add_parser("sweep", help="time Braid beside the fastest peer, over a grid of shapes")
+    for name, default in (("rows", sweep.ROWS), ("heads", sweep.HEADS)):
+        purpose = f"numbers of {name} (default {default[0]} to {default[-1]})"
+        command.add_argument(f"--{name}", nargs="+", type=_count, default=default, help=purpose)
+    _add_timing(command)
+
     for name, purpose in (
         ("scaling", "under torchrun, time ring, Ulysses and hybrid attention on all its ranks"),
         ("projection", "on one device, time one rank's share of those, and project the time of many"),
@@ -89,6 +95,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return demo.run()
             if options.command == "bench":
                 return bench.run(options.workloads, options.rounds, options.block_ms, options.json)
+            if options.command == "sweep":
+                return sweep.run(options.rows, options.heads, options.rounds, options.block_ms)
             workload = options.workload, self_attention_workloads()[options.workload]
             if options.command == "scaling":
                 return scaling.run(*workload, options.rounds, options.block_ms)

@@ -13,7 +13,7 @@ from .eight_bit_workloads import EightBitDense, EightBitLayer
 from .host_workloads import HostDense, HostLayer
 from .layer_workloads import Layer
 from .masked_workloads import DenseMask, Packed, Padded, chunks, h3_training
-from .peers import peers
+from .peers import heads_first_copy, peers
 from .step_workloads import ModelStep
 from .training_workloads import DenseBackward, GroupedBackward, LayerTraining, ModulationBackward
 from .video_workloads import Cached, Modulation
@@ -55,7 +55,7 @@ class Dense:
             # Each run of 128 keys lies about 90 above the run before it, for every query.
             q[..., 0] = 1024
             k[..., 0] = (torch.arange(self.keys, device=device) // 128)[:, None]
-        heads_first = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v)]
+        heads_first = [heads_first_copy(x) for x in (q, k, v)]
         for peer in peers(device):
             layouts = [[q, k, v], heads_first] if peer.likes_heads_first else [[q, k, v]]
             contenders[peer.name] = (
