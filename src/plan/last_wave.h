@@ -60,7 +60,13 @@ struct LastWave {
   [[nodiscard]] BRAID_HOST_DEVICE int pitch() const { return lent + kPartSteps; }
 };
 
-/// For tiles of `steps` each, of which each block takes every nth. It shares nothing unless that saves time.
-LastWave share_last_wave(int tiles, int steps, int most_blocks);
+/// In steps.
+struct TileCost {
+  int steps = 0;
+  int preparation = 0;  ///< Of its queries, which runs beside the block's previous tile or part.
+};
+
+/// For tiles of which each block takes every nth. It shares nothing unless that saves time.
+LastWave share_last_wave(int all_tiles, TileCost cost, int most_blocks);
 
 }  // namespace braid::plan

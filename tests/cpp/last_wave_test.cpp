@@ -39,22 +39,35 @@ void expect_each_step_taken_once(const LastWave& wave) {
 TEST(LastWave, DealsOutEveryStepOnce) {
   for (int tiles = 1; tiles <= 2 * kBlocks; ++tiles) {
     for (const int steps : {0, 1, 4, 7, 8, 9, 13, 36, 55, 256, 938, 1 << 20, 1 << 25}) {
-      SCOPED_TRACE(testing::Message() << tiles << " tiles of " << steps << " steps");
-      const LastWave wave = share_last_wave(tiles, steps, kBlocks);
-      if (wave.tiles == 0) continue;
-      EXPECT_EQ(wave.first_tile + wave.tiles, tiles);
-      EXPECT_TRUE(wave.first_tile == 0 ? wave.blocks() <= kBlocks : wave.blocks() == kBlocks);
-      expect_each_step_taken_once(wave);
+      for (const int preparation : {0, 12}) {
+        SCOPED_TRACE(testing::Message()
+                     << tiles << " tiles of " << steps << " + " << preparation << " steps");
+        const LastWave wave = share_last_wave(tiles, {steps, preparation}, kBlocks);
+        if (wave.tiles == 0) continue;
+        EXPECT_EQ(wave.first_tile + wave.tiles, tiles);
+        EXPECT_TRUE(wave.first_tile == 0 ? wave.blocks() <= kBlocks : wave.blocks() == kBlocks);
+        expect_each_step_taken_once(wave);
+      }
     }
   }
 }
 
 TEST(LastWave, IsSharedOnlyIfThatSavesTime) {
-  EXPECT_EQ(share_last_wave(10 * kBlocks, 55, kBlocks).tiles, 0);
-  EXPECT_EQ(share_last_wave(kBlocks + 1, 3, kBlocks).tiles, 0);
-  const LastWave half_idle = share_last_wave(kBlocks * 3 / 2, 100, kBlocks);
+  EXPECT_EQ(share_last_wave(10 * kBlocks, {55}, kBlocks).tiles, 0);
+  EXPECT_EQ(share_last_wave(kBlocks + 1, {3}, kBlocks).tiles, 0);
+  const LastWave half_idle = share_last_wave(kBlocks * 3 / 2, {100}, kBlocks);
   EXPECT_EQ(half_idle.tiles, kBlocks / 2);
   EXPECT_NEAR(half_idle.lent, 50, LastWave::kPartSteps);
+}
+
+TEST(LastWave, GivesHelpersWholePartsIfShortOnesWouldWaitForTheirQueries) {
+  const auto has_whole_parts = [](TileCost cost) {
+    const LastWave wave = share_last_wave(kBlocks + 72, cost, kBlocks);
+    return wave.tiles > 0 && wave.stretch % (wave.lent + LastWave::kPartSteps) == 0;
+  };
+  EXPECT_TRUE(has_whole_parts({.steps = 36, .preparation = 12}));
+  EXPECT_FALSE(has_whole_parts({.steps = 36, .preparation = 0}));
+  EXPECT_FALSE(has_whole_parts({.steps = 900, .preparation = 12}));
 }
 
 }  // namespace

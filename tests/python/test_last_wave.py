@@ -25,6 +25,11 @@ def test_parts_begin_and_end_in_any_stream(gpu, rows):
     reference.assert_joins([gpu.stream(count, batch=1, heads=2, dim=128) for count in rows])
 
 
+@pytest.mark.parametrize("heads", [2, 3, 4, 7])
+def test_helpers_apply_norm_and_rope_to_several_tiles(gpu, heads):
+    reference.assert_joins([gpu.stream(count, batch=1, heads=heads, dim=128) for count in (77, 3600)])
+
+
 @pytest.mark.parametrize("peak", [0, 2000, 3999])
 def test_one_part_outweighs_the_others_beyond_the_range_of_floats(gpu, peak):
     q, k, v = gpu.qkv(1, 40, 4000, 2, 64)

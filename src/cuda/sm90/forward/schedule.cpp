@@ -35,10 +35,14 @@ bool may_share_last_wave(const Forward& problem, const plan::Plan& plan) {
          problem.round.spare_processors == 0 && problem.softcap == 0;
 }
 
-int count_steps(const Forward& problem, int step_keys) {
-  int steps = 0;
-  for (const KeyOperand& piece : problem.keys) steps += ceil_div(piece.extent.rows, step_keys);
-  return steps;
+plan::TileCost tile_cost(const Forward& problem, int step_keys) {
+  constexpr int kTransformSteps = 12;  // The query warps take some 26,000 cycles over a tile's norm and RoPE.
+  plan::TileCost cost;
+  for (const KeyOperand& piece : problem.keys) cost.steps += ceil_div(piece.extent.rows, step_keys);
+  for (const QueryOperand& piece : problem.queries) {
+    if (!piece.transform.is_identity()) cost.preparation = kTransformSteps;
+  }
+  return cost;
 }
 
 /// It is never 0.
@@ -69,7 +73,7 @@ Schedule make_schedule(const Forward& problem, StepShape step, cuda::Queue& queu
 
   plan::LastWave& wave = schedule.params.last_wave;
   if (may_share_last_wave(problem, survey.plan))
-    wave = plan::share_last_wave(tiles, count_steps(problem, step.keys), processors);
+    wave = plan::share_last_wave(tiles, tile_cost(problem, step.keys), processors);
   if (wave.tiles > 0) {
     schedule.blocks = wave.blocks();
     schedule.params.parts = {queue.allocate(wave.blocks() * Parts::bytes_each(step.channels)), new_seal()};
