@@ -92,7 +92,7 @@ def test_bench_writes_a_table_progress_and_json(capsys, tmp_path):
 
 def test_sweep_prints_a_line_for_each_shape(capsys):
     assert main(["sweep", "--rows", "20", "150", "--heads", "1", "3", *QUICK]) == 0
-    lines = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()[-4:]]
     assert [line[:2] for line in lines] == [["20", "1"], ["20", "3"], ["150", "1"], ["150", "3"]]
     assert all(float(line[3]) < 4e-3 and line[4].endswith("x") for line in lines)
 
