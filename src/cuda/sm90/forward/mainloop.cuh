@@ -105,13 +105,12 @@ class Mainloop {
     exponentiate<kEarlyKeys, kStepKeys>(sums);
   }
 
-  /// A step with no step before it. The second warpgroup starts late, since two that start together can stay
-  /// in step for a whole tile.
+  /// A step with no step before it.
   __device__ __forceinline__ void first_step() {
     constexpr int kMathThreads = kMathWarps * cuda::kWarpSize;
     const bool leads = warp_ < kGroupWarps;
     shared_.key_ring.wait(key_cursor_);
-    if (!leads) ptx::sync_threads<kMathThreads>(kHeadStart);
+    if (Config::kHasHeadStart && !leads) ptx::sync_threads<kMathThreads>(kHeadStart);
     start_scores();
 
     await_scores<0>();
@@ -119,7 +118,7 @@ class Mainloop {
     shared_.key_ring.release(key_cursor_);
     softmax_.reset();
     rebase();
-    if (leads) ptx::arrive_with_threads<kMathThreads>(kHeadStart);
+    if (Config::kHasHeadStart && leads) ptx::arrive_with_threads<kMathThreads>(kHeadStart);
     Sums sums;
     exponentiate<0, kStepKeys>(sums);
     softmax_.count(sums);
@@ -246,7 +245,7 @@ class Mainloop {
             desk().ledger};
   }
 
-  /// Without a carry the warpgroups drift apart by themselves. With one, some tiles would run in step.
+  /// Without a carry the warpgroups stay apart by themselves. With one, some tiles would run in step.
   [[nodiscard]] __device__ auto turns() const {
     return std::conditional_t<kCarries, Turns, NoTurns>(warp_ / kGroupWarps);
   }
