@@ -82,7 +82,7 @@ def error_against_float64(
     mask = None if mask_of is None else mask_of(rows).expand(q.shape[0], q.shape[2], -1, -1)
 
     def attend(head: int) -> Tensor:
-        logits = q[:, rows, head].double() @ k[:, :, head].double().mT * q.shape[-1] ** -0.5
+        logits: Tensor = q[:, rows, head].double() @ k[:, :, head].double().mT * q.shape[-1] ** -0.5
         if mask is not None:
             own = mask[:, head]
             logits = logits.masked_fill(~own, -torch.inf) if own.dtype == torch.bool else logits + own

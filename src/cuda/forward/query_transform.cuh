@@ -162,6 +162,16 @@ __device__ __forceinline__ void transform_by_twins(const ForwardParams& params,
     return facts.moments[tile.sample * facts.rows + tile.rows.end - max(rows_left, 1)].inverse_deviation;
   };
 
+  const auto transform_row = [&](uint2* chunks, const Row& angles, int rows_left) {
+    Row row;
+#pragma unroll
+    for (int box = 0; box < Tile::kBoxes; ++box) row.template widen<Element>(box, chunks[box * kBoxChunks]);
+    twins.apply(row, angles, any_lane(has_moments) ? inverse_deviation(rows_left) : 1);
+#pragma unroll
+    for (int box = 0; box < Tile::kBoxes; ++box)
+      chunks[box * kBoxChunks] = row.template rounded<Element>(box);
+  };
+
   visit_twin_layout(facts.twin_layout, [&](auto stride) {
     combs.for_each([&](int comb) {
       const int first = comb + Row::own_row() * kSwizzleRows;
@@ -174,16 +184,8 @@ __device__ __forceinline__ void transform_by_twins(const ForwardParams& params,
 #pragma unroll
         for (int index = 0; index < kRows; ++index) angles[index] = reader.next(left > index * kRowStep);
 #pragma unroll
-        for (int index = 0; index < kRows; ++index, left -= kRowStep, chunks += kStepChunks) {
-          Row row;
-#pragma unroll
-          for (int box = 0; box < Tile::kBoxes; ++box)
-            row.template widen<Element>(box, chunks[box * kBoxChunks]);
-          twins.apply(row, angles[index], any_lane(has_moments) ? inverse_deviation(left) : 1);
-#pragma unroll
-          for (int box = 0; box < Tile::kBoxes; ++box)
-            chunks[box * kBoxChunks] = row.template rounded<Element>(box);
-        }
+        for (int index = 0; index < kRows; ++index, left -= kRowStep, chunks += kStepChunks)
+          transform_row(chunks, angles[index], left);
       }
     });
   });

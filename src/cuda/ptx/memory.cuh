@@ -1,9 +1,16 @@
-// Accesses to global memory that the thread does not wait for.
+// Accesses to global memory, most of which the thread does not wait for.
 #pragma once
 
 #include "cuda/ptx/warp.cuh"
 
 namespace braid::ptx {
+
+/// For a pointer that has been through shared memory, whose target the compiler would take to be anywhere.
+__device__ __forceinline__ float load_global(const float* source) {
+  float value = 0;
+  asm volatile("ld.global.ca.f32 %0, [%1];" : "=f"(value) : "l"(source));
+  return value;
+}
 
 /// Copies 16 bytes to shared memory.
 template <typename Entry>

@@ -6,6 +6,7 @@
 
 #include <type_traits>
 
+#include "cuda/ptx/memory.cuh"
 #include "cuda/rowwise/transform.cuh"
 #include "cuda/rowwise/twin_layout.h"
 
@@ -64,7 +65,8 @@ class TwinAngleReader {
 #pragma unroll
       for (int twin = 0; twin < 2; ++twin) {
         const int at = (slot * kWarpSize + twin) * kStride;
-        angles.twins[twin].slots[slot] = {turns ? __ldca(cos_ + at) : 1, turns ? __ldca(sin_ + at) : 0};
+        angles.twins[twin].slots[slot] = {turns ? ptx::load_global(cos_ + at) : 1,
+                                          turns ? ptx::load_global(sin_ + at) : 0};
       }
     }
     cos_ += step_;
