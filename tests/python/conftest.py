@@ -120,6 +120,14 @@ def _fresh_state():
     torch.compiler.reset()
 
 
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    """Or each of pytest-xdist's workers keeps as much memory as its largest test took."""
+    yield
+    if HAS_GPU and torch.cuda.memory_reserved() > 2 << 30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def poisoned_memory(monkeypatch):
     """Fills new tensors with NaN, so that an output element left unwritten shows."""
