@@ -193,7 +193,17 @@ def extra_bytes(call):
 
 
 def test_extra_memory_is_one_copy_of_k_at_most(gpu):
-    streams = [gpu.stream(rows, heads=24, dim=128) for rows in (77, 1000)]
+    """With a head for each SM, all waves of tiles are full."""
+    heads = torch.cuda.get_device_properties(0).multi_processor_count
+    streams = [gpu.stream(rows, heads=heads, dim=128) for rows in (77, 1000)]
     assert extra_bytes(lambda: braid.joint_attention(streams)) == sum(s.k.nbytes for s in streams)
-    q, k, v = gpu.randn(2, 500, 3, 24, 128).unbind(2)
+    q, k, v = gpu.randn(2, 500, 3, heads, 128).unbind(2)
     assert extra_bytes(lambda: braid.attention(q, k, v)) == 0
+
+
+@pytest.mark.parametrize("rows", [500, 1077, 9000])
+@pytest.mark.parametrize(("dim", "kilobytes"), [(128, 68), (256, 134)])
+def test_a_last_wave_takes_a_fixed_amount_more_at_most(gpu, rows, dim, kilobytes):
+    q, k, v = gpu.qkv(2, rows, rows, 24, dim)
+    processors = torch.cuda.get_device_properties(0).multi_processor_count
+    assert extra_bytes(lambda: braid.attention(q, k, v)) <= processors * kilobytes * 1000
