@@ -25,7 +25,9 @@ target_include_directories(braid_internal INTERFACE include src)
 set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${BRAID_STRICT}>:-Werror>)
 target_compile_options(braid_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 
-add_library(braid STATIC
+include(cmake/bundle.cmake)
+add_library(braid STATIC)
+braid_bundle(braid core.cpp
   src/common/message.cpp
   src/core/attention.cpp
   src/core/attention_backward.cpp

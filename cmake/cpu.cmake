@@ -1,7 +1,7 @@
 # The CPU back end. Its SIMD core is compiled once for each instruction set, and chosen at run time.
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(braid PRIVATE OpenMP::OpenMP_CXX)
-target_sources(braid PRIVATE
+braid_bundle(braid cpu.cpp
   src/cpu/backend.cpp
   src/cpu/backward.cpp
   src/cpu/element.cpp

@@ -39,31 +39,31 @@ function(braid_kernels name code)
   target_sources(braid PRIVATE $<TARGET_OBJECTS:braid_${name}>)
 endfunction()
 
+# The longest to compile come first, and no bundle takes much longer than the others.
 if(90 IN_LIST architectures)
-  braid_kernels(attention_sm90 -gencode=arch=compute_90a,code=sm_90a
-    src/cuda/sm90/attention.cpp
+  braid_kernels(sm90 -gencode=arch=compute_90a,code=sm_90a
+    src/cuda/sm90/forward/bfloat16.cu
+    src/cuda/sm90/forward/float16.cu)
+  braid_bundle(braid_sm90 sm90.cu
     src/cuda/sm90/backward/kernel.cu
-    src/cuda/sm90/backward/launch.cpp
     src/cuda/sm90/eight_bit/kernel.cu
-    src/cuda/sm90/eight_bit/launch.cpp
     src/cuda/sm90/eight_bit/profile.cu
     src/cuda/sm90/eight_bit/quantize.cu
-    src/cuda/sm90/forward/kernel.cu
-    src/cuda/sm90/forward/launch.cpp
-    src/cuda/sm90/forward/schedule.cpp
     src/cuda/sm90/placeholder.cu)
+  set(hopper_launchers
+    src/cuda/sm90/attention.cpp
+    src/cuda/sm90/backward/launch.cpp
+    src/cuda/sm90/eight_bit/launch.cpp
+    src/cuda/sm90/forward/launch.cpp
+    src/cuda/sm90/forward/schedule.cpp)
 endif()
 
-braid_kernels(attention_sm80 "${mma_code}"
+braid_kernels(sm80 "${mma_code}"
   src/cuda/sm80/backward/kernel.cu
-  src/cuda/sm80/backward/launch.cpp
-  src/cuda/sm80/forward/kernel.cu
-  src/cuda/sm80/forward/launch.cpp)
+  src/cuda/sm80/forward/kernel.cu)
 
-braid_kernels(cuda "${small_code}"
-  src/cuda/backend.cpp
-  src/cuda/backward/params.cpp
-  src/cuda/forward/params.cpp
+braid_kernels(small "${small_code}")
+braid_bundle(braid_small small.cu
   src/cuda/runtime.cu
   src/cuda/survey.cu
   src/cuda/rowwise/merge.cu
@@ -75,8 +75,15 @@ braid_kernels(cuda "${small_code}"
   src/cuda/rowwise/rewrite.cu
   src/cuda/rowwise/rewrite_backward.cu
   src/cuda/rowwise/summation.cu)
-set_source_files_properties(src/cuda/backend.cpp PROPERTIES COMPILE_DEFINITIONS
-  "BRAID_ARCHITECTURES=\"${BRAID_BUILT_ARCHITECTURES}\";BRAID_HOPPER=$<TARGET_EXISTS:braid_attention_sm90>")
+
+braid_bundle(braid launchers.cpp
+  src/cuda/backend.cpp
+  src/cuda/backward/params.cpp
+  src/cuda/forward/params.cpp
+  src/cuda/sm80/backward/launch.cpp
+  src/cuda/sm80/forward/launch.cpp
+  ${hopper_launchers})
 
 target_link_libraries(braid PRIVATE CUDA::cudart_static)
-target_compile_definitions(braid PRIVATE BRAID_CUDA_VERSION="${CUDAToolkit_VERSION}")
+target_compile_definitions(braid PRIVATE BRAID_CUDA_VERSION="${CUDAToolkit_VERSION}"
+  BRAID_ARCHITECTURES="${BRAID_BUILT_ARCHITECTURES}" BRAID_HOPPER=$<TARGET_EXISTS:braid_sm90>)

@@ -1,10 +1,12 @@
 """Runs clang-tidy on each of Braid's sources in a build: ``python tools/tidy.py BUILD_DIRECTORY``.
 
-clang does not understand nvcc's flags, so CUDA sources get a command line of their own.
+The sources in a bundle are checked one by one, which also shows that each compiles alone. clang does not
+understand nvcc's flags, so CUDA sources get a command line of their own.
 """
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -15,18 +17,22 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def command_for(entry: dict[str, str], build: Path) -> list[str]:
-    tidy = ["clang-tidy", "--quiet", entry["file"]]
-    if not entry["file"].endswith(".cu"):
+def sources_in(unit: str, build: Path) -> list[str]:
+    is_bundle = Path(unit).parent == build / "bundles"
+    return re.findall('#include "(.*)"', Path(unit).read_text()) if is_bundle else [unit]
+
+
+def command_for(source: str, compile_command: str) -> list[str]:
+    compiler, *flags = shlex.split(compile_command)
+    tidy = ["clang-tidy", "--quiet", source, "--", "-w"]
+    if not source.endswith(".cu"):
         # OpenMP's header comes with gcc, and clang has to be shown where.
-        gcc = subprocess.check_output(
-            [shlex.split(entry["command"])[0], "-print-file-name=include"], text=True
-        )
-        return [*tidy, "-p", str(build), f"--extra-arg=-idirafter{gcc.strip()}", "--extra-arg=-w"]
-    toolkit = Path(shlex.split(entry["command"])[0]).resolve().parents[1]
+        gcc = subprocess.check_output([compiler, "-print-file-name=include"], text=True)
+        return [*tidy, *flags[: flags.index("-o")], f"-idirafter{gcc.strip()}"]
+    toolkit = Path(compiler).resolve().parents[1]
     cuda = ["-xcuda", "--cuda-host-only", "--cuda-gpu-arch=sm_90a", "-nocudalib", f"--cuda-path={toolkit}"]
     includes = [f"-I{ROOT}/include", f"-I{ROOT}/src", f"-isystem{toolkit}/include/cccl"]
-    return [*tidy, "--", *cuda, "-std=c++20", "-w", *includes]
+    return [*tidy, *cuda, "-std=c++20", *includes]
 
 
 def check(command: list[str]) -> bool:
@@ -39,13 +45,17 @@ def check(command: list[str]) -> bool:
 
 
 def main(build: Path) -> int:
-    entries = {entry["file"]: entry for entry in json.loads((build / "compile_commands.json").read_text())}
     folders = tuple(f"{ROOT}/{folder}/" for folder in ("examples", "src", "tests"))
-    ours = [entry for file, entry in entries.items() if file.startswith(folders)]
+    commands = {
+        source: command_for(source, entry["command"])
+        for entry in json.loads((build / "compile_commands.json").read_text())
+        for source in sources_in(entry["file"], build)
+        if source.startswith(folders)
+    }
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(check, (command_for(entry, build) for entry in ours)))
+        passed = list(pool.map(check, commands.values()))
     return 0 if passed and all(passed) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Path(sys.argv[1]).resolve()))

@@ -82,9 +82,9 @@ void prepare_queries(Job& job, int threads) {
 }
 
 /// One thread's buffers, and the work that it does with them.
-class Worker {
+class KeyWorker {
  public:
-  explicit Worker(Job& job)
+  explicit KeyWorker(Job& job)
       : stepper_(job.plan, job.kernel.width),
         job_(job),
         forward_(job.problem.forward),
@@ -265,7 +265,7 @@ void run_backward(const Backward& problem, const plan::KeyPlan& plan, const Pane
 
   // Everything is allocated out here, because an exception cannot leave a parallel region.
   threads = std::min(threads, work_count);
-  std::vector<Worker> workers;
+  std::vector<KeyWorker> workers;
   workers.reserve(threads);
   for (int thread = 0; thread < threads; ++thread) workers.emplace_back(job);
   std::atomic<int> claimed = 0;

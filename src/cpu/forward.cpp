@@ -37,9 +37,9 @@ void divide(float* totals, int channels, float sum) {
 }
 
 /// One thread's buffers, and the work that it does with them.
-class Worker {
+class QueryWorker {
  public:
-  Worker(const Forward& problem, const plan::Plan& plan, const PanelKernel& kernel)
+  QueryWorker(const Forward& problem, const plan::Plan& plan, const PanelKernel& kernel)
       : stepper_(plan, kernel.width),
         problem_(problem),
         plan_(plan),
@@ -205,7 +205,7 @@ void run_forward(const Forward& problem, const plan::Plan& plan, const PanelKern
   std::vector<std::vector<Moments>> moments;
   moments.reserve(problem.queries.size());
   for (const QueryOperand& piece : problem.queries) moments.push_back(measure_queries(piece, threads));
-  std::vector<Worker> workers;
+  std::vector<QueryWorker> workers;
   workers.reserve(threads);
   for (int thread = 0; thread < threads; ++thread) workers.emplace_back(problem, plan, kernel);
 

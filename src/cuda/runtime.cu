@@ -16,32 +16,32 @@ namespace braid::cuda {
 namespace {
 
 template <int kWords>
-struct Parcel {
+struct Payload {
   uint4* target;
   int count;
   uint4 words[kWords];
 };
 
 // As much as fits in the 4 KB of arguments that launch at full speed, and in the 32 KB that launch at all.
-using SmallParcel = Parcel<248>;
-using LargeParcel = Parcel<2040>;
+using SmallPayload = Payload<248>;
+using LargePayload = Payload<2040>;
 
-template <typename Parcel>
-__global__ void deliver(const __grid_constant__ Parcel parcel) {
+template <typename Payload>
+__global__ void deliver(const __grid_constant__ Payload payload) {
   follow_previous_kernel();
   const unsigned word = blockIdx.x * blockDim.x + threadIdx.x;
-  if (word < parcel.count) parcel.target[word] = parcel.words[word];
+  if (word < payload.count) payload.target[word] = payload.words[word];
 }
 
 /// Sends as many of the bytes as fit, and returns the rest.
-template <typename Parcel>
+template <typename Payload>
 std::span<const std::byte> send(std::span<const std::byte> bytes, std::byte* target, const Queue& queue) {
-  Parcel parcel{};
-  const std::size_t size = std::min(bytes.size(), sizeof(parcel.words));
-  parcel.target = reinterpret_cast<uint4*>(target);
-  parcel.count = static_cast<int>(ceil_div(size, sizeof(uint4)));
-  std::memcpy(parcel.words, bytes.data(), size);
-  launch_early(deliver<Parcel>, {dim3(ceil_div(parcel.count, kWarpSize)), kWarpSize}, queue, parcel);
+  Payload payload{};
+  const std::size_t size = std::min(bytes.size(), sizeof(payload.words));
+  payload.target = reinterpret_cast<uint4*>(target);
+  payload.count = static_cast<int>(ceil_div(size, sizeof(uint4)));
+  std::memcpy(payload.words, bytes.data(), size);
+  launch_early(deliver<Payload>, {dim3(ceil_div(payload.count, kWarpSize)), kWarpSize}, queue, payload);
   return bytes.subspan(size);
 }
 
@@ -56,7 +56,7 @@ Gpu examine_gpu(int device) {
                         attribute(cudaDevAttrComputeCapabilityMinor),
           .processors = attribute(cudaDevAttrMultiProcessorCount)};
   cudaFuncAttributes kernel{};
-  const cudaError_t status = cudaFuncGetAttributes(&kernel, deliver<SmallParcel>);
+  const cudaError_t status = cudaFuncGetAttributes(&kernel, deliver<SmallPayload>);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
       status == cudaErrorUnsupportedPtxVersion) {
     cudaGetLastError();
@@ -133,8 +133,8 @@ const void* Queue::upload(const void* source, std::size_t bytes) {
   auto* const target = static_cast<std::byte*>(allocate(round_up(bytes, sizeof(uint4))));
   for (std::span rest(static_cast<const std::byte*>(source), bytes); !rest.empty();) {
     std::byte* const next = target + (bytes - rest.size());
-    const bool small = rest.size() <= sizeof(SmallParcel::words);
-    rest = small ? send<SmallParcel>(rest, next, *this) : send<LargeParcel>(rest, next, *this);
+    const bool small = rest.size() <= sizeof(SmallPayload::words);
+    rest = small ? send<SmallPayload>(rest, next, *this) : send<LargePayload>(rest, next, *this);
   }
   return target;
 }

@@ -8,7 +8,7 @@
 namespace braid::cuda {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kSurveyWarps = 8;
 constexpr std::int64_t kMaxBlocks = 1 << 20;
 
 struct SurveyParams {
@@ -17,11 +17,11 @@ struct SurveyParams {
 };
 
 /// A warp makes a word of each map, with a lane for each key.
-__global__ void __launch_bounds__(kWarps* kWarpSize, 4)
+__global__ void __launch_bounds__(kSurveyWarps* kWarpSize, 4)
     survey_kernel(const __grid_constant__ SurveyParams params) {
   follow_previous_kernel();
   const plan::Survey& survey = params.survey;
-  const int warp = static_cast<int>(blockIdx.x) * kWarps + warp_index();
+  const int warp = static_cast<int>(blockIdx.x) * kSurveyWarps + warp_index();
   if (warp == 0) {
     if (lane_index() == 0) *params.counter = 0;
     if (survey.segments.sections != nullptr)
@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
   }
 
   const plan::KeyMaps& maps = survey.plan.maps;
-  for (std::int64_t word = warp; word < maps.count() * maps.words; word += std::int64_t{gridDim.x} * kWarps) {
+  for (std::int64_t word = warp; word < maps.count() * maps.words;
+       word += std::int64_t{gridDim.x} * kSurveyWarps) {
     const plan::Tile tile = plan::tile_of_map(survey.plan, static_cast<int>(word / maps.words));
     const int key = static_cast<int>(word % maps.words) * plan::kWordBits + lane_index();
     const plan::KeyFacts facts = plan::survey_key(survey, tile, key);
@@ -41,7 +42,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
   }
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kSurveyWarps* kWarpSize)
     census_kernel(const __grid_constant__ plan::KeyPlan plan) {
   follow_previous_kernel();
   const std::int64_t threads = std::int64_t{gridDim.x} * blockDim.x;
@@ -52,8 +53,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 }
 
 Grid grid_for(std::int64_t warps) {
-  return {dim3(std::clamp<std::int64_t>(ceil_div<std::int64_t>(warps, kWarps), 1, kMaxBlocks)),
-          kWarps * kWarpSize};
+  return {dim3(std::clamp<std::int64_t>(ceil_div<std::int64_t>(warps, kSurveyWarps), 1, kMaxBlocks)),
+          kSurveyWarps * kWarpSize};
 }
 
 }  // namespace

@@ -9,7 +9,7 @@
 namespace braid::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kMergeThreads = 256;
 
 using Parts = Table<MergePart, 16>;
 
@@ -43,7 +43,7 @@ class MergeWeights {
 
 /// Each thread takes kVector channels of one site; a site's threads are one row of the block.
 template <typename Element, int kVector>
-__global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ MergeParams params) {
+__global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_constant__ MergeParams params) {
   struct alignas(kVector * sizeof(Element)) Vector {
     Element elements[kVector];
   };
@@ -83,10 +83,10 @@ struct MergeBackwardParams {
 /// A warp takes one site. Each part's product with the gradient waits in the place of its LSE's gradient,
 /// until their weighted mean is known.
 template <typename Element>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kMergeThreads)
     merge_backward_kernel(const __grid_constant__ MergeBackwardParams params) {
   const Extent& extent = params.extent;
-  const int index = static_cast<int>(blockIdx.x) * (kThreads / kWarpSize) + warp_index();
+  const int index = static_cast<int>(blockIdx.x) * (kMergeThreads / kWarpSize) + warp_index();
   if (index / extent.heads >= extent.positions()) return;
   const Site site = extent.head_at(index);
   const MergeWeights weights(params.parts, site);
@@ -120,9 +120,9 @@ __global__ void __launch_bounds__(kThreads)
 void merge_backward(const MergeBackward& job, Queue& queue) {
   const MergeBackwardParams params{{job.parts, queue}, {job.gradients, queue}, job.extent, job.result};
   const int blocks =
-      ceil_div(static_cast<int>(job.extent.positions()) * job.extent.heads, kThreads / kWarpSize);
+      ceil_div(static_cast<int>(job.extent.positions()) * job.extent.heads, kMergeThreads / kWarpSize);
   visit_activation_type(job.result.out.dtype, [&]<typename Element>(Element) {
-    merge_backward_kernel<Element><<<blocks, kThreads, 0, queue.stream()>>>(params);
+    merge_backward_kernel<Element><<<blocks, kMergeThreads, 0, queue.stream()>>>(params);
   });
   check(cudaGetLastError(), "launch the gradient of the merge");
 }
@@ -135,7 +135,7 @@ void merge(const Merge& job, Queue& queue) {
         job.extent.channels % kWide == 0 && is_aligned(job.out, 16) &&
         std::ranges::all_of(job.parts, [](const MergePart& part) { return is_aligned(part.out, 16); });
     const int threads_per_site = std::clamp(job.extent.channels / (wide ? kWide : 1), 1, kWarpSize);
-    const int sites_per_block = kThreads / threads_per_site;
+    const int sites_per_block = kMergeThreads / threads_per_site;
     const int blocks = ceil_div(static_cast<int>(job.extent.positions()) * job.extent.heads, sites_per_block);
     const auto kernel = wide ? merge_kernel<Element, kWide> : merge_kernel<Element, 1>;
     kernel<<<blocks, dim3(threads_per_site, sites_per_block), 0, queue.stream()>>>(params);

@@ -5,7 +5,7 @@
 namespace braid::cuda {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kMomentWarps = 4;
 
 /// The sum of `term(x)` over one position, in every lane. Lanes read kVector elements at a time.
 template <typename Element, int kVector, typename Term>
@@ -29,9 +29,9 @@ __device__ float sum_over_heads(const Input& tensor, const Extent& extent, Site 
 
 /// One warp for each position.
 template <typename Element, int kVector>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kMomentWarps* kWarpSize)
     measure_kernel(const Input tensor, const Extent extent, NormKind kind, float eps, Moments* moments) {
-  const int position = static_cast<int>(blockIdx.x) * kWarps + warp_index();
+  const int position = static_cast<int>(blockIdx.x) * kMomentWarps + warp_index();
   if (position >= extent.positions()) return;
   const Site site{position / extent.rows, position % extent.rows, 0};
   const float count = static_cast<float>(extent.heads) * static_cast<float>(extent.channels);
@@ -50,13 +50,13 @@ const Moments* measure_across_heads(const Input& tensor, const Extent& extent, c
                                     Queue& queue) {
   if (transform.scope != NormScope::kAllHeads || extent.elements() == 0) return nullptr;
   auto* const moments = static_cast<Moments*>(queue.allocate(extent.positions() * sizeof(Moments)));
-  const int blocks = ceil_div(static_cast<int>(extent.positions()), kWarps);
+  const int blocks = ceil_div(static_cast<int>(extent.positions()), kMomentWarps);
   visit_activation_type(tensor.dtype, [&]<typename Element>(Element) {
     constexpr int kWide = 16 / sizeof(Element);
     const bool wide = is_aligned(tensor, 16) && extent.channels % kWide == 0;
     const auto kernel = wide ? measure_kernel<Element, kWide> : measure_kernel<Element, 1>;
-    kernel<<<blocks, kWarps * kWarpSize, 0, queue.stream()>>>(tensor, extent, transform.kind, transform.eps,
-                                                              moments);
+    kernel<<<blocks, kMomentWarps * kWarpSize, 0, queue.stream()>>>(tensor, extent, transform.kind,
+                                                                    transform.eps, moments);
   });
   check(cudaGetLastError(), "launch the norm across heads");
   return moments;

@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kRewriteWarps* kWarpSize)
   });
 }
 
-bool moves_wide(const Rewrite& job) {
+bool unpacks_wide(const Rewrite& job) {
   return job.extent.channels * size_of(job.target.dtype) % 16 == 0 && is_aligned(job.target, 16);
 }
 
@@ -187,7 +187,7 @@ void unpack(std::span<const Parcel> parcels, Queue& queue) {
     const Shipment shipment = Shipment::take(parcels, queue);
     const std::span jobs(shipment.batch.jobs, shipment.batch.count);
     visit_activation_type(jobs[0].target.dtype, [&]<typename Element>(Element) {
-      const bool wide = std::ranges::all_of(jobs, moves_wide);
+      const bool wide = std::ranges::all_of(jobs, unpacks_wide);
       launch_early(wide ? unpack_kernel<Element, 16 / sizeof(Element)> : unpack_kernel<Element, 1>,
                    grid_of(shipment), queue, shipment);
     });

@@ -6,8 +6,8 @@
 namespace braid::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kSiteLanes = 16;
+constexpr int kTermThreads = 256;
+constexpr int kTermLanes = 16;
 
 struct TermsParams {
   Extent extent;  ///< Of the output.
@@ -23,7 +23,7 @@ struct TermsParams {
 };
 
 template <typename Element>
-__global__ void __launch_bounds__(kThreads) terms_kernel(const __grid_constant__ TermsParams params) {
+__global__ void __launch_bounds__(kTermThreads) terms_kernel(const __grid_constant__ TermsParams params) {
   follow_previous_kernel();
   const Extent& extent = params.extent;
   const int index = static_cast<int>(blockIdx.x * blockDim.y + threadIdx.y);
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) terms_kernel(const __grid_constant__
   const float lse_gradient = params.gradients.lse.present() ? *params.gradients.lse.at<float>(site) : 0;
 
   float delta = 0;
-  for (unsigned run = threadIdx.x; run * kRunChannels < extent.channels; run += kSiteLanes) {
+  for (unsigned run = threadIdx.x; run * kRunChannels < extent.channels; run += kTermLanes) {
     const auto out = reinterpret_cast<const Run<Element>*>(params.out.at<Element>(site))[run];
     const auto gradient = reinterpret_cast<const Run<Element>*>(params.gradients.out.at<Element>(site))[run];
 #pragma unroll
@@ -44,11 +44,11 @@ __global__ void __launch_bounds__(kThreads) terms_kernel(const __grid_constant__
       delta = fmaf(a.x, b.x, fmaf(a.y, b.y, delta));
     }
   }
-  delta = lane_sum<kSiteLanes>(delta) - lse_gradient;
+  delta = lane_sum<kTermLanes>(delta) - lse_gradient;
   if (!exists) return;
 
   auto* const sums = reinterpret_cast<float4*>(params.sums.at<float>(site));
-  for (unsigned four = threadIdx.x; params.clears_sums && four * 4 < params.head_dim; four += kSiteLanes)
+  for (unsigned four = threadIdx.x; params.clears_sums && four * 4 < params.head_dim; four += kTermLanes)
     sums[four] = {};
   if (threadIdx.x != 0) return;
   params.terms[(site.sample * extent.heads + site.head) * params.all_rows + site.row] =
@@ -71,7 +71,8 @@ const QueryTerms* prepare_queries(const Backward& problem, Queue& queue) {
     if (piece.extent.rows == 0) continue;
     const int sites = static_cast<int>(piece.extent.positions()) * signature.heads;
     launch_early(
-        kernel, {dim3(ceil_div(sites, kThreads / kSiteLanes)), dim3(kSiteLanes, kThreads / kSiteLanes)},
+        kernel,
+        {dim3(ceil_div(sites, kTermThreads / kTermLanes)), dim3(kTermLanes, kTermThreads / kTermLanes)},
         queue,
         {signature.of_values(piece.extent), signature.head_dim, piece.out.as_input(), piece.lse.as_input(),
          problem.results[index], problem.query_sums.from_row(first_row), terms + first_row, all_rows,

@@ -11,7 +11,7 @@
 namespace braid::cuda {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kColumnWarps = 4;
 
 /// Enough to fill the GPU twice. Each leaves one partial sum for the weight, and one for the bias.
 constexpr int kWarpsInAll = 8192;
@@ -140,12 +140,12 @@ struct SlopeSums {
 
 /// One warp for each position.
 template <int kSlots>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kColumnWarps* kWarpSize)
     slope_kernel(const __grid_constant__ ColumnParams params) {
   using Heads = HeadGradients<kSlots>;
   follow_previous_kernel();
   const Extent& extent = params.job.extent;
-  const int position = static_cast<int>(blockIdx.x) * kWarps + warp_index();
+  const int position = static_cast<int>(blockIdx.x) * kColumnWarps + warp_index();
   if (position >= extent.positions()) return;
   const Site site = extent.site_at(position);
   const Moments moments = params.moments[position];
@@ -253,11 +253,11 @@ class HeadColumn {
 };
 
 template <int kSlots>
-__global__ void __launch_bounds__(kWarps* kWarpSize, kSlots > 2 ? 1 : 4)
-    column_kernel(const __grid_constant__ ColumnParams params) {
+__global__ void __launch_bounds__(kColumnWarps* kWarpSize, kSlots > 2 ? 1 : 4)
+    head_column_kernel(const __grid_constant__ ColumnParams params) {
   follow_previous_kernel();
   const Extent& extent = params.job.extent;
-  const int warp = static_cast<int>(blockIdx.x) * kWarps + warp_index();
+  const int warp = static_cast<int>(blockIdx.x) * kColumnWarps + warp_index();
   const int begin = warp / extent.heads * params.run_length;
   const int end = min(begin + params.run_length, static_cast<int>(extent.positions()));
   if (begin >= end) return;
@@ -268,11 +268,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSlots > 2 ? 1 : 4)
 
 template <int kSlots>
 void launch(const ColumnParams& params, int warps, const Queue& queue) {
-  const auto grid_for = [](int count) { return Grid{dim3(ceil_div(count, kWarps)), kWarps * kWarpSize}; };
+  const auto grid_for = [](int count) {
+    return Grid{dim3(ceil_div(count, kColumnWarps)), kColumnWarps * kWarpSize};
+  };
   if (params.slopes != nullptr)
     launch_early(slope_kernel<kSlots>, grid_for(static_cast<int>(params.job.extent.positions())), queue,
                  params);
-  launch_early(column_kernel<kSlots>, grid_for(warps), queue, params);
+  launch_early(head_column_kernel<kSlots>, grid_for(warps), queue, params);
 }
 
 constexpr int kSiteLanes = 16;

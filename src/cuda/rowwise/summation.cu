@@ -8,17 +8,18 @@
 namespace braid::cuda {
 namespace {
 
-constexpr int kThreads = 1024;
-constexpr int kJobsPerLaunch = 8;
+constexpr int kSummationThreads = 1024;
+constexpr int kSummationsPerLaunch = 8;
 constexpr int kCopiesAtOnce = 16;
 
-struct Batch {
-  Summation jobs[kJobsPerLaunch];
+struct SummationBatch {
+  Summation jobs[kSummationsPerLaunch];
 };
 
 /// Each column of the block makes one sum, and its threads share out the copies.
-__global__ void __launch_bounds__(kThreads) summation_kernel(const __grid_constant__ Batch batch) {
-  __shared__ float sums[kThreads];
+__global__ void __launch_bounds__(kSummationThreads)
+    summation_kernel(const __grid_constant__ SummationBatch batch) {
+  __shared__ float sums[kSummationThreads];
   follow_previous_kernel();
   const Summation& job = batch.jobs[blockIdx.y];
   const std::int64_t columns = std::int64_t{job.entries} * job.channels;
@@ -55,12 +56,12 @@ __global__ void __launch_bounds__(kThreads) summation_kernel(const __grid_consta
 void add_up(std::span<const Summation> jobs, Queue& queue) {
   constexpr int kCopiesPerThread = 4 * kCopiesAtOnce;
   constexpr int kSectorFloats = 8;
-  for (std::size_t first = 0; first < jobs.size(); first += kJobsPerLaunch) {
-    const auto some = jobs.subspan(first, std::min<std::size_t>(jobs.size() - first, kJobsPerLaunch));
-    Batch batch{};
+  for (std::size_t first = 0; first < jobs.size(); first += kSummationsPerLaunch) {
+    const auto some = jobs.subspan(first, std::min<std::size_t>(jobs.size() - first, kSummationsPerLaunch));
+    SummationBatch batch{};
     std::ranges::copy(some, batch.jobs);
     std::int64_t columns = 1;
-    dim3 threads(kThreads);
+    dim3 threads(kSummationThreads);
     for (const Summation& job : some) {
       columns = std::max(columns, std::int64_t{job.entries} * job.channels);
       while (threads.y * kCopiesPerThread < job.copies && threads.x > kSectorFloats)

@@ -10,7 +10,7 @@ namespace {
 constexpr int kWarps = 27;
 constexpr int kWarpDraws = 4;
 constexpr int kDraws = kWarps * kWarpDraws;
-constexpr int kThreads = kWarps * cuda::kWarpSize;
+constexpr int kProfileThreads = kWarps * cuda::kWarpSize;
 
 using Samples = float[kWarps][kChannels];
 
@@ -30,8 +30,8 @@ __device__ __forceinline__ float median_of(const Samples& samples, int channel, 
 
 __device__ __forceinline__ float finite_or_zero(float x) { return isfinite(x) ? x : 0; }
 
-struct Shared {
-  int seen_before[kThreads];  ///< Each thread's run of keys.
+struct ProfileShared {
+  int seen_before[kProfileThreads];  ///< Each thread's run of keys.
   int warp_totals[kWarps];
   int drawn[kDraws];
   Samples keys;
@@ -43,12 +43,12 @@ struct Shared {
 template <typename Element>
 class Profiler {
  public:
-  __device__ Profiler(const PrepassParams& params, Shared& shared)
+  __device__ Profiler(const PrepassParams& params, ProfileShared& shared)
       : params_(params),
         shared_(shared),
         sample_(static_cast<int>(blockIdx.x) / params.signature.key_heads),
         head_(static_cast<int>(blockIdx.x) % params.signature.key_heads),
-        run_keys_(ceil_div(params.key_count, kThreads)) {}
+        run_keys_(ceil_div(params.key_count, kProfileThreads)) {}
 
   __device__ void run() {
     const int seen = count_seen();
@@ -133,7 +133,7 @@ class Profiler {
 
   /// Among the keys that are seen.
   [[nodiscard]] __device__ int key_of_rank(int rank) const {
-    const int run = last_where(kThreads, [&](int at) { return shared_.seen_before[at] <= rank; });
+    const int run = last_where(kProfileThreads, [&](int at) { return shared_.seen_before[at] <= rank; });
     int key = run * run_keys_;
     for (int wanted = rank + 1 - shared_.seen_before[run]; wanted > 0;) {
       const int end = key + wanted;
@@ -224,7 +224,7 @@ class Profiler {
   }
 
   const PrepassParams& params_;
-  Shared& shared_;
+  ProfileShared& shared_;
   int sample_;
   int head_;
   int run_keys_;
@@ -233,8 +233,9 @@ class Profiler {
 };
 
 template <typename Element>
-__global__ void __launch_bounds__(kThreads) profile_kernel(const __grid_constant__ PrepassParams params) {
-  __shared__ Shared shared;
+__global__ void __launch_bounds__(kProfileThreads)
+    profile_kernel(const __grid_constant__ PrepassParams params) {
+  __shared__ ProfileShared shared;
   cuda::follow_previous_kernel();
   Profiler<Element>(params, shared).run();
 }
@@ -245,7 +246,7 @@ void launch_profile(const PrepassParams& params, const cuda::Queue& queue) {
   const Signature& signature = params.signature;
   const auto kernel =
       signature.dtype == DType::kFloat16 ? profile_kernel<__half> : profile_kernel<__nv_bfloat16>;
-  cuda::launch_early(kernel, {dim3(signature.samples * signature.key_heads), kThreads}, queue, params);
+  cuda::launch_early(kernel, {dim3(signature.samples * signature.key_heads), kProfileThreads}, queue, params);
 }
 
 }  // namespace braid::sm90::eight_bit

@@ -8,7 +8,7 @@
 namespace braid::sm90::eight_bit {
 namespace {
 
-constexpr int kThreads = kRuns * cuda::kWarpSize;
+constexpr int kQuantizeThreads = kRuns * cuda::kWarpSize;
 
 /// The row of `place` is the number of a block.
 __device__ Run own_run(const PrepassParams& params, Site place) {
@@ -24,7 +24,8 @@ __device__ Run own_run(const PrepassParams& params, Site place) {
 
 /// Neighbouring thread blocks take the heads of the same rows, whose angles are then in L2.
 template <typename Element>
-__global__ void __launch_bounds__(kThreads, 4) quantize_kernel(const __grid_constant__ PrepassParams params) {
+__global__ void __launch_bounds__(kQuantizeThreads, 4)
+    quantize_kernel(const __grid_constant__ PrepassParams params) {
   using Keys = KeyRun<Element>;
   using Values = ValueRun<Element>;
   __shared__ __align__(1024)
@@ -49,7 +50,7 @@ void launch_quantize(const PrepassParams& params, const cuda::Queue& queue) {
   const auto kernel =
       signature.dtype == DType::kFloat16 ? quantize_kernel<__half> : quantize_kernel<__nv_bfloat16>;
   const int blocks = signature.samples * params.target.block_count * signature.key_heads;
-  cuda::launch_early(kernel, {dim3(2 * blocks), kThreads}, queue, params);
+  cuda::launch_early(kernel, {dim3(2 * blocks), kQuantizeThreads}, queue, params);
 }
 
 }  // namespace braid::sm90::eight_bit

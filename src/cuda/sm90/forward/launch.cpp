@@ -77,12 +77,14 @@ void run(const Forward& problem, cuda::Queue& queue) {
   const auto [query_params, blocks] =
       make_schedule(problem, {step_keys(plain_channels), plain_channels}, queue);
   const Extra extra = extra_for(problem, query_params.plan);
-  const Variant variant{problem.signature.dtype, tile_channels(problem.signature, extra), extra};
+  const Variant variant{tile_channels(problem.signature, extra), extra};
   Params params{query_params, key_table(problem, step_keys(variant.channels), queue)};
   params.is_self_contained =
       params.plan.is_self_contained() && !params.queries.is_uploaded() && !params.keys.is_uploaded();
   hold_places(problem.round.spare_processors, queue);
-  launch_kernel(params, variant, blocks, queue);
+  if (problem.signature.dtype == DType::kFloat16)
+    return launch_float16_kernel(params, variant, blocks, queue);
+  launch_bfloat16_kernel(params, variant, blocks, queue);
 }
 
 }  // namespace braid::sm90::forward

@@ -20,11 +20,12 @@ static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");
 
 /// Which of the kernels to run.
 struct Variant {
-  DType dtype;
   int channels;
   Extra extra;
 };
 
-void launch_kernel(const Params& params, Variant variant, int blocks, const cuda::Queue& queue);
+// Each has a file of its own, so that the two compile side by side.
+void launch_bfloat16_kernel(const Params& params, Variant variant, int blocks, const cuda::Queue& queue);
+void launch_float16_kernel(const Params& params, Variant variant, int blocks, const cuda::Queue& queue);
 
 }  // namespace braid::sm90::forward

@@ -1,11 +1,12 @@
 // The Hopper forward kernel: one persistent block on each SM, whose warps split into three roles.
+#pragma once
+
 #include "cuda/launch.cuh"
 #include "cuda/sm90/forward/key_loader.cuh"
 #include "cuda/sm90/forward/mainloop.cuh"
 #include "cuda/sm90/forward/query_loader.cuh"
 
 namespace braid::sm90::forward {
-namespace {
 
 /// The dispatcher reads the tables in the arguments one after another, and each would come from memory. The
 /// math warps, which are waiting for it, fetch them all at once.
@@ -58,19 +59,12 @@ void launch(const Params& params, Extra extra, int blocks, const cuda::Queue& qu
 }
 
 template <typename Element>
-void launch(const Params& params, Variant variant, int blocks, const cuda::Queue& queue) {
+void launch_kernel(const Params& params, Variant variant, int blocks, const cuda::Queue& queue) {
   if (variant.channels == 64) return launch<Element, 64>(params, variant.extra, blocks, queue);
   if (variant.channels == 80) return launch<Config<Element, 80, Extra::kNone>>(params, blocks, queue);
   if (variant.channels == 96) return launch<Config<Element, 96, Extra::kNone>>(params, blocks, queue);
   if (variant.channels == 128) return launch<Element, 128>(params, variant.extra, blocks, queue);
   return launch<Config<Element, 256, Extra::kNone>>(params, blocks, queue);
-}
-
-}  // namespace
-
-void launch_kernel(const Params& params, Variant variant, int blocks, const cuda::Queue& queue) {
-  if (variant.dtype == DType::kFloat16) return launch<__half>(params, variant, blocks, queue);
-  return launch<__nv_bfloat16>(params, variant, blocks, queue);
 }
 
 }  // namespace braid::sm90::forward
