@@ -39,11 +39,14 @@ function(braid_kernels name code)
   target_sources(braid PRIVATE $<TARGET_OBJECTS:braid_${name}>)
 endfunction()
 
-# The longest to compile come first, and no bundle takes much longer than the others.
+# No unit takes much longer to compile than the others, so that more processors make a build shorter.
 if(90 IN_LIST architectures)
-  braid_kernels(sm90 -gencode=arch=compute_90a,code=sm_90a
-    src/cuda/sm90/forward/bfloat16.cu
-    src/cuda/sm90/forward/float16.cu)
+  set(hopper_code -gencode=arch=compute_90a,code=sm_90a)
+  foreach(dtype BFloat16 Float16)
+    braid_kernels(sm90_${dtype} ${hopper_code} src/cuda/sm90/forward/kernel.cu)
+    target_compile_definitions(braid_sm90_${dtype} PRIVATE BRAID_DTYPE=k${dtype})
+  endforeach()
+  braid_kernels(sm90 ${hopper_code})
   braid_bundle(braid_sm90 sm90.cu
     src/cuda/sm90/backward/kernel.cu
     src/cuda/sm90/eight_bit/kernel.cu

@@ -32,7 +32,7 @@ def command_for(source: str, compile_command: str) -> list[str]:
     toolkit = Path(compiler).resolve().parents[1]
     cuda = ["-xcuda", "--cuda-host-only", "--cuda-gpu-arch=sm_90a", "-nocudalib", f"--cuda-path={toolkit}"]
     includes = [f"-I{ROOT}/include", f"-I{ROOT}/src", f"-isystem{toolkit}/include/cccl"]
-    return [*tidy, *cuda, "-std=c++20", *includes]
+    return [*tidy, *cuda, "-std=c++20", *includes, *(flag for flag in flags if flag.startswith("-DBRAID"))]
 
 
 def check(command: list[str]) -> bool:

@@ -83,8 +83,8 @@ void run(const Forward& problem, cuda::Queue& queue) {
       params.plan.is_self_contained() && !params.queries.is_uploaded() && !params.keys.is_uploaded();
   hold_places(problem.round.spare_processors, queue);
   if (problem.signature.dtype == DType::kFloat16)
-    return launch_float16_kernel(params, variant, blocks, queue);
-  launch_bfloat16_kernel(params, variant, blocks, queue);
+    return launch_kernel<DType::kFloat16>(params, variant, blocks, queue);
+  launch_kernel<DType::kBFloat16>(params, variant, blocks, queue);
 }
 
 }  // namespace braid::sm90::forward

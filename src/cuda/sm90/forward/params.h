@@ -24,8 +24,7 @@ struct Variant {
   Extra extra;
 };
 
-// Each has a file of its own, so that the two compile side by side.
-void launch_bfloat16_kernel(const Params& params, Variant variant, int blocks, const cuda::Queue& queue);
-void launch_float16_kernel(const Params& params, Variant variant, int blocks, const cuda::Queue& queue);
+template <DType kDType>
+void launch_kernel(const Params& params, Variant variant, int blocks, const cuda::Queue& queue);
 
 }  // namespace braid::sm90::forward

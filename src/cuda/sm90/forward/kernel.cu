@@ -1,12 +1,13 @@
 // The Hopper forward kernel: one persistent block on each SM, whose warps split into three roles.
-#pragma once
-
+//
+// This file is compiled once for each BRAID_DTYPE, so that two processors can share the work.
 #include "cuda/launch.cuh"
 #include "cuda/sm90/forward/key_loader.cuh"
 #include "cuda/sm90/forward/mainloop.cuh"
 #include "cuda/sm90/forward/query_loader.cuh"
 
 namespace braid::sm90::forward {
+namespace {
 
 /// The dispatcher reads the tables in the arguments one after another, and each would come from memory. The
 /// math warps, which are waiting for it, fetch them all at once.
@@ -58,13 +59,18 @@ void launch(const Params& params, Extra extra, int blocks, const cuda::Queue& qu
   return launch<Config<Element, kChannels, Extra::kNone>>(params, blocks, queue);
 }
 
-template <typename Element>
+}  // namespace
+
+template <DType kDType>
 void launch_kernel(const Params& params, Variant variant, int blocks, const cuda::Queue& queue) {
+  using Element = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
   if (variant.channels == 64) return launch<Element, 64>(params, variant.extra, blocks, queue);
   if (variant.channels == 80) return launch<Config<Element, 80, Extra::kNone>>(params, blocks, queue);
   if (variant.channels == 96) return launch<Config<Element, 96, Extra::kNone>>(params, blocks, queue);
   if (variant.channels == 128) return launch<Element, 128>(params, variant.extra, blocks, queue);
   return launch<Config<Element, 256, Extra::kNone>>(params, blocks, queue);
 }
+
+template void launch_kernel<DType::BRAID_DTYPE>(const Params&, Variant, int, const cuda::Queue&);
 
 }  // namespace braid::sm90::forward
