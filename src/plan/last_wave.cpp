@@ -21,11 +21,11 @@ struct Deal {
   int time;  ///< In steps.
 };
 
-/// Each tile has helpers of its own.
-Deal by_tiles(int tiles, TileCost cost, int helpers_each) {
-  const int stretch = (cost.steps + kPartSteps) / (helpers_each + 1);
+/// Each tile has helpers of its own. Their parts reach the owner a step after they end.
+Deal by_tiles(int tiles, TileCost cost, int helpers_each, int stretch) {
   const int lent = helpers_each * stretch - kPartSteps;
-  return {tiles * helpers_each, lent, stretch, cost.steps - lent + helpers_each};
+  return {tiles * helpers_each, lent, stretch,
+          std::max(cost.steps - lent, std::min(stretch, lent) + 1) + helpers_each};
 }
 
 /// Each helper has tiles of its own. It spends no less on a part than it takes to prepare the next.
@@ -53,9 +53,14 @@ LastWave share_last_wave(int all_tiles, TileCost cost, int most_blocks) {
 
   Deal best{.helpers = 0, .lent = 0, .stretch = 0, .time = cost.steps - 1};
   const auto consider = [&](const Deal& deal) {
-    if (deal.time < best.time && deal.lent > 0 && deal.stretch > kPartSteps) best = deal;
+    const bool is_sound = deal.lent > 0 && deal.lent < cost.steps && deal.stretch > kPartSteps;
+    if (is_sound && deal.time < best.time) best = deal;
   };
-  for (int each = 1; each * tiles <= most_helpers; ++each) consider(by_tiles(tiles, cost, each));
+  for (int each = 1; each * tiles <= most_helpers; ++each) {
+    const int stretch = (cost.steps + kPartSteps) / (each + 1);
+    consider(by_tiles(tiles, cost, each, stretch));
+    consider(by_tiles(tiles, cost, each, stretch + 1));
+  }
   consider(by_helpers(tiles, cost, ceil_div(tiles, idle)));
   consider(evenly(tiles, cost, most_helpers));
   if (best.helpers == 0) return {};

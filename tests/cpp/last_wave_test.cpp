@@ -60,6 +60,11 @@ TEST(LastWave, IsSharedOnlyIfThatSavesTime) {
   EXPECT_NEAR(half_idle.lent, 50, LastWave::kPartSteps);
 }
 
+TEST(LastWave, LeavesAnOwnerOneStepMoreThanItsOnlyHelper) {
+  for (const int steps : {7, 9, 37})
+    EXPECT_EQ(share_last_wave(kBlocks / 2, {steps}, kBlocks).lent, steps / 2);
+}
+
 TEST(LastWave, GivesHelpersWholePartsIfShortOnesWouldWaitForTheirQueries) {
   const auto has_whole_parts = [](TileCost cost) {
     const LastWave wave = share_last_wave(kBlocks + 72, cost, kBlocks);
