@@ -91,14 +91,20 @@ class Call {
 
   nb::handle keep(nb::object tensor) { return kept_.emplace_back(std::move(tensor)); }
 
+  /// DLPack takes half the time of a call into Python, but only that raises torch's own OutOfMemoryError.
   void* scratch(std::size_t bytes) {
     const nb::gil_scoped_acquire python;
+    if (torch().exchange != nullptr) {
+      if (auto owned = dlpack::new_bytes(*torch().exchange, gpu_, static_cast<std::int64_t>(bytes)))
+        return dlpack::address_of(scratch_.emplace_back(std::move(owned))->tensor);
+    }
     return output("scratch", keep(torch().new_scratch(first_, bytes))).data;
   }
 
   nb::handle first_;
   int gpu_;
   std::vector<nb::object> kept_;
+  std::vector<dlpack::OwnedTensor> scratch_;
 };
 
 }  // namespace braid

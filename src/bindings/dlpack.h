@@ -1,7 +1,9 @@
 // What Braid uses of DLPack's C exchange API. The layouts are those of its major version 1.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include "braid/tensor.h"
@@ -24,25 +26,63 @@ struct ElementType {
 };
 
 struct Tensor {
-  void* data;
-  std::int32_t device_type;
-  std::int32_t device_index;
-  std::int32_t rank;
-  ElementType type;
-  const std::int64_t* shape;
-  const std::int64_t* strides;
-  std::uint64_t byte_offset;
+  void* data = nullptr;
+  std::int32_t device_type = 0;
+  std::int32_t device_index = 0;
+  std::int32_t rank = 0;
+  ElementType type{};
+  const std::int64_t* shape = nullptr;
+  const std::int64_t* strides = nullptr;
+  std::uint64_t byte_offset = 0;
+};
+
+struct ManagedTensor {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  void* manager;
+  void (*release)(ManagedTensor* self);  ///< May be null.
+  std::uint64_t flags;
+  Tensor tensor;
 };
 
 struct Exchange {
   std::uint32_t major_version;
   std::uint32_t minor_version;
   const void* older_version;
-  void (*owning_conversions[3])();
+
+  /// Makes a tensor with the device, type and shape of `like`, and returns 0 or calls `report`.
+  int (*allocate)(Tensor* like, ManagedTensor** made, void* context,
+                  void (*report)(void* context, const char* kind, const char* message));
+
+  void (*owning_conversions[2])();
 
   /// May be null. It takes no ownership, and returns 0 or sets a Python error.
   int (*describe)(void* object, Tensor* tensor);
 };
+
+struct Release {
+  void operator()(ManagedTensor* managed) const {
+    if (managed->release != nullptr) managed->release(managed);
+  }
+};
+
+using OwnedTensor = std::unique_ptr<ManagedTensor, Release>;
+
+inline void* address_of(const Tensor& tensor) {
+  return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+}
+
+/// On a GPU, or on the CPU for -1. Null if that fails.
+inline OwnedTensor new_bytes(const Exchange& exchange, int gpu, std::int64_t count) {
+  Tensor like{.device_type = gpu < 0 ? kCpu : kCuda,
+              .device_index = gpu < 0 ? 0 : gpu,
+              .rank = 1,
+              .type = {Kind::kUInt, 8, 1},
+              .shape = &count};
+  ManagedTensor* made = nullptr;
+  const int status = exchange.allocate(&like, &made, nullptr, [](void*, const char*, const char*) {});
+  return OwnedTensor(status == 0 ? made : nullptr);
+}
 
 inline std::optional<DType> to_dtype(ElementType type) {
   static constexpr struct {

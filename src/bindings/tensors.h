@@ -114,7 +114,7 @@ inline std::optional<Location> location_by_exchange(nb::handle tensor, const dlp
   const std::optional<DType> dtype = dlpack::to_dtype(found.type);
   if (!dtype || (found.device_type != dlpack::kCpu && found.device_type != dlpack::kCuda))
     return std::nullopt;
-  MutableView view{static_cast<std::byte*>(found.data) + found.byte_offset, *dtype, found.rank};
+  MutableView view{dlpack::address_of(found), *dtype, found.rank};
   std::copy_n(found.shape, std::min(found.rank, kMaxRank), view.shape.begin());
   std::copy_n(found.strides, std::min(found.rank, kMaxRank), view.strides.begin());
   return Location{view, found.device_type == dlpack::kCpu ? -1 : found.device_index};

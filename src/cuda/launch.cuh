@@ -19,11 +19,8 @@ template <typename Params>
 void launch(void (*kernel)(Params), Grid grid, const Queue& queue, const Params& params,
             Start start = Start::kInTurn) {
   constexpr std::size_t kSharedWithoutAsking = 48 * 1024;
-  if (grid.shared_bytes > kSharedWithoutAsking) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(grid.shared_bytes)),
-          "reserve shared memory");
-  }
+  if (grid.shared_bytes > kSharedWithoutAsking)
+    reserve_shared_memory(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;

@@ -4,7 +4,9 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <span>
+#include <utility>
 
 #include "braid/error.h"
 #include "common/host_device.h"
@@ -97,6 +99,17 @@ void* find_driver_function(const char* name) {
 #endif
   if (function == nullptr) throw DeviceError(message("the CUDA driver lacks ", name, "; it is too old"));
   return function;
+}
+
+void reserve_shared_memory(const void* kernel, std::size_t bytes) {
+  static const auto kGetId = reinterpret_cast<decltype(&cuCtxGetId)>(find_driver_function("cuCtxGetId"));
+  unsigned long long context = 0;  // Unlike its address, this is new after cudaDeviceReset.
+  check(kGetId(nullptr, &context), "identify the current context");
+  thread_local std::set<std::pair<unsigned long long, const void*>> reserved;
+  if (reserved.contains({context, kernel})) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
+        "reserve shared memory");
+  reserved.emplace(context, kernel);
 }
 
 DeviceGuard::DeviceGuard(int device) {

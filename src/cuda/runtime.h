@@ -21,6 +21,9 @@ void check(CUresult status, std::string_view action);
 
 void* find_driver_function(const char* name);
 
+/// Lets a kernel take that much in the current context. A kernel must always ask for the same.
+void reserve_shared_memory(const void* kernel, std::size_t bytes);
+
 /// Makes a device current, and puts back what was current before: possibly nothing, so that a thread that
 /// never used device 0 is not given a context there.
 class DeviceGuard {

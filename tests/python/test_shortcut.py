@@ -249,6 +249,15 @@ def test_lazy_tensors_are_read_by_value(inputs, way):
 
 
 @pytest.mark.usefixtures("_each_reader")
+def test_scratch_beyond_the_gpus_memory_raises_torchs_own_error(gpu):
+    q = gpu.randn(1, 1, 4096, 512)
+    k = q.expand(-1, 1 << 18, -1, -1)  # Its norm needs a terabyte.
+    with pytest.raises(torch.OutOfMemoryError):
+        braid.joint_attention([braid.Stream(q, k, k, k_norm=braid.RMSNorm(None, 1e-6))])
+    assert torch.equal(braid.attention(q, q, q), q)
+
+
+@pytest.mark.usefixtures("_each_reader")
 @pytest.mark.parametrize("dtype", call.DTYPES)
 def test_every_dtype_is_read_as_itself(inputs, dtype):
     x = inputs[0]

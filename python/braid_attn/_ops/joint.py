@@ -1,6 +1,7 @@
 """The ops of joint attention."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,9 +51,10 @@ def run(given: JointArguments) -> list[Tensor]:
 def _define(name: str, arguments: str, precision: str = "exact") -> Callable[..., list[Tensor]]:
     ends_on_host = arguments == RANGED
     is_exact = precision == "exact"
+    describe = JointArguments if is_exact else partial(JointArguments, precision=precision)
     op: Callable[..., list[Tensor]] = define_op(
         f"{name}({arguments}) -> Tensor[]",
-        lambda *given: run(JointArguments(*given, precision=precision)),  # type: ignore[misc]
+        lambda *given: run(describe(*given)),
         _fake,
         JointDerivative(name, arguments, ends_on_host=ends_on_host) if is_exact else EightBitDerivative(),
         ends_on_host=ends_on_host,
