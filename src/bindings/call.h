@@ -91,7 +91,7 @@ class Call {
 
   nb::handle keep(nb::object tensor) { return kept_.emplace_back(std::move(tensor)); }
 
-  /// DLPack takes half the time of a call into Python, but only that raises torch's own OutOfMemoryError.
+  /// DLPack takes half the time of Python. If it fails, Python tries too, and so raises torch's own error.
   void* scratch(std::size_t bytes) {
     const nb::gil_scoped_acquire python;
     if (torch().exchange != nullptr) {
