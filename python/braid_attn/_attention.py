@@ -22,15 +22,13 @@ from ._checks import (
     require_some,
     require_strided,
 )
-from ._encoding import Encoded, encode, encode_shifts
+from ._encoding import Encoded, encode, encode_absent, encode_shifts
 from ._ops.joint_problem import DROP, KEEP, KEEP_IN_CACHE
 from ._range_mask import RangeMask, table_of
 from ._stream import Stream, ropes_of
 from ._transforms import Norm, Rope
 
 Mask = Tensor | RangeMask | Sequence[RangeMask]
-
-_UNTRANSFORMED = encode([(None, None), (None, None)])  # One q and one k, with no norm or rotation.
 
 
 def split_mask(mask: Mask | None, samples: int) -> tuple[Tensor | None, list[Tensor]]:
@@ -264,6 +262,6 @@ def attention(
     causal, return_lse = require_causal(causal), bool(return_lse)
     row_masks = [query_mask, key_mask]
     results = _attend(
-        [q], [k], [v], _UNTRANSFORMED, row_masks, [], [DROP], mask, causal, scale, return_lse, precision
+        [q], [k], [v], encode_absent(2), row_masks, [], [DROP], mask, causal, scale, return_lse, precision
     )
     return (results[0], results[1]) if return_lse else results[0]

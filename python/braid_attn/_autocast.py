@@ -5,7 +5,9 @@ from torch import Tensor
 
 
 def is_autocasting(x: Tensor) -> bool:
-    device = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # A device is slow to name itself.
+    if not torch._C._is_any_autocast_enabled():  # A device is slow to name itself.
+        return False
+    device = x.device.type
     return device != "meta" and torch.is_autocast_enabled(device)
 
 

@@ -45,6 +45,11 @@ def encode(transforms: Iterable[tuple[Norm | None, Rope | None]]) -> Encoded:
     return tables, kinds, eps
 
 
+def encode_absent(count: int) -> Encoded:
+    """That many transforms with neither a norm nor a rotation."""
+    return [None] * (TABLES_EACH * count), [ABSENT] * (KINDS_EACH * count), [0.0] * count
+
+
 def decode(tables: Tables, kinds: list[int], eps: list[float]) -> list[tuple[Norm | None, Rope | None]]:
     transforms: list[tuple[Norm | None, Rope | None]] = []
     for index, own_eps in enumerate(eps):
