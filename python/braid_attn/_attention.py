@@ -29,6 +29,7 @@ from ._checks import (
 from ._encoding import Encoded, Tables, encode, encode_shifts, untransformed
 from ._ops import joint
 from ._ops.problem import Problem
+from ._ops.uncaptured_copy import to_keep
 from ._range_mask import RangeMask, table_of
 from ._recomputation import SEQUENCES, using
 from ._stream import Stream, ropes_of
@@ -215,7 +216,7 @@ def _kept_pieces(streams: list[Stream], tensors: list[Tensor]) -> list[KV]:
     """``tensors`` are the k and v of each stream in turn."""
     pieces = []
     for index, stream in enumerate(streams):
-        key_mask = None if stream.key_mask is None else stream.key_mask.to(torch.bool, copy=True)
+        key_mask = None if stream.key_mask is None else to_keep(stream.key_mask.to(torch.bool, copy=True))
         k, v = tensors[2 * index].detach(), tensors[2 * index + 1].detach()
         pieces.append(KV(k, v, key_mask=key_mask, dense=stream.dense))
     return pieces

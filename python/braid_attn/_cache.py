@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ._checks import require, require_activations, require_integer, require_optional
 from ._ops.call import DTYPES
+from ._ops.uncaptured_copy import to_keep
 from ._recomputation import GenerationStamped, using
 from ._transforms import Rope, require_rope
 
@@ -186,7 +187,7 @@ def _compose(first: Rope | None, second: Rope) -> Rope:
     """The product of two rotations. Its tables are new, so the caller may overwrite its own."""
     if first is None:
         cos, sin = (table.to(torch.float32, copy=True) for table in (second.cos, second.sin))
-        return Rope(cos, sin, second.layout)
+        return Rope(to_keep(cos), to_keep(sin), second.layout)
     if (first.layout, first.cos.shape[-1]) != (second.layout, second.cos.shape[-1]):
         raise ValueError(
             f"rope: has {second.cos.shape[-1]} {second.layout} pairs, but a piece waits for a shift of "
@@ -196,4 +197,6 @@ def _compose(first: Rope | None, second: Rope) -> Rope:
     if first.cos.dim() != second.cos.dim():
         tables = [_with_all_axes(table) for table in tables]
     cos, sin, next_cos, next_sin = tables
-    return Rope(cos * next_cos - sin * next_sin, sin * next_cos + cos * next_sin, second.layout)
+    return Rope(
+        to_keep(cos * next_cos - sin * next_sin), to_keep(sin * next_cos + cos * next_sin), second.layout
+    )

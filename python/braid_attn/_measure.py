@@ -14,7 +14,7 @@ from ._ops import format1, joint
 from ._ops.problem import Problem
 from ._pipeline import named_models
 
-ATTENTION_OPS = {torch.ops.braid.attention.default, torch.ops.braid.attention.with_ranges}
+ATTENTION_OPS = {torch.ops.braid.attention.default, torch.ops.braid.attention.uncaptured}
 _STORED_OPS = {getattr(torch.ops.braid, name).default: run for name, (_, run) in format1.OPS.items()}
 
 

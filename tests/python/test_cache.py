@@ -209,3 +209,20 @@ def test_a_refusal_leaves_the_cache_as_it_was(bf16, text):
         REFUSALS[text](bf16, cache)
     assert list(cache) == pieces
     assert_joins([bf16.stream(5)], past=cache)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="needs torch 2.8")
+def test_what_is_stored_outlives_the_compilers_cuda_graphs(gpu):
+    def step(x, live, turn, cache):
+        cache.shift(turn)
+        stream = braid.Stream(x + 1, x * 2, x - 1, key_mask=live)
+        return braid.joint_attention([stream], past=cache, store=cache)[0] * 2
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=False, mode="reduce-overhead")
+    caches = braid.KVCache(window=2), braid.KVCache(window=2)
+    with torch.no_grad():
+        for _ in range(8):
+            inputs = gpu.randn(1, 60, 2, 64), gpu.rand(1, 60) < 0.7, gpu.rope(1, 32)
+            torch.compiler.cudagraph_mark_step_begin()
+            reference.assert_close(compiled(*inputs, caches[0]), step(*inputs, caches[1]))

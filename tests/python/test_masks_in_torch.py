@@ -66,7 +66,7 @@ def test_opcheck(bf16):
     ops = torch.ops.braid
     for op, arguments in [
         (ops.attention.default, masked._replace(mask=bf16.randn(1, 3, 40, 47), window_before=9, softcap=2.0)),
-        (ops.attention.with_ranges, masked._replace(ranges=[table_of(ranges)])),
+        (ops.attention.uncaptured, masked._replace(ranges=[table_of(ranges)])),
         (ops.attention.default, packed),
         (ops.modulate, (x, table, table, live.int(), *encode([(braid.RMSNorm(table[0], 1e-6), None)]))),
         (ops.gated_residual, (x, x, table, None)),

@@ -22,7 +22,8 @@ def attention(problem: Problem) -> list[Tensor]:
     """The outputs of the query pieces, their LSEs if asked for, and k and v of each piece to keep."""
     if can_skip_dispatcher(problem):
         return run(problem)
-    return dispatch(_forward_with_ranges if problem.ranges else _forward, problem)
+    keeps = problem.keep is not None and True in problem.keep
+    return dispatch(_forward_uncaptured if problem.ranges or keeps else _forward, problem)
 
 
 def attention_backward(inputs: BackwardInputs, problem: Problem) -> list[Tensor]:
@@ -30,7 +31,7 @@ def attention_backward(inputs: BackwardInputs, problem: Problem) -> list[Tensor]
     arguments = (*inputs, *problem)
     if can_skip_dispatcher(arguments):
         return _run_backward(inputs, problem)
-    return dispatch(_backward_with_ranges if problem.ranges else _backward, arguments)
+    return dispatch(_backward_uncaptured if problem.ranges else _backward, arguments)
 
 
 def single_backward(
@@ -121,27 +122,30 @@ def _backward_rule(saved: Saved) -> dict[str, list[Tensor | None]]:
 
 
 def _register_overloads(name: str, arguments: str, *rules: Any) -> tuple[_Op, _Op]:
-    """The op, and its overload for calls with a RangeMask, which differs only in a tag.
+    """The op, and its overload for calls that a CUDA graph must not replay, which differs only in a tag.
 
+    A replay would read the first RangeMask again, and overwrite the pieces that the last call stored.
     Inductor decides by an overload's tags, and not by a call's arguments, what its CUDA graphs leave out. It
     leaves out only that node, so a tag on another op in the call's data flow would not do.
     """
-    default, overload = (f"{name}{suffix}({arguments}) -> Tensor[]" for suffix in ("", ".with_ranges"))
+    default, overload = (f"{name}{suffix}({arguments}) -> Tensor[]" for suffix in ("", ".uncaptured"))
     if HAS_CUDA_GRAPH_TAG:
-        return register(default, *rules), register(overload, *rules, host_argument="ranges")
+        return register(default, *rules), register(
+            overload, *rules, is_captured=False, host_argument="ranges"
+        )
     op = register(default, *rules, host_argument="ranges")
     register_decomposition(overload, op)  # AOTInductor could not call a named overload in torch 2.6.
-    return op, getattr(torch.ops.braid, name).with_ranges
+    return op, getattr(torch.ops.braid, name).uncaptured
 
 
-_forward, _forward_with_ranges = _register_overloads(
+_forward, _forward_uncaptured = _register_overloads(
     "attention",
     schema_of(Problem),
     lambda *arguments: run(Problem(*arguments)),
     lambda *arguments: [x for results in _allocate(Problem(*arguments)) for x in results],
     Derivative(_backward_rule, _forward_rule),
 )
-_backward, _backward_with_ranges = _register_overloads(
+_backward, _backward_uncaptured = _register_overloads(
     "attention_backward",
     f"{schema_of(BackwardInputs)}, {schema_of(Problem)}",
     lambda *arguments: _run_backward(*_split_backward(arguments)),

@@ -45,17 +45,18 @@ def register(
     allocate: Callable[..., Any],
     derivative: Derivative | None = None,
     *,
+    is_captured: bool = True,
     host_argument: str | None = None,
 ) -> OpOverload:
     """``allocate`` makes the op's outputs, which is all that tracing needs.
 
-    ``host_argument`` is on the CPU wherever the others are, and is read at each call. The compiler must then
-    keep the op out of its own CUDA graphs, which would replay the first value.
+    ``is_captured`` says whether the compiler may put the op in its own CUDA graphs. ``host_argument`` is on
+    the CPU wherever the others are.
     """
     full_name = schema.partition("(")[0]
     name, _, overload = full_name.partition(".")
     tags = [torch.Tag.pt2_compliant_tag]
-    if host_argument and HAS_CUDA_GRAPH_TAG:
+    if not is_captured and HAS_CUDA_GRAPH_TAG:
         tags.append(torch.Tag.cudagraph_unsafe)
     _LIBRARY.define(schema, tags=tags)
     op: OpOverload = getattr(getattr(torch.ops.braid, name), overload or "default")
