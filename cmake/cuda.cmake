@@ -85,6 +85,7 @@ braid_bundle(braid_small small.cu
 
 braid_kernels(sparse "${small_code}")
 braid_bundle(braid_sparse sparse.cu
+  src/cuda/sparse/bisect.cu
   src/cuda/sparse/choose.cu
   src/cuda/sparse/describe.cu
   src/cuda/sparse/fit.cu

@@ -17,10 +17,15 @@ BRAID_HOST_DEVICE std::uint64_t split_mix(std::uint64_t seed, std::uint64_t inde
 
 /// Draw number `index` of a stratified sample of `count` positions in [0, size). Each is jittered within its
 /// stratum, since an even stride could alias with a video's width. If count == size, it is `index` itself.
-template <typename Int>
-BRAID_HOST_DEVICE Int stratified(int index, int count, Int size) {
+BRAID_HOST_DEVICE int stratified(int index, int count, int size, std::uint64_t seed = 0) {
   const auto wide = static_cast<std::uint64_t>(size);
-  return static_cast<Int>((index * wide + split_mix(0, index) % wide) / count);
+  return static_cast<int>((index * wide + ((split_mix(seed, index) >> 32) * wide >> 32)) / count);
+}
+
+/// The same for a sample of at most kCount positions, which takes them all if there are no more.
+template <int kCount>
+BRAID_HOST_DEVICE int sampled(int index, int size) {
+  return size <= kCount ? index : stratified(index, kCount, size);
 }
 
 }  // namespace braid

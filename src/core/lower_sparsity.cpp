@@ -44,6 +44,10 @@ void refuse_unserved(const Problem& problem, const Forward& forward) {
     throw Unsupported(message("sparse: takes head dims up to ", sparse::kMaxChannels, ", and got ", widest,
                               "; leave it out"));
   }
+  if (forward.signature.heads > sparse::kMaxHeads || total_rows(forward.keys) > sparse::kMaxKeys) {
+    throw Unsupported(message("sparse: takes up to ", sparse::kMaxHeads, " heads and ", sparse::kMaxKeys,
+                              " keys, and got ", forward.signature.heads, " and ", total_rows(forward.keys)));
+  }
 }
 
 }  // namespace

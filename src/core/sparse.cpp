@@ -37,11 +37,13 @@ class SparseAttention {
         sample_{.signature = forward.signature,
                 .scale = forward.scale,
                 .share = sparsity.share,
-                .dense_keys = total_rows(dense_keys_)} {
+                .dense_keys = total_rows(dense_keys_)},
+        spare_sms_(forward.round.spare_sms) {
     transform_queries();
     allocate_sample();
     const std::size_t allowed = operand_bytes(forward) + kSpareBytes;
-    shape_ = choose_batch_shape(backend, sample_, allowed - std::min(allowed, memory().obtained_bytes()));
+    shape_ = choose_batch_shape(backend, sample_, weighed_at_once_,
+                                allowed - std::min(allowed, memory().obtained_bytes()));
   }
 
   void run(int sample) {
@@ -49,25 +51,58 @@ class SparseAttention {
     select_sample(sample);
     backend_.regroup(sample_);
     if (!dense_keys_.empty()) probe_dense_keys();
-    backend_.choose_blocks(sample_);
-    for (int head = 0; head < sample_.keys.heads; head += shape_.key_heads)
-      run_heads(head, std::min(shape_.key_heads, sample_.keys.heads - head));
+    if (keeps_weights()) {
+      weigh({0, sample_.queries.heads, 0, sample_.queries.blocks()});
+    } else {
+      for_each_key_batch([&](int head, int heads) {
+        for_each_query_batch(head, heads, [&](sparse::ProbeRange probes) { weigh(probes); });
+      });
+    }
+    backend_.find_threshold(sample_);
+    for_each_key_batch([&](int head, int heads) { run_heads(head, heads); });
   }
 
  private:
+  /// If the weights of all probes do not fit at once, each batch's are computed twice: for the threshold, and
+  /// for its own lists.
+  [[nodiscard]] bool keeps_weights() const {
+    return weighed_at_once_ >= sample_.queries.heads * sample_.queries.blocks();
+  }
+
+  void weigh(sparse::ProbeRange probes) {
+    sample_.weighed = probes;
+    backend_.weigh_blocks(sample_);
+  }
+
+  template <typename Visit>
+  void for_each_key_batch(Visit visit) const {
+    for (int head = 0; head < sample_.keys.heads; head += shape_.key_heads)
+      visit(head, std::min(shape_.key_heads, sample_.keys.heads - head));
+  }
+
+  template <typename Visit>
+  void for_each_query_batch(int first_key_head, int key_heads, Visit visit) const {
+    const int group = sample_.group_heads();
+    const int blocks = sample_.queries.blocks();
+    for (int block = 0; block < blocks; block += shape_.query_blocks)
+      visit(
+          {first_key_head * group, key_heads * group, block, std::min(shape_.query_blocks, blocks - block)});
+  }
+
   void run_heads(int first_head, int heads) {
     const Memory::Scope scope(memory());
     const sparse::KeyBatch keys = allocate_key_batch(backend_, sample_, first_head, heads);
     backend_.summarize(sample_, keys);
-    for (int block = 0; block < sample_.queries.blocks(); block += shape_.query_blocks) {
+    for_each_query_batch(first_head, heads, [&](sparse::ProbeRange probes) {
       const Memory::Scope inner_scope(memory());
-      const sparse::QueryBatch batch = allocate_query_batch(
-          backend_, sample_, keys, block, std::min(shape_.query_blocks, sample_.queries.blocks() - block));
+      if (!keeps_weights()) weigh(probes);
+      const sparse::QueryBatch batch =
+          allocate_query_batch(backend_, sample_, keys, probes.first_block, probes.blocks);
       backend_.fit_summaries(sample_, batch);
-      attend_summaries(batch);
       attend_blocks(batch);
+      attend_summaries(batch);
       backend_.combine(sample_, batch);
-    }
+    });
   }
 
   /// The probes' softmax includes the dense keys. Its output is not needed.
@@ -105,6 +140,7 @@ class SparseAttention {
                           .sample_stride = parts,
                           .head_stride = std::int64_t{batch.blocks} * parts,
                           .channel_stride = 1};
+    forward.has_key_biases = true;
     backend_.attend(forward);
   }
 
@@ -134,6 +170,7 @@ class SparseAttention {
                       .counts = {batch.counts, DType::kInt32, 0, 1, batch.blocks, 1},
                       .query_block = sparse::kBlockRows,
                       .key_block = sparse::kBlockRows};
+    forward.may_have_dead_keys = false;
     align_pieces(forward);
     backend_.attend(forward);
   }
@@ -142,7 +179,8 @@ class SparseAttention {
     const Signature& signature = sample_.signature;
     return {
         .signature = {signature.dtype, samples, heads, key_heads, signature.head_dim, signature.value_dim},
-        .scale = sample_.scale};
+        .scale = sample_.scale,
+        .round = {.spare_sms = spare_sms_}};
   }
 
   void append_dense_keys(Forward& forward, int first_head) const {
@@ -172,19 +210,28 @@ class SparseAttention {
     const Signature& signature = sample_.signature;
     sample_.queries = allocate_grouping(total_rows(queries_), signature.heads, sparse::kBlockRows);
     sample_.keys = allocate_grouping(total_rows(keys_), signature.key_heads, sparse::kPartRows);
-    const std::size_t sites = std::max(std::size_t{1} * sample_.queries.size * signature.heads,
-                                       std::size_t{1} * sample_.keys.size * signature.key_heads);
     const std::size_t probes = std::size_t{1} * sample_.queries.blocks() * signature.heads;
-    sample_.descriptors = memory().allocate_array<sparse::Descriptor>(sites);
-    sample_.projections = memory().allocate_array<sparse::Projection>(sites);
+    allocate_descriptors_and_weights();
     sample_.variances = memory().allocate_array<float>(signature.key_heads);
     sample_.probes = allocate_tensors(backend_, signature.dtype, probe_extent())[0];
     if (!dense_keys_.empty()) sample_.dense_lses = memory().allocate_array<float>(probes);
-    sample_.deviations = memory().allocate_array<float>(probes * sample_.keys.blocks());
-    sample_.split_lses = memory().allocate_array<float>(probes * sparse::kKeySplits);
     sample_.rankings = memory().allocate_array<sparse::Ranking>(probes);
-    sample_.sampled_priorities = memory().allocate_array<std::uint32_t>(sparse::kThresholdSamples);
+    sample_.sampled_priorities = memory().allocate_array<std::uint32_t>(sparse::kThresholdSamples + probes);
     sample_.threshold = memory().allocate_array<std::uint32_t>(1);
+  }
+
+  /// They share their memory, since the weights are written once the rows are in order.
+  void allocate_descriptors_and_weights() {
+    const std::size_t of_queries = std::size_t{1} * sample_.queries.size * sample_.queries.heads;
+    const std::size_t of_keys = std::size_t{1} * sample_.keys.size * sample_.keys.heads;
+    const std::size_t probe_bytes = sample_.keys.blocks() * sizeof(sparse::BlockWeights);
+    const std::size_t bytes =
+        std::max((of_queries + of_keys) * sizeof(sparse::Descriptor), sample_.group_heads() * probe_bytes);
+    weighed_at_once_ = static_cast<int>(std::min(bytes / probe_bytes, of_queries));
+    void* const shared = memory().allocate(bytes);
+    sample_.queries.descriptors = static_cast<sparse::Descriptor*>(shared);
+    sample_.keys.descriptors = sample_.queries.descriptors + of_queries;
+    sample_.weights = static_cast<sparse::BlockWeights*>(shared);
   }
 
   sparse::Grouping allocate_grouping(int size, int heads, int leaf_rows) {
@@ -193,7 +240,8 @@ class SparseAttention {
             .leaf_rows = leaf_rows,
             .live = memory().allocate_array<int>(1),
             .orders = memory().allocate_array<int>(std::size_t{1} * heads * size),
-            .means = memory().allocate_array<float>(std::size_t{1} * heads * sparse::kMaxChannels)};
+            .means = memory().allocate_array<float>(std::size_t{1} * heads * sparse::kMaxChannels),
+            .projections = memory().allocate_array<sparse::Projection>(std::size_t{1} * heads * size)};
   }
 
   void select_sample(int sample) {
@@ -240,6 +288,8 @@ class SparseAttention {
   std::vector<KeyOperand> keys_;
   std::vector<KeyOperand> dense_keys_;
   sparse::Sample sample_;
+  int spare_sms_;
+  int weighed_at_once_ = 0;  ///< How many probes' weights there is room for.
   BatchShape shape_{};
   int sample_index_ = 0;
 };

@@ -10,7 +10,7 @@ namespace {
 using sparse::kBlockRows;
 
 /// Smaller batches would leave a GPU idle, and larger ones gain nothing.
-constexpr std::size_t kLeastQueryBytes = std::size_t{32} << 20;
+constexpr std::size_t kLeastQueryBytes = std::size_t{16} << 20;
 constexpr std::size_t kMostBatchBytes = std::size_t{2} << 30;
 
 /// The size of the fewest equal shares of `count`, if none may exceed `most`.
@@ -20,7 +20,8 @@ int even_share(int count, std::size_t most) {
 
 }  // namespace
 
-BatchShape choose_batch_shape(const Backend& backend, const sparse::Sample& sample, std::size_t room) {
+BatchShape choose_batch_shape(const Backend& backend, const sparse::Sample& sample, int most_probes,
+                              std::size_t room) {
   const Signature& signature = sample.signature;
   const auto row_bytes = [&](int channels) {
     return std::size_t{1} * padded_channels(backend, channels) * size_of(signature.dtype);
@@ -34,16 +35,18 @@ BatchShape choose_batch_shape(const Backend& backend, const sparse::Sample& samp
     head_bytes += kQuantizedRowBytes * sample.list_capacity() * kBlockRows;
 
   // The block pre-pass copies a list, and the plan pre-pass keeps a few bits for each bias.
-  const std::size_t list_bytes =
-      (k_bytes + 2 * v_bytes + 2 * sizeof(float)) * kBlockRows + 2 * sizeof(int) * sample.list_capacity() +
-      (sizeof(float) + 1) * sample.parts() + sizeof(sparse::Residual) * sparse::kKeySplits;
+  const std::size_t list_bytes = (std::max(k_bytes, v_bytes) + v_bytes + 2 * sizeof(float)) * kBlockRows +
+                                 2 * sizeof(int) * sample.list_capacity() +
+                                 (sizeof(float) + 1) * sample.parts();
   const std::size_t block_bytes = list_bytes * sample.group_heads();
 
   room = std::min(room, kMostBatchBytes + head_bytes);
   const int blocks = sample.queries.blocks();
-  const int heads = even_share(sample.keys.heads, room / (head_bytes + block_bytes * blocks));
+  const std::size_t most_blocks = most_probes / sample.group_heads();
+  const int heads = even_share(sample.keys.heads,
+                               std::min(room / (head_bytes + block_bytes * blocks), most_blocks / blocks));
   const std::size_t for_queries = std::max(room / heads, head_bytes + kLeastQueryBytes) - head_bytes;
-  return {heads, even_share(blocks, for_queries / block_bytes)};
+  return {heads, even_share(blocks, std::min(for_queries / block_bytes, most_blocks / heads))};
 }
 
 sparse::KeyBatch allocate_key_batch(Backend& backend, const sparse::Sample& sample, int first_head,
@@ -69,9 +72,9 @@ sparse::QueryBatch allocate_query_batch(Backend& backend, const sparse::Sample& 
   Memory& memory = backend.memory();
   const int heads = keys.heads * sample.group_heads();
   const std::size_t lists = std::size_t{1} * heads * blocks;
-  const Extent queries{1, blocks * kBlockRows, heads, signature.head_dim};
-  const auto [q, of_blocks, of_summaries] = allocate_tensors(
-      backend, signature.dtype, queries, signature.of_values(queries), signature.of_values(queries));
+  const Extent queries{1, blocks * kBlockRows, heads, signature.widest_dim()};
+  const auto [q, of_blocks] =
+      allocate_tensors(backend, signature.dtype, queries, signature.of_values(queries));
   const auto new_lse = [&] {
     return strided_lse(MutableView::contiguous(memory.allocate_array<float>(lists * kBlockRows),
                                                DType::kFloat32, {1, heads, queries.rows}));
@@ -85,9 +88,8 @@ sparse::QueryBatch allocate_query_batch(Backend& backend, const sparse::Sample& 
           .indices = memory.allocate_array<int>(lists * sample.list_capacity()),
           .counts = memory.allocate_array<int>(lists),
           .biases = memory.allocate_array<float>(lists * sample.parts()),
-          .residuals = memory.allocate_array<sparse::Residual>(lists * sparse::kKeySplits),
           .of_blocks = {of_blocks, new_lse()},
-          .of_summaries = {of_summaries, new_lse()}};
+          .of_summaries = {q, new_lse()}};
 }
 
 }  // namespace braid

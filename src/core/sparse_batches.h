@@ -12,8 +12,10 @@ struct BatchShape {
   int query_blocks;  ///< All of them, unless one head of keys alone is too large.
 };
 
-/// The largest even batches that fit in `room` bytes, with what the attention kernels allocate for them.
-BatchShape choose_batch_shape(const Backend& backend, const sparse::Sample& sample, std::size_t room);
+/// The largest even batches that fit in `room` bytes, with what the attention kernels allocate for them, and
+/// have at most `most_probes` blocks of queries.
+BatchShape choose_batch_shape(const Backend& backend, const sparse::Sample& sample, int most_probes,
+                              std::size_t room);
 
 sparse::KeyBatch allocate_key_batch(Backend& backend, const sparse::Sample& sample, int first_head,
                                     int heads);

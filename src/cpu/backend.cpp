@@ -85,7 +85,8 @@ class CpuBackend final : public Backend {
   }
 
   void regroup(const sparse::Sample& sample) override { cpu::regroup(sample, kernel_, threads_); }
-  void choose_blocks(const sparse::Sample& sample) override { cpu::choose_blocks(sample, kernel_, threads_); }
+  void weigh_blocks(const sparse::Sample& sample) override { cpu::weigh_blocks(sample, kernel_, threads_); }
+  void find_threshold(const sparse::Sample& sample) override { cpu::find_threshold(sample); }
 
   void summarize(const sparse::Sample& sample, const sparse::KeyBatch& batch) override {
     cpu::summarize(sample, batch, threads_);

@@ -8,7 +8,8 @@ namespace braid::cpu {
 
 void regroup(const sparse::Sample& sample, const PanelKernel& kernel, int threads);
 
-void choose_blocks(const sparse::Sample& sample, const PanelKernel& kernel, int threads);
+void weigh_blocks(const sparse::Sample& sample, const PanelKernel& kernel, int threads);
+void find_threshold(const sparse::Sample& sample);
 void fit_summaries(const sparse::Sample& sample, const sparse::QueryBatch& batch, const PanelKernel& kernel,
                    int threads);
 

@@ -4,7 +4,9 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <cstdlib>
 #include <numeric>
 #include <span>
 #include <vector>
@@ -36,7 +38,7 @@ SparseRow estimate(const sparse::Pieces<const void>& pieces, const sparse::Group
                    int channels, Map map) {
   const int count = std::min(*side.live, sparse::kMomentSamples);
   return average(count, [&](int index) {
-    return map(row_at(pieces, side, head, stratified(index, count, *side.live), channels));
+    return map(row_at(pieces, side, head, sampled<sparse::kMomentSamples>(index, *side.live), channels));
   });
 }
 
@@ -67,8 +69,7 @@ float value_variance(const sparse::Sample& sample, int head) {
 class Describer {
  public:
   Describer(const sparse::Sample& sample, const PanelKernel& kernel)
-      : sample_(sample),
-        kernel_(kernel),
+      : kernel_(kernel),
         layout_{kernel.width, sample.signature.head_dim},
         landmarks_(kLandmarks, layout_.channels),
         panel_(layout_.channels * kernel.width),
@@ -92,13 +93,15 @@ class Describer {
         float scores[kLandmarks];
         PanelLayout{kernel_.width, kLandmarks}.gather(scores_.data(), lane, scores);
         const std::int64_t site = std::int64_t{head} * side.size + side.order(head)[first + lane];
-        plan::quantize_scores(scores, sample_.descriptors[site].words, std::identity(), std::identity());
+        const float factor = plan::center_scores(scores, std::identity(), std::identity());
+        std::ranges::transform(scores, side.descriptors[site].entries, [&](float score) {
+          return static_cast<std::int8_t>(factor == 0 ? 0 : std::rint(score * factor));
+        });
       }
     }
   }
 
  private:
-  const sparse::Sample& sample_;
   const PanelKernel& kernel_;
   PanelLayout layout_;
   RowBuffer landmarks_;
@@ -120,13 +123,60 @@ void describe(const sparse::Sample& sample, const sparse::Grouping& side, const 
   }
 }
 
-void bisect(const sparse::Sample& sample, const sparse::Grouping& side, int threads) {
+int dot(const sparse::Descriptor& left, const sparse::Descriptor& right) {
+  return std::inner_product(std::begin(left.entries), std::end(left.entries), right.entries, 0);
+}
+
+int shift_for(std::span<const int> numbers, int bits) {
+  std::uint32_t magnitudes = 0;
+  for (const int number : numbers) magnitudes |= std::abs(number);
+  return plan::PowerMethod::shift_for(magnitudes, bits);
+}
+
+sparse::Descriptor find_direction(const plan::Bisection& node) {
+  using plan::PowerMethod;
+  const int count = std::min(node.size(), int{PowerMethod::kSamples});
+  std::array<sparse::Descriptor, PowerMethod::kSamples> samples;
+  for (int index = 0; index < count; ++index)
+    samples[index] = node.descriptor(node.row_at(sampled<PowerMethod::kSamples>(index, node.size())));
+
+  sparse::Descriptor direction = samples[0];
+  std::array<int, PowerMethod::kSamples> storage{};
+  const std::span weights = std::span(storage).first(count);
+  for (int iteration = 0; iteration < PowerMethod::kIterations; ++iteration) {
+    for (int index = 0; index < count; ++index) weights[index] = dot(samples[index], direction);
+    const int total = std::reduce(weights.begin(), weights.end());
+    for (int& weight : weights) weight = count * weight - total;
+    const int weight_shift = shift_for(weights, PowerMethod::kWeightBits);
+    for (int& weight : weights) weight = PowerMethod::shift_to_nearest(weight, weight_shift);
+    weights[0] -= std::reduce(weights.begin(), weights.end());
+
+    std::array<int, kLandmarks> sums{};
+    for (int index = 0; index < count; ++index) {
+      for (int entry = 0; entry < kLandmarks; ++entry)
+        sums[entry] += weights[index] * samples[index].entries[entry];
+    }
+    const int shift = shift_for(sums, PowerMethod::kDirectionBits);
+    std::ranges::transform(sums, direction.entries,
+                           [&](int sum) { return static_cast<std::int8_t>(sum >> shift); });
+  }
+  return direction;
+}
+
+void bisect(const sparse::Grouping& side, int threads) {
   for (int level = 0; plan::Node::largest(*side.live, level) > side.leaf_rows; ++level) {
 #pragma omp parallel for collapse(2) num_threads(threads)
     for (int head = 0; head < side.heads; ++head) {
-      for (int node = 0; node < 1 << level; ++node) {
-        plan::Bisection bisection;
-        bisection.run<plan::SingleThread>(side, sample.descriptors, sample.projections, head, level, node);
+      for (int index = 0; index < 1 << level; ++index) {
+        const plan::Bisection node(side, head, level, index);
+        if (!node.is_needed()) continue;
+        const sparse::Descriptor direction = find_direction(node);
+        for (int position = 0; position < node.size(); ++position) {
+          const int row = node.row_at(position);
+          node.set_projection(position, row, dot(node.descriptor(row), direction));
+        }
+        plan::RadixSelect select{};
+        node.partition<plan::SingleThread>(select);
       }
     }
   }
@@ -156,9 +206,9 @@ void regroup(const sparse::Sample& sample, const PanelKernel& kernel, int thread
   for (int head = 0; head < sample.keys.heads; ++head) sample.variances[head] = value_variance(sample, head);
 
   describe(sample, sample.queries, sample.keys, kernel, threads);
-  bisect(sample, sample.queries, threads);
   describe(sample, sample.keys, sample.queries, kernel, threads);
-  bisect(sample, sample.keys, threads);
+  bisect(sample.queries, threads);
+  bisect(sample.keys, threads);
   make_probes(sample, threads);
 }
 

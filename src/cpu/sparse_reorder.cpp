@@ -53,11 +53,6 @@ void summarize_part(const sparse::Sample& sample, const sparse::KeyBatch& batch,
 void combine_block(const sparse::Sample& sample, const sparse::QueryBatch& batch, int head, int block) {
   const sparse::Grouping& queries = sample.queries;
   const int channels = sample.signature.value_dim;
-  const float largest = plan::largest_finite(sample.signature.dtype);
-  SparseRow correction{};
-  for (int channel = 0; channel < channels; ++channel)
-    correction[channel] = plan::correction(batch, batch.list_index(head, block), channel);
-
   const int first = (batch.first_block + block) * sparse::kBlockRows;
   for (int index = 0; index < std::min(sparse::kBlockRows, queries.size - first); ++index) {
     const Site site{.row = block * sparse::kBlockRows + index, .head = head};
@@ -66,8 +61,9 @@ void combine_block(const sparse::Sample& sample, const sparse::QueryBatch& batch
     SparseRow of_summaries;
     load_row(batch.of_blocks.out.as_input(), site, channels, out.data());
     load_row(batch.of_summaries.out.as_input(), site, channels, of_summaries.data());
+    const plan::Combination::Shares shares = combination.shares();
     for (int channel = 0; channel < channels; ++channel)
-      out[channel] = combination(out[channel], of_summaries[channel], correction[channel], largest);
+      out[channel] = shares.mix(out[channel], of_summaries[channel]);
 
     const int row = queries.order(batch.first_head + head)[first + index];
     store_row(sample.out.from(row, batch.first_head + head), {}, channels, out.data());

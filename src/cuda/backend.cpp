@@ -101,7 +101,8 @@ class CudaBackend final : public Backend {
   }
 
   void regroup(const sparse::Sample& sample) override { cuda::regroup(sample, queue_); }
-  void choose_blocks(const sparse::Sample& sample) override { cuda::choose_blocks(sample, queue_); }
+  void weigh_blocks(const sparse::Sample& sample) override { cuda::weigh_blocks(sample, queue_); }
+  void find_threshold(const sparse::Sample& sample) override { cuda::find_threshold(sample, queue_); }
   void summarize(const sparse::Sample& sample, const sparse::KeyBatch& batch) override {
     cuda::summarize(sample, batch, queue_);
   }

@@ -67,8 +67,11 @@ class Backend {
   /// Orders the queries and the keys of every head, and makes the probes.
   virtual void regroup(const sparse::Sample& sample) = 0;
 
-  /// Scores the probes against all keys, and sets the threshold.
-  virtual void choose_blocks(const sparse::Sample& sample) = 0;
+  /// Scores the probes that are to be `weighed` against all keys, and ranks them.
+  virtual void weigh_blocks(const sparse::Sample& sample) = 0;
+
+  /// All probes must have been weighed.
+  virtual void find_threshold(const sparse::Sample& sample) = 0;
 
   /// Copies keys and values into their order, and summarises each part.
   virtual void summarize(const sparse::Sample& sample, const sparse::KeyBatch& batch) = 0;

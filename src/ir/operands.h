@@ -153,6 +153,14 @@ struct Forward {
   /// Only with an additive mask. Each LSE then has a second channel, for the rounding error of the first.
   bool keeps_remainders = false;
 
+  /// Promises that the dense mask is the only mask, and holds a finite fp32 bias for each key, whatever the
+  /// query. There is then one piece of keys, their number is a multiple of 4, and the biases are aligned to
+  /// 16 bytes. A kernel may fetch them with the keys, and plan as if there were no mask.
+  bool has_key_biases = false;
+
+  /// If false, a key is hidden only by its piece's mask, as some other call sees those that this one skips.
+  bool may_have_dead_keys = true;
+
   [[nodiscard]] bool is_additive() const { return dense_mask.present() && dense_mask.dtype != DType::kBool; }
 
   /// Whether there is a dense mask that does more than hide whole keys.

@@ -4,6 +4,7 @@
 // of a block of queries. A *part* is a quarter of a block of keys, and its *summary* one key and one value.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <span>
 
@@ -18,6 +19,10 @@ inline constexpr int kPartRows = 32;
 inline constexpr int kBlockParts = kBlockRows / kPartRows;
 inline constexpr int kMaxChannels = 128;
 
+/// These two keep a GPU's grid within 65,535 thread blocks along its second and third axes.
+inline constexpr int kMaxHeads = 1 << 15;
+inline constexpr int kMaxKeys = 1 << 26;
+
 /// With fewer live keys, a sample runs exactly.
 inline constexpr int kMinKeys = 8192;
 
@@ -25,13 +30,13 @@ inline constexpr int kMinKeys = 8192;
 inline constexpr int kLandmarks = 64;
 
 /// A head's mean and variance are estimated from at most this many rows.
-inline constexpr int kMomentSamples = 1024;
+inline constexpr int kMomentSamples = 512;
 
-/// The threshold is estimated from at most this many pairs of blocks.
-inline constexpr int kThresholdSamples = 1 << 17;
+/// The threshold is estimated from about this many pairs of blocks, or from one for each probe.
+inline constexpr int kThresholdSamples = 1 << 15;
 
-/// A probe's pass over the keys is split this many ways, as in split-KV.
-inline constexpr int kKeySplits = 16;
+/// The bias of a summary that stands in for nothing. It is finite, as `Forward::has_key_biases` requires.
+inline constexpr float kUnusedBias = -0x1p127F;
 
 /// One sample of a tensor that lies in several pieces.
 template <typename Void>
@@ -65,12 +70,11 @@ class Pieces {
   Table<Piece> table_;
 };
 
-/// A row's scores against the landmarks, centred and scaled to length 127, as int8.
+/// A row's scores against the landmarks, centred and scaled to length 127.
 struct alignas(16) Descriptor {
-  static constexpr int kWords = kLandmarks / 4;
   static constexpr float kLength = 127;
 
-  std::uint32_t words[kWords];
+  std::int8_t entries[kLandmarks];
 };
 
 /// A row, and where its descriptor lies along the direction that its node is cut in.
@@ -78,8 +82,6 @@ struct alignas(8) Projection {
   int row;
   std::uint32_t key;
 };
-
-enum class Side : std::uint8_t { kQueries, kKeys };
 
 /// The queries or the keys of one sample, and their new order.
 struct Grouping {
@@ -93,6 +95,10 @@ struct Grouping {
   int* orders = nullptr;   ///< [heads][size]: the row at each position.
   float* means = nullptr;  ///< [heads][kMaxChannels]
 
+  // These two are [heads][size], and last only as long as `regroup`.
+  Descriptor* descriptors = nullptr;  ///< By row.
+  Projection* projections = nullptr;  ///< By position.
+
   [[nodiscard]] BRAID_HOST_DEVICE int blocks() const { return ceil_div(size, kBlockRows); }
   [[nodiscard]] BRAID_HOST_DEVICE int live_blocks() const { return ceil_div(*live, kBlockRows); }
   [[nodiscard]] BRAID_HOST_DEVICE int* order(int head) const { return orders + std::int64_t{head} * size; }
@@ -101,10 +107,41 @@ struct Grouping {
   }
 };
 
+/// How a probe weighs a block of keys, with w = exp(logit).
+struct BlockWeights {
+  /// Offsets are in fixed point, with this many steps in 1.
+  static constexpr float kSteps = 256;
+
+  /// A deviation counts as at least this share of the block's weight, which bounds the offsets from above.
+  static constexpr float kLeastDeviation = 0x1p-20F;
+
+  float deviation;                    ///< log sum |w - mean w|. Rows that are not live have w = 0.
+  std::int16_t offsets[kBlockParts];  ///< Each part's LSE, less `deviation`.
+
+  [[nodiscard]] BRAID_HOST_DEVICE static std::int16_t encode(float offset) {
+    return static_cast<std::int16_t>(rintf(fminf(fmaxf(offset * kSteps, INT16_MIN), INT16_MAX)));
+  }
+
+  /// A part's LSE, less `origin`.
+  [[nodiscard]] BRAID_HOST_DEVICE float lse(int part, float origin) const {
+    return (deviation - origin) + static_cast<float>(offsets[part]) * (1 / kSteps);
+  }
+};
+
 /// What turns a probe's deviations into priorities that compare across probes and heads.
 struct Ranking {
   float offset;
   int best_block;  ///< It runs exactly, whatever the threshold.
+};
+
+/// Some blocks of some heads of the queries.
+struct ProbeRange {
+  int first_head = 0;
+  int heads = 0;
+  int first_block = 0;
+  int blocks = 0;
+
+  [[nodiscard]] BRAID_HOST_DEVICE int end_block() const { return first_block + blocks; }
 };
 
 /// One sample's rows that are not dense, and what the stages find out about them.
@@ -120,22 +157,20 @@ struct Sample {
   Pieces<const void> dense_masks{};  ///< Of the dense keys.
   int dense_keys = 0;
 
-  // Written by `regroup`. The first two serve the queries and then the keys, as [heads][size].
-  Descriptor* descriptors = nullptr;  ///< By row.
-  Projection* projections = nullptr;  ///< By position.
-  float* variances = nullptr;         ///< [key heads]: of the values, summed over their channels.
-  Output probes{};                    ///< A row for each block of queries.
+  // Written by `regroup`.
+  float* variances = nullptr;  ///< [key heads]: of the values, summed over their channels.
+  Output probes{};             ///< A row for each block of queries.
 
   float* dense_lses = nullptr;  ///< [probe]: over the dense keys. Null if there are none.
 
-  // Written by `choose_blocks`.
-  float* deviations = nullptr;  ///< [probe][key blocks]: log sum |exp(logit) - the block's mean of that|.
-  float* split_lses = nullptr;  ///< [probe][kKeySplits]
-  Ranking* rankings = nullptr;  ///< [probe]
-  std::uint32_t* sampled_priorities = nullptr;  ///< [kThresholdSamples]
-  std::uint32_t* threshold = nullptr;
+  // Written by `weigh_blocks`, for the probes that are `weighed`.
+  ProbeRange weighed{};
+  BlockWeights* weights = nullptr;              ///< [probe of that range][key blocks]
+  Ranking* rankings = nullptr;                  ///< [probe]
+  std::uint32_t* sampled_priorities = nullptr;  ///< [kThresholdSamples + probes]
 
-  [[nodiscard]] const Grouping& grouping(Side side) const { return side == Side::kQueries ? queries : keys; }
+  std::uint32_t* threshold = nullptr;  ///< Written by `find_threshold`.
+
   [[nodiscard]] BRAID_HOST_DEVICE int group_heads() const { return queries.heads / keys.heads; }
   [[nodiscard]] BRAID_HOST_DEVICE int parts() const { return keys.blocks() * kBlockParts; }
   [[nodiscard]] BRAID_HOST_DEVICE int dense_blocks() const { return ceil_div(dense_keys, kBlockRows); }
@@ -143,8 +178,9 @@ struct Sample {
   [[nodiscard]] BRAID_HOST_DEVICE std::int64_t probe_index(int head, int block) const {
     return std::int64_t{head} * queries.blocks() + block;
   }
-  [[nodiscard]] BRAID_HOST_DEVICE float* deviations_of(int head, int block) const {
-    return deviations + probe_index(head, block) * keys.blocks();
+  [[nodiscard]] BRAID_HOST_DEVICE BlockWeights* weights_of(int head, int block) const {
+    const int probe = (head - weighed.first_head) * weighed.blocks + (block - weighed.first_block);
+    return weights + std::int64_t{probe} * keys.blocks();
   }
 
   /// One channel of the mean query of the heads that share a key head, times the softmax scale.
@@ -168,13 +204,6 @@ struct KeyBatch {
   std::uint8_t* mask = nullptr;  ///< [positions]
 };
 
-/// For one split of the keys that a probe skips, with weights w = exp(logit - max).
-struct alignas(8) Residual {
-  float sums[kMaxChannels];  ///< Of w * (value - its part's summary).
-  float max;
-  float total;  ///< Of w.
-};
-
 /// The result of attention to some of the keys, by position.
 struct PartialResult {
   Output out{};
@@ -190,14 +219,13 @@ struct QueryBatch {
   int blocks = 0;
 
   // Written by `fit_summaries`.
-  Output q{};                     ///< By position, padded with zeros.
-  int* indices = nullptr;         ///< [list][list_capacity]: the blocks of keys that run exactly.
-  int* counts = nullptr;          ///< [list]
-  float* biases = nullptr;        ///< [list][parts]: added to the summaries' logits.
-  Residual* residuals = nullptr;  ///< [list][kKeySplits]
+  Output q{};               ///< By position, padded with zeros.
+  int* indices = nullptr;   ///< [list][list_capacity]: the blocks of keys that run exactly.
+  int* counts = nullptr;    ///< [list]
+  float* biases = nullptr;  ///< [list][parts]: added to the summaries' logits.
 
   PartialResult of_blocks{};
-  PartialResult of_summaries{};
+  PartialResult of_summaries{};  ///< Its output replaces `q`.
 
   [[nodiscard]] BRAID_HOST_DEVICE int lists() const { return heads * blocks; }
 

@@ -31,47 +31,78 @@ BRAID_HOST_DEVICE std::uint32_t sortable(float value) {
 /// One live probe's priorities for the live blocks of keys.
 class Priorities {
  public:
-  BRAID_HOST_DEVICE Priorities(const sparse::Sample& sample, int head, int block)
-      : deviations_(sample.deviations_of(head, block)),
-        ranking_(sample.rankings[sample.probe_index(head, block)]),
+  BRAID_HOST_DEVICE Priorities(sparse::Ranking ranking, int head, int block)
+      : ranking_(ranking),
         seed_(std::uint64_t{static_cast<unsigned>(head)} << 32 | static_cast<unsigned>(block)) {}
 
   /// A hash in the lowest bits breaks ties, so that equal rows meet the share too.
-  BRAID_HOST_DEVICE std::uint32_t operator[](int key_block) const {
+  [[nodiscard]] BRAID_HOST_DEVICE std::uint32_t of(int key_block, float deviation) const {
     constexpr std::uint32_t kHashed = (1 << 12) - 1;
     if (key_block == ranking_.best_block) return UINT_MAX;
-    return (sortable(deviations_[key_block] + ranking_.offset) & ~kHashed) |
+    return (sortable(deviation + ranking_.offset) & ~kHashed) |
            (static_cast<std::uint32_t>(split_mix(seed_, key_block)) & kHashed);
   }
 
+  [[nodiscard]] BRAID_HOST_DEVICE std::uint64_t seed() const { return seed_; }
+
  private:
-  const float* deviations_;
   sparse::Ranking ranking_;
   std::uint64_t seed_;
 };
 
+/// How many of each live probe's priorities the threshold is estimated from.
+BRAID_HOST_DEVICE int samples_per_probe(const sparse::Sample& sample) {
+  const int probes = max_of(sample.queries.heads * sample.queries.live_blocks(), 1);
+  return min_of(ceil_div(sparse::kThresholdSamples, probes), sample.keys.live_blocks());
+}
+
 /// With its offset, a deviation is the log of sqrt(variance of V) * sum |w - mean w|, for softmax weights w.
 template <typename Group>
-BRAID_HOST_DEVICE void rank_probe(const sparse::Sample& sample, int head, int block) {
-  if (block >= sample.queries.live_blocks()) return;
-  const std::int64_t probe = sample.probe_index(head, block);
-  float lse = sample.dense_lses != nullptr ? sample.dense_lses[probe] : -INFINITY;
-  for (int split = 0; split < sparse::kKeySplits; ++split)
-    lse = log_add(lse, sample.split_lses[probe * sparse::kKeySplits + split]);
-
-  const float* const deviations = sample.deviations_of(head, block);
+BRAID_HOST_DEVICE sparse::Ranking find_ranking(const sparse::Sample& sample, int head, int block) {
+  const sparse::BlockWeights* const weights = sample.weights_of(head, block);
+  const int key_blocks = sample.keys.live_blocks();
   int lowest_cost = INT_MAX;
   int best = INT_MAX;
-  for (int key_block = Group::rank(); key_block < sample.keys.live_blocks(); key_block += Group::kSize) {
-    const int cost = -static_cast<int>(sortable(deviations[key_block]) >> 1);
+  BRAID_UNROLL(4)
+  for (int key_block = Group::rank(); key_block < key_blocks; key_block += Group::kSize) {
+    const int cost = -static_cast<int>(sortable(weights[key_block].deviation) >> 1);
     if (cost < lowest_cost) {
       lowest_cost = cost;
       best = key_block;
     }
   }
   best = Group::min(lowest_cost == Group::min(lowest_cost) ? best : INT_MAX);
-  if (Group::rank() == 0)
-    sample.rankings[probe] = {logf(sample.variances[head / sample.group_heads()]) / 2 - lse, best};
+
+  const float origin = weights[best].deviation;
+  float own_sum = 0;
+  for (int key_block = Group::rank(); key_block < key_blocks; key_block += Group::kSize) {
+    for (int part = 0; part < sparse::kBlockParts; ++part)
+      own_sum += expf(weights[key_block].lse(part, origin));
+  }
+  float sum = 0;
+  Group::scan(own_sum, sum, std::plus());
+  float lse = origin + logf(sum);
+  if (sample.dense_lses != nullptr) lse = log_add(lse, sample.dense_lses[sample.probe_index(head, block)]);
+  return {logf(sample.variances[head / sample.group_heads()]) / 2 - lse, best};
+}
+
+/// Writes the ranking of one of the weighed probes, and its part of the sample for the threshold.
+template <typename Group>
+BRAID_HOST_DEVICE void rank_probe(const sparse::Sample& sample, int probe) {
+  const int head = sample.weighed.first_head + probe / sample.weighed.blocks;
+  const int block = sample.weighed.first_block + probe % sample.weighed.blocks;
+  if (block >= sample.queries.live_blocks() || *sample.keys.live == 0) return;
+  const sparse::Ranking ranking = find_ranking<Group>(sample, head, block);
+  if (Group::rank() == 0) sample.rankings[sample.probe_index(head, block)] = ranking;
+
+  const Priorities priorities(ranking, head, block);
+  const int count = samples_per_probe(sample);
+  const int first = (head * sample.queries.live_blocks() + block) * count;
+  for (int index = Group::rank(); index < count; index += Group::kSize) {
+    const int key_block = stratified(index, count, sample.keys.live_blocks(), ~priorities.seed());
+    sample.sampled_priorities[first + index] =
+        priorities.of(key_block, sample.weights_of(head, block)[key_block].deviation);
+  }
 }
 
 /// The threshold that the share of all live pairs of blocks reaches.
@@ -83,49 +114,69 @@ BRAID_HOST_DEVICE void find_threshold(const sparse::Sample& sample, RadixSelect&
   int live_keys = *sample.keys.live;
   Group::scan(live_dense_keys, live_keys, std::plus());
 
-  const int query_blocks = sample.queries.live_blocks();
-  const int key_blocks = sample.keys.live_blocks();
-  const std::int64_t pairs = std::int64_t{sample.queries.heads} * query_blocks * key_blocks;
-  const auto count = static_cast<int>(min_of(pairs, std::int64_t{sparse::kThresholdSamples}));
+  const int count = sample.queries.heads * sample.queries.live_blocks() * samples_per_probe(sample);
   const int skipped = live_keys < sparse::kMinKeys ? 0 : static_cast<int>((1 - sample.share) * count);
-
-  std::uint32_t threshold = 0;
-  if (skipped > 0) {
-    std::uint32_t* const priorities = sample.sampled_priorities;
-    for (int index = Group::rank(); index < count; index += Group::kSize) {
-      const std::int64_t pair = stratified(index, count, pairs);
-      const auto probe = static_cast<int>(pair / key_blocks);
-      priorities[index] =
-          Priorities(sample, probe / query_blocks, probe % query_blocks)[static_cast<int>(pair % key_blocks)];
-    }
-    const auto priority_at = [&](int index) { return priorities[index]; };
-    threshold = select.find<Group, 32>(priority_at, count, min_of(skipped, count - 1)).key;
-  }
+  const auto priority_at = [&](int index) { return sample.sampled_priorities[index]; };
+  const std::uint32_t threshold =
+      skipped == 0 ? 0 : select.find<Group, 32>(priority_at, count, min_of(skipped, count - 1)).key;
   if (Group::rank() == 0) *sample.threshold = threshold;
 }
 
-/// Whether the summaries stand in for this pair of blocks.
-BRAID_HOST_DEVICE bool is_summarized(const sparse::Sample& sample, int head, int block, int key_block) {
-  return block < sample.queries.live_blocks() && key_block < sample.keys.live_blocks() &&
-         Priorities(sample, head, block)[key_block] < *sample.threshold;
-}
+/// What one probe does with each block of keys.
+class Choices {
+ public:
+  BRAID_HOST_DEVICE Choices(const sparse::Sample& sample, int head, int block)
+      : weights_(sample.weights_of(head, block)),
+        live_keys_(block < sample.queries.live_blocks() ? *sample.keys.live : 0),
+        threshold_(*sample.threshold),
+        priorities_(live_keys_ > 0 ? sample.rankings[sample.probe_index(head, block)] : sparse::Ranking{},
+                    head, block) {}
+
+  /// Whether both the probe and this block of keys are live.
+  [[nodiscard]] BRAID_HOST_DEVICE bool has(int key_block) const {
+    return key_block * sparse::kBlockRows < live_keys_;
+  }
+
+  [[nodiscard]] BRAID_HOST_DEVICE sparse::BlockWeights weights(int key_block) const {
+    return has(key_block) ? weights_[key_block] : sparse::BlockWeights{};
+  }
+
+  [[nodiscard]] BRAID_HOST_DEVICE bool runs_exactly(int key_block,
+                                                    const sparse::BlockWeights& weights) const {
+    return has(key_block) && priorities_.of(key_block, weights.deviation) >= threshold_;
+  }
+
+  /// Turns the logits of a block's summaries into the biases that make each weigh what its keys do.
+  BRAID_HOST_DEVICE void fit(int key_block, const sparse::BlockWeights& weights,
+                             float (&logits)[sparse::kBlockParts]) const {
+    const int keys = runs_exactly(key_block, weights) ? 0 : live_keys_ - key_block * sparse::kBlockRows;
+    BRAID_UNROLL(sparse::kBlockParts)
+    for (int part = 0; part < sparse::kBlockParts; ++part)
+      logits[part] = part * sparse::kPartRows < keys ? weights.lse(part, logits[part]) : sparse::kUnusedBias;
+  }
+
+ private:
+  const sparse::BlockWeights* weights_;
+  int live_keys_;
+  std::uint32_t threshold_;
+  Priorities priorities_;
+};
 
 /// Writes one of a batch's lists. The dense keys follow the regrouped ones, from the edge of a block.
 template <typename Group>
 BRAID_HOST_DEVICE void write_list(const sparse::Sample& sample, const sparse::QueryBatch& batch, int list) {
-  const int head = batch.first_head + list / batch.blocks;
   const int block = batch.first_block + list % batch.blocks;
+  const Choices choices(sample, batch.first_head + list / batch.blocks, block);
   int* const indices = batch.indices + std::int64_t{list} * sample.list_capacity();
-  const int candidates = block < sample.queries.live_blocks() ? sample.list_capacity() : 0;
-  int count = 0;
-  for (int first = 0; first < candidates; first += Group::kSize) {
-    const int key_block = first + Group::rank();
-    const bool is_listed = key_block < sample.keys.live_blocks()
-                               ? !is_summarized(sample, head, block, key_block)
-                               : key_block >= sample.keys.blocks() && key_block < candidates;
-    const int place = Group::scan(is_listed ? 1 : 0, count, std::plus());
-    if (is_listed) indices[place] = key_block;
-  }
+  const int count = count_true<Group>(
+      block < sample.queries.live_blocks() ? sample.list_capacity() : 0,
+      [&](int key_block) {
+        return key_block >= sample.keys.blocks() ||
+               choices.runs_exactly(key_block, choices.weights(key_block));
+      },
+      [&](int key_block, bool is_listed, int before) {
+        if (is_listed) indices[before] = key_block;
+      });
   if (Group::rank() == 0) batch.counts[list] = count;
 }
 

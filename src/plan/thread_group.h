@@ -11,6 +11,9 @@ namespace braid::plan {
 struct SingleThread {
   static constexpr int kSize = 1;
 
+  /// The part of a group that can vote, which on a GPU is a warp.
+  using Lanes = SingleThread;
+
   static int rank() { return 0; }
 
   /// Marks a condition as uniform across the group, so that the compiler knows that it does not diverge.
@@ -30,10 +33,13 @@ struct SingleThread {
     std::atomic_ref(*word).fetch_or(bits, std::memory_order_relaxed);
   }
 
+  /// A `scan` that adds 1 for each thread in which `condition` holds. Only Lanes have it.
+  static int count_before(bool condition, int& total) { return condition ? total++ : total; }
+
   /// An exclusive scan that starts from `total`, and updates `total` to include all the values.
-  template <typename Combine>
-  static int scan(int value, int& total, Combine combine) {
-    const int before = total;
+  template <typename Number, typename Combine>
+  static Number scan(Number value, Number& total, Combine combine) {
+    const Number before = total;
     total = combine(total, value);
     return before;
   }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "braid/braid.h"
@@ -88,9 +89,9 @@ TEST(Sparse, KeepsOneBlockInEachListAtLeast) {
 }
 
 TEST(Sparse, GivesTheSameResultInSmallBatches) {
-  constexpr int kLists = 2 * 32 * 46;  // More than the threshold's sample covers.
+  constexpr int kLists = 2 * 32 * 48;  // More than the threshold's sample covers.
   constexpr double kShare = 0.03;
-  SparseCall call(1, 46 * kBlockRows - 5, 2 * 32, 2, kShare);
+  SparseCall call(1, 48 * kBlockRows - 5, 2 * 32, 2, kShare);
   test::StrictBackend roomy;
   const std::vector<double> want = call.run(roomy);
   EXPECT_EQ(roomy.sparse_batches, 1);
@@ -104,6 +105,15 @@ TEST(Sparse, GivesTheSameResultInSmallBatches) {
   EXPECT_LT(full.memory().obtained_bytes() - (std::size_t{256} << 20), roomy.memory().obtained_bytes());
 }
 
+TEST(Sparse, WeighsTheBlocksTwiceOnlyIfTheWeightsDoNotFit) {
+  for (const auto& [heads, passes] : {std::pair{100, 1}, std::pair{1600, 2}}) {
+    test::StrictBackend backend;
+    SparseCall(1, 1, heads, 2, 0.03).run(backend);
+    EXPECT_EQ(backend.weighed_probes, passes * heads);
+    EXPECT_NEAR(backend.listed_blocks, 0.03 * heads * kMinKeys / kBlockRows, 0.1 * backend.listed_blocks);
+  }
+}
+
 TEST(Sparse, ReusesOneSamplesMemoryForTheNext) {
   test::StrictBackend one;
   SparseCall(1, 200, 2, 2, 0.1).run(one);
@@ -115,14 +125,14 @@ TEST(Sparse, ReusesOneSamplesMemoryForTheNext) {
 TEST(Sparse, AgreesOnEveryInstructionSet) {
   SparseCall call(1, kBlockRows, 3, 1, 0.1);
   for (std::size_t index = 0; index < call.q.size(); ++index)
-    call.q[index] = call.q[index % (3 * SparseCall::kDim)];
+    call.q[index] = call.q[index % SparseCall::kDim];
   call.problem.sparse = 1;
   const Context context;
   const std::vector<double> exact = call.run(*cpu::open_backend(context, cpu::usable_kernels().front()));
-  call.problem.sparse = 0.1;  // Summaries are exact for equal queries.
+  call.problem.sparse = 0.1;  // Summaries are exact for equal queries, but for their LSEs' rounding.
   for (const cpu::PanelKernel& kernel : cpu::usable_kernels()) {
     call.run(*cpu::open_backend(context, kernel));
-    EXPECT_LT(test::relative_error(call.out, exact), 2e-5) << kernel.isa;
+    EXPECT_LT(test::relative_error(call.out, exact), 0x1p-9) << kernel.isa;
   }
 }
 

@@ -49,6 +49,7 @@ class StrictBackend final : public Backend {
   int clears = 0;
   int rewrites = 0;
   int sparse_batches = 0;
+  int weighed_probes = 0;
   int listed_blocks = 0;
 
   [[nodiscard]] std::string describe(Pass pass, const Signature& signature) const override {
@@ -108,7 +109,11 @@ class StrictBackend final : public Backend {
   }
 
   void regroup(const sparse::Sample& sample) override { cpu_->regroup(sample); }
-  void choose_blocks(const sparse::Sample& sample) override { cpu_->choose_blocks(sample); }
+  void weigh_blocks(const sparse::Sample& sample) override {
+    cpu_->weigh_blocks(sample);
+    weighed_probes += sample.weighed.heads * sample.weighed.blocks;
+  }
+  void find_threshold(const sparse::Sample& sample) override { cpu_->find_threshold(sample); }
   void summarize(const sparse::Sample& sample, const sparse::KeyBatch& batch) override {
     cpu_->summarize(sample, batch);
   }

@@ -47,7 +47,7 @@ def step(x, mask):
 
 
 @pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="this torch goes by the CPU input")
-def test_only_calls_with_a_range_mask_are_marked_unsafe_for_cuda_graphs(bf16):
+def test_only_calls_with_a_range_mask_or_a_store_are_marked_unsafe_for_cuda_graphs(bf16):
     def marks(ops):
         return [torch.Tag.cudagraph_unsafe in op.tags for op in ops]
 
@@ -58,7 +58,7 @@ def test_only_calls_with_a_range_mask_are_marked_unsafe_for_cuda_graphs(bf16):
         if "attention" in name:
             program, inputs = load_program(name)
             assert marks(traced_ops(program.module(), *inputs)) == [
-                name.startswith(("ranged", "distributed"))
+                name.startswith(("ranged", "distributed")) or name == "masked_attention"
             ]
 
 

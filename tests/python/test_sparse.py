@@ -1,7 +1,7 @@
 """sparse=: what it must get exactly, how close it comes elsewhere, and what it refuses.
 
-It equals the reference in two cases: if it keeps every block, and if the queries of each block are all the
-same, since the summaries are fitted to a block's mean query.
+It equals the reference in two cases: if it keeps every block, and if a head's queries are all the same. The LSE
+is right even if only those of each block are, since the summaries' biases are fitted to a block's mean query.
 """
 
 import dataclasses
@@ -23,6 +23,11 @@ def bound_for(backend):
     return 4 * reference.BOUND[backend.dtype]
 
 
+def bound_of_summaries(backend):
+    """A part's LSE is also rounded, to a multiple of 2^-8."""
+    return max(bound_for(backend), 2**-9)
+
+
 def clustered(backend, queries, keys, *, batch=1, heads=2, dim=32, clusters=64):
     """Like a video's rows, these lie near a few centres, and in no useful order."""
     centres = backend.randn(2, batch, clusters, heads, dim)
@@ -38,13 +43,13 @@ def repeated_queries(backend, blocks, heads, dim, *, batch=1):
     return backend.randn(batch, blocks, heads, dim, std=2)[:, torch.randperm(blocks * 128) % blocks]
 
 
-def assert_equals_reference(streams, backend, *, past=(), scale=None, **options):
+def assert_equals_reference(streams, bound, *, past=(), scale=None, only_lse=False, **options):
     outs, lses = braid.joint_attention(streams, past=past, scale=scale, return_lse=True, **options)
     bias = reference.bias_of(streams, past=past)
     want_out, want_lse = reference.attention(*reference.join(streams, past=past), scale=scale, bias=bias)
-    bound = bound_for(backend)
-    reference.assert_close(torch.cat(outs, 1), want_out, bound)
     torch.testing.assert_close(torch.cat(lses, 2).double(), want_lse, rtol=bound, atol=4 * bound)
+    if not only_lse:
+        reference.assert_close(torch.cat(outs, 1), want_out, bound)
 
 
 @settings(max_examples=6)
@@ -75,27 +80,52 @@ def test_keeping_every_block_gives_the_reference(each_kernel, data):
         braid.KV(x.k, x.v, backend.rope(1, dim // 2), x.key_mask, x.dense)
         for x in (stream(0, draw(few), draw(st.booleans())) for _ in range(draw(st.integers(0, 2))))
     ]
-    assert_equals_reference(streams, backend, past=past, sparse=NEARLY_ALL)
+    assert_equals_reference(streams, bound_for(backend), past=past, sparse=NEARLY_ALL)
 
 
 @pytest.mark.parametrize(
     ("keys", "heads", "key_heads", "dim", "value_dim", "scale"),
     [(KEYS, 1, 1, 128, 128, None), (8300, 4, 2, 20, 44, -0.2), (34_001, 1, 1, 16, 8, None)],
 )
-def test_summaries_are_exact_for_a_blocks_mean_query(backend, keys, heads, key_heads, dim, value_dim, scale):
+def test_summaries_are_exact_for_the_mean_query(backend, keys, heads, key_heads, dim, value_dim, scale):
     _, k, v = backend.qkv(1, 0, keys, heads, dim, key_heads=key_heads, value_dim=value_dim)
-    stream = braid.Stream(repeated_queries(backend, 3 if keys < 9000 else 1, heads, dim), k, v + 0.2)
-    assert_equals_reference([stream], backend, scale=scale, sparse=0.05)
+    q = repeated_queries(backend, 1, key_heads, dim).repeat_interleave(heads // key_heads, 2)
+    assert_equals_reference(
+        [braid.Stream(q, k, v + 0.2)], bound_of_summaries(backend), scale=scale, sparse=0.05
+    )
 
 
 def test_they_are_so_beside_dense_rows_and_masks(each_kernel):
     backend = each_kernel
-    q, (_, k, v) = repeated_queries(backend, 3, 1, 32, batch=2), backend.qkv(2, 0, 9000, 1, 32)
-    queries = torch.cat([backend.randn(2, 50, 1, 32), q], 1)
-    live = (torch.arange(434, device=backend.device) >= 50)[None]
+    q, (_, k, v) = repeated_queries(backend, 1, 1, 32, batch=2), backend.qkv(2, 0, 9000, 1, 32)
+    queries = torch.cat([backend.randn(2, 50, 1, 32), q, q], 1)
+    live = (torch.arange(306, device=backend.device) >= 50)[None]
     video = braid.Stream(queries, k, v + 0.2, key_mask=backend.rand(2, 9000) < 0.95, query_mask=live)
     text = braid.Stream(*backend.qkv(2, 77, 77, 1, 32), key_mask=backend.rand(2, 77) < 0.5, dense=True)
-    assert_equals_reference([text, video], backend, sparse=0.05)
+    assert_equals_reference([text, video], bound_of_summaries(backend), sparse=0.05)
+
+
+@pytest.mark.parametrize(("blocks", "keys", "heads", "dim"), [(3, 8300, 4, 20), (11, KEYS, 2, 128)])
+def test_equal_queries_find_each_other_and_get_their_own_lse(each_kernel, blocks, keys, heads, dim):
+    _, k, v = each_kernel.qkv(1, 0, keys, heads, dim, key_heads=heads // 2, value_dim=8)
+    stream = braid.Stream(repeated_queries(each_kernel, blocks, heads, dim), k, v)
+    assert_equals_reference([stream], bound_of_summaries(each_kernel), only_lse=True, sparse=0.05)
+
+
+def test_more_probes_than_there_is_room_to_weigh_at_once(bf16):
+    q, k, v = bf16.qkv(1, 1, KEYS, 2, 16, logit_std=2)
+    out = braid.attention(q.repeat_interleave(800, 2), k, v + 0.2, sparse=0.03)
+    reference.assert_close(
+        out, reference.attention(q, k, v + 0.2)[0].repeat_interleave(800, 2), bound_for(bf16)
+    )
+
+
+def test_so_many_of_them_in_one_head(gpu):
+    (queries, k, v), kinds = gpu.qkv(1, 4, 300_000, 1, 64, logit_std=2), torch.randperm(2400 * 128) % 4
+    _, lse = braid.attention(queries[:, kinds], k, v, sparse=0.03, return_lse=True)
+    torch.testing.assert_close(
+        lse.double(), reference.attention(queries, k, v)[1][..., kinds], rtol=0, atol=0.01
+    )
 
 
 def test_the_error_falls_as_the_share_grows(each_kernel):
@@ -167,7 +197,7 @@ def test_padding_changes_nothing_even_if_it_holds_nan(each_kernel):
 def test_a_sample_with_few_visible_keys_runs_exactly(each_kernel, live_keys):
     mask = (torch.arange(9000, device=each_kernel.device) < live_keys)[None]
     stream = braid.Stream(*each_kernel.qkv(1, 150, 9000, 1, 16, logit_std=2), key_mask=mask)
-    assert_equals_reference([stream], each_kernel, sparse=0.01)
+    assert_equals_reference([stream], bound_for(each_kernel), sparse=0.01)
 
 
 def test_it_repeats_and_a_sample_does_not_depend_on_its_batch(backend):
@@ -216,7 +246,7 @@ def test_degenerate_inputs(backend, kind):
     assert out.isfinite().all()
     assert lse.isfinite().all()
     if kind not in ("outliers", "largest v"):
-        reference.assert_close(out, reference.attention(q, k, v, scale=scale)[0], bound_for(backend))
+        reference.assert_close(out, reference.attention(q, k, v, scale=scale)[0], bound_of_summaries(backend))
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v"])
@@ -281,6 +311,7 @@ def test_eight_bits_add_their_own_error(eight_bit):
         ({"window": 3}, NotImplementedError, "window: came with sparse"),
         ({"softcap": 30}, NotImplementedError, "softcap: came with sparse"),
         ({"v": torch.zeros(1, 16, 1, 136)}, NotImplementedError, "sparse: takes head dims up to 128"),
+        ({"q": torch.zeros(1, 1, 2**15 + 1, 8)}, NotImplementedError, "sparse: takes up to 32768 heads"),
         ({"q": torch.zeros(1, 16, 1, 8, requires_grad=True)}, NotImplementedError, "sparse: has no gradient"),
     ],
 )
@@ -290,9 +321,10 @@ def test_errors(options, kind, text):
         braid.attention(**{"q": x, "k": x, "v": x, "sparse": 0.1, **options})
 
 
-def test_the_gpu_makes_the_choices_of_the_cpu(gpu):
-    """Rounding moves a few rows to other blocks, but far less than another order or threshold would."""
-    q, k, v = (x.float() for x in clustered(gpu, 1500, 9001, dim=128))
-    on_cpu = braid.attention(q.cpu(), k.cpu(), v.cpu(), sparse=0.05).to(q.device)
-    approximation = reference.error(on_cpu, braid.attention(q, k, v))
-    assert reference.error(braid.attention(q, k, v, sparse=0.05), on_cpu) < approximation / 2
+@pytest.mark.parametrize("queries", [1500, 40_000])
+def test_the_gpu_errs_as_little_as_the_cpu(gpu, queries):
+    """Their orders differ, as a rounding that moves one row changes all later cuts."""
+    q, k, v = clustered(gpu, queries, 9001, heads=4, dim=32)
+    want = braid.attention(q, k, v)
+    on_cpu = reference.error(braid.attention(q.cpu(), k.cpu(), v.cpu(), sparse=0.05).to(q.device), want)
+    assert reference.error(braid.attention(q, k, v, sparse=0.05), want) < 1.25 * on_cpu

@@ -32,6 +32,12 @@ class Barrier {
                  : "memory");
   }
 
+  /// The same without the arrival.
+  __device__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
   /// Waits for the phase of this parity to end. On a new barrier, parity 1 does not wait.
   __device__ void wait(std::uint32_t parity) {
     asm volatile(

@@ -10,7 +10,8 @@ namespace {
 
 /// Keys that no query sees may hold any value, so they must not affect any scale.
 Input find_seen_keys(const Forward& problem, cuda::Queue& queue) {
-  if (problem.ranges.empty() && !problem.dense_mask.present() && !problem.blocks) return {};
+  const bool is_masked = !problem.ranges.empty() || problem.dense_mask.present() || problem.blocks;
+  if (!is_masked || !problem.may_have_dead_keys) return {};
   const plan::KeyPlan plan = plan::make_dead_key_plan(problem, queue);
   cuda::run_block_prepass(plan.prepass, queue);
   cuda::scan_dead_keys(plan, queue);

@@ -41,33 +41,6 @@ __device__ __forceinline__ void fetch(Tile& tile, const cuda::RowSource& source,
   }
 }
 
-/// The same for rows that lie anywhere. `locate(row)` gives each one's first channel, or null for zeros.
-template <int kWarps, typename Tile, typename Locate>
-__device__ __forceinline__ void gather(Tile& tile, int channels, Locate locate) {
-  constexpr int kRowLanes = cuda::kBoxRowBytes / sizeof(uint4);
-  constexpr int kRowsAtOnce = kWarps * cuda::kWarpSize / kRowLanes;
-  constexpr int kPasses = Tile::kRows / kRowsAtOnce;
-  const unsigned thread = ptx::fresh_thread_index();
-  const auto own_row = static_cast<int>(thread / kRowLanes);
-  const int own_channel = static_cast<int>(thread % kRowLanes) * Tile::kChunk;
-  const std::uint32_t target = ptx::shared_address(&tile.at(own_row, own_channel));
-
-  // All addresses come first, since no load that `locate` makes could move above a copy.
-  const typename Tile::Element* sources[kPasses];
-#pragma unroll
-  for (int pass = 0; pass < kPasses; ++pass) sources[pass] = locate(pass * kRowsAtOnce + own_row);
-#pragma unroll
-  for (int pass = 0; pass < kPasses; ++pass) {
-#pragma unroll
-    for (int box = 0; box < Tile::kBoxes; ++box) {
-      const int channel = own_channel + box * Tile::kBoxWidth;
-      const bool is_wanted = sources[pass] != nullptr && channel < channels;
-      ptx::copy_or_clear_async(target + box * Tile::kBoxBytes + pass * kRowsAtOnce * cuda::kBoxRowBytes,
-                               is_wanted ? sources[pass] + channel : nullptr, is_wanted);
-    }
-  }
-}
-
 /// Like `fetch`, for a warp's 16 rows, directly into the registers of an A operand.
 template <typename Element, int kChannels>
 __device__ __forceinline__ cuda::Operand<Element, kChannels> read_operand(const cuda::RowSource& source,

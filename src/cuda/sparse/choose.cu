@@ -1,7 +1,9 @@
-// The probes' first pass over the keys, which measures how unevenly each block's keys weigh, and the
-// threshold.
+// The probes' pass over the keys, which measures what each part weighs and how unevenly each block's keys do,
+// and the threshold.
+#include <cfloat>
+#include <numbers>
+
 #include "cuda/runtime/launch.cuh"
-#include "cuda/sparse/rows.cuh"
 #include "cuda/sparse/sparse.h"
 #include "cuda/sparse/tiles.cuh"
 #include "cuda/tile/thread_group.cuh"
@@ -10,72 +12,124 @@
 namespace braid::cuda {
 namespace {
 
-using BlockScores = Accumulator<sparse::kBlockRows>;
-
+/// The keys are permuted as they are gathered, so that each lane of a quad gets the scores of one part. There
+/// is one buffer for them, which is filled again while those scores are exponentiated.
 template <typename Element>
-struct DeviationShared {
-  SparseTile<Element> probes;
-  SparseTile<Element, sparse::kBlockRows> keys;
-};
+class ProbePass {
+ public:
+  /// Two accumulators halve the loads of keys from shared memory. In fp32 their probes would not fit in it.
+  static constexpr int kAccumulators = sizeof(Element) == 2 ? 2 : 1;
+  static constexpr int kProbes = kAccumulators * kSparseTileRows;
+  static constexpr int kKeyBlocks = 16;
 
-/// The sum of |weight - mean weight| over the first `count` columns of a row.
-__device__ __forceinline__ float deviation_of(const BlockScores& weights, int row, int count, float sum) {
-  const float mean = __fdividef(sum, static_cast<float>(count));
-  const int own_count = count - BlockScores::first_column();
-  float deviation = 0;
-#pragma unroll
-  for (int index = 0; index < BlockScores::kPerRow; ++index) {
-    if (BlockScores::column_offset(index) < own_count) deviation += fabsf(weights.at(row, index) - mean);
-  }
-  return lane_sum<kQuadLanes>(deviation);
-}
+  using Work = ProbeWork<kProbes, kKeyBlocks>;
 
-/// It has one buffer for keys. The other thread blocks of the SM compute while this one waits for them.
-template <typename Element>
-__global__ void __launch_bounds__(kSparseThreads, kSparseBlocksPerSm<Element>)
-    deviation_kernel(const __grid_constant__ sparse::Sample sample) {
-  auto& shared = dynamic_shared<DeviationShared<Element>>();
-  follow_previous_kernel();
-  const int channels = sample.signature.head_dim;
-  const int probes = sample.queries.live_blocks();
-  const ProbeWork work = ProbeWork::of_thread_block(sample.queries.blocks());
-  if (work.first_block >= probes) return;
-  const OrderedRows<Element> keys(sample.keys, work.head / sample.group_heads());
-  const auto fetch_keys = [&](int block) {
-    sm80::gather<kSparseWarps>(shared.keys, channels,
-                               [&](int row) { return keys[block * sparse::kBlockRows + row]; });
+  struct Shared {
+    SparseTile<Element, kProbes> probes;
+    SparseTile<Element, sparse::kBlockRows> keys;
   };
-  const bool stores = lane_index() % kQuadLanes == 0;
-  const int first_row = warp_index() * kWarpRows;
-  const int key_blocks = sample.keys.live_blocks();
 
-  if (work.split < key_blocks) {
-    fetch_rows(shared.probes, sample.probes, {.row = work.first_block, .head = work.head}, probes, channels);
-    fetch_keys(work.split);
-  }
-  float lses[kLaneRows] = {-kInfinity, -kInfinity};
-  for (int block = work.split; block < key_blocks; block += sparse::kKeySplits) {
-    sm80::await_fetches();
-    BlockScores weights = score_rows(shared.probes, first_row, shared.keys);
-    __syncthreads();
-    if (block + sparse::kKeySplits < key_blocks) fetch_keys(block + sparse::kKeySplits);
+  __device__ __forceinline__ static void run(const sparse::Sample& sample, Shared& shared) {
+    const int channels = sample.signature.head_dim;
+    const int end_probe = sample.weighed.end_block();
+    const Work work = Work::of_thread_block(sample.weighed.first_head, sample.weighed.first_block);
+    const OrderedRows<Element> keys(sample.keys, work.head / sample.group_heads());
+    const auto is_live = [&](int block) { return block * sparse::kBlockRows < keys.live(); };
+    if (work.first_probe >= sample.queries.live_blocks() || !is_live(work.first_key_block)) return;
 
-    const int count = min(keys.live() - block * sparse::kBlockRows, sparse::kBlockRows);
+    const auto own_key = [&](int block) {
+      return keys.row_at(block * sparse::kBlockRows + key_in_column<sparse::kPartRows>(Gather::own_row()));
+    };
+    Gather::start(shared.probes, sample.probes,
+                  {.row = work.first_probe + Gather::own_row(), .head = work.head}, end_probe, channels);
+    Gather::start(shared.keys, keys.locate(own_key(work.first_key_block)), channels);
+
+#pragma unroll 1
+    for (int block = work.first_key_block;; ++block) {
+      const int next_key = own_key(block + 1);
+      Scores scores[kAccumulators]{};
+      sm80::await_fetches();
+      add_scores(scores, shared.probes, first_row(), shared.keys);
+      __syncthreads();
+      const bool has_next = (block + 1) % kKeyBlocks != 0 && is_live(block + 1);
+      if (has_next) Gather::start(shared.keys, keys.locate(next_key), channels);
+
+      to_logits(scores, sample.scale, keys.live() - block * sparse::kBlockRows);
+      PartWeights own[kRows];
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
-      const auto softmax = LocalSoftmax::of<sparse::kBlockRows>(weights, row, 0, count, sample.scale);
-      const float deviation = softmax.max + fast_log(deviation_of(weights, row, count, softmax.sum));
-      lses[row] = plan::log_add(lses[row], softmax.lse());
-      if (stores && work.block_of(row) < probes)
-        sample.deviations_of(work.head, work.block_of(row))[block] = deviation;
+      for (int row = 0; row < kRows; ++row) own[row] = weigh(scores[row / kLaneRows], row % kLaneRows);
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        if (const int probe = work.first_probe + first_row() + warp_row(row); probe < end_probe) {
+          sparse::BlockWeights& target = sample.weights_of(work.head, probe)[block];
+          target.offsets[own_part()] = own[row].offset;
+          if (own_part() == 0) target.deviation = own[row].deviation;
+        }
+      }
+      if (!has_next) return;
     }
   }
-#pragma unroll
-  for (int row = 0; row < kLaneRows; ++row) {
-    if (stores && work.block_of(row) < probes)
-      sample.split_lses[sample.probe_index(work.head, work.block_of(row)) * sparse::kKeySplits + work.split] =
-          lses[row];
+
+ private:
+  using Scores = Accumulator<sparse::kBlockRows>;
+  static constexpr int kRows = kAccumulators * kLaneRows;  ///< Of each lane.
+  static_assert(Scores::kPerRow == sparse::kPartRows);
+
+  /// A lane's share of a BlockWeights.
+  struct PartWeights {
+    float deviation;
+    std::int16_t offset;
+  };
+
+  // No register is free to keep these.
+  __device__ static int first_row() {
+    return static_cast<int>(ptx::fresh_thread_index() / kWarpSize) * kAccumulators * kWarpRows;
   }
+  __device__ static int own_part() { return ptx::fresh_lane_index() % kQuadLanes; }
+
+  /// They are in base 2, and -inf from key `live` on.
+  __device__ __forceinline__ static void to_logits(Scores (&scores)[kAccumulators], float scale, int live) {
+    const float factor = scale * std::numbers::log2e_v<float>;
+    for (Scores& some : scores)
+      some.for_each([&](float& score, int /*row*/, int /*index*/) { score = __fmul_rn(score, factor); });
+    if (live >= sparse::kBlockRows) return;
+    const int own_live = live - own_part() * sparse::kPartRows;
+    for (Scores& some : scores) {
+      some.for_each([&](float& score, int /*row*/, int index) {
+        if (index >= own_live) score = -kInfinity;
+      });
+    }
+  }
+
+  __device__ __forceinline__ static PartWeights weigh(Scores& logits, int row) {
+    const float own_max = fmaxf(logits.row_max(row), -FLT_MAX);
+    float own_sum = 0;
+#pragma unroll
+    for (int index = 0; index < Scores::kPerRow; ++index)
+      own_sum += logits.at(row, index) = ptx::exp2(logits.at(row, index) - own_max);
+
+    const float highest = lane_max<kQuadLanes>(own_max);
+    const float factor = ptx::exp2(own_max - highest);
+    const float total = lane_sum<kQuadLanes>(own_sum * factor);
+    float own_deviation = 0;
+#pragma unroll
+    for (int index = 0; index < Scores::kPerRow; ++index)
+      own_deviation += fabsf(fmaf(logits.at(row, index), factor, total * (-1.0F / sparse::kBlockRows)));
+
+    constexpr float kToNatural = std::numbers::ln2_v<float>;
+    const float deviation =
+        ptx::log2(fmaxf(lane_sum<kQuadLanes>(own_deviation), total * sparse::BlockWeights::kLeastDeviation));
+    return {
+        (highest + deviation) * kToNatural,
+        sparse::BlockWeights::encode(((own_max - highest) + ptx::log2(own_sum) - deviation) * kToNatural)};
+  }
+};
+
+template <typename Element>
+__global__ void __launch_bounds__(kSparseThreads, sizeof(Element) == 2 ? 3 : 2)
+    weigh_blocks_kernel(const __grid_constant__ sparse::Sample sample) {
+  follow_previous_kernel();
+  ProbePass<Element>::run(sample, dynamic_shared<typename ProbePass<Element>::Shared>());
 }
 
 constexpr int kRankingWarps = 8;
@@ -85,9 +139,7 @@ __global__ void __launch_bounds__(kRankingWarps* kWarpSize)
     rank_probes_kernel(const __grid_constant__ sparse::Sample sample) {
   follow_previous_kernel();
   const int probe = static_cast<int>(blockIdx.x) * kRankingWarps + warp_index();
-  const int blocks = sample.queries.blocks();
-  if (probe / blocks < sample.queries.heads)
-    plan::rank_probe<WholeWarp>(sample, probe / blocks, probe % blocks);
+  if (probe < sample.weighed.heads * sample.weighed.blocks) plan::rank_probe<WholeWarp>(sample, probe);
 }
 
 constexpr int kThresholdThreads = 1024;
@@ -101,15 +153,20 @@ __global__ void __launch_bounds__(kThresholdThreads)
 
 }  // namespace
 
-void choose_blocks(const sparse::Sample& sample, const Queue& queue) {
-  const int heads = sample.queries.heads;
-  const int blocks = sample.queries.blocks();
+void weigh_blocks(const sparse::Sample& sample, const Queue& queue) {
+  const int heads = sample.weighed.heads;
+  const int blocks = sample.weighed.blocks;
   visit_activation_type(sample.signature.dtype, [&]<typename Element>(Element) {
-    launch_with_shared<DeviationShared<Element>>(deviation_kernel<Element>, ProbeWork::count(heads, blocks),
-                                                 kSparseThreads, queue, sample);
+    using Pass = ProbePass<Element>;
+    launch_early(weigh_blocks_kernel<Element>,
+                 Pass::Work::template grid<typename Pass::Shared>(heads, blocks, sample.keys.blocks()), queue,
+                 sample);
   });
   launch_early(rank_probes_kernel, {dim3(ceil_div(heads * blocks, kRankingWarps)), kRankingWarps * kWarpSize},
                queue, sample);
+}
+
+void find_threshold(const sparse::Sample& sample, const Queue& queue) {
   launch_early(threshold_kernel, {1, kThresholdThreads}, queue, sample);
 }
 

@@ -1,4 +1,4 @@
-// Orders the rows, one level of the tree in each launch, and averages blocks of queries into probes.
+// The ends of `regroup`: each head's first order and moments, and the probes.
 #include "cuda/runtime/launch.cuh"
 #include "cuda/sparse/rows.cuh"
 #include "cuda/sparse/sparse.h"
@@ -44,7 +44,7 @@ class RowAverage {
   alignas(16) float partials_[kRows][sparse::kMaxChannels];
 };
 
-constexpr int kStartThreads = 512;
+constexpr int kStartThreads = 1024;
 
 /// A thread block for each head of the queries and then of the keys: its first order, and its moments.
 template <typename Element>
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kStartThreads, 1)
   const int count = min(live, sparse::kMomentSamples);
   const auto sample_of = [&](const sparse::Pieces<const void>& pieces) {
     return [=, rows = OrderedRows<Element>(pieces, side.order(head), live, head)](int index) {
-      return rows[stratified(index, count, live)];
+      return rows[sampled<sparse::kMomentSamples>(index, live)];
     };
   };
   const float mean = average.run(count, sample.signature.head_dim, sample_of(side.rows));
@@ -84,40 +84,6 @@ __global__ void __launch_bounds__(kStartThreads, 1)
   sample.variances[head] = total;
 }
 
-struct BisectParams {
-  sparse::Grouping side;
-  const sparse::Descriptor* descriptors;
-  sparse::Projection* projections;
-  int level;
-};
-
-/// A thread block for each node of a level.
-template <int kThreads>
-__global__ void __launch_bounds__(kThreads) bisect_kernel(const __grid_constant__ BisectParams params) {
-  __shared__ plan::Bisection bisection;
-  follow_previous_kernel();
-  const auto& [side, descriptors, projections, level] = params;
-  const auto node = static_cast<int>(blockIdx.x);
-  bisection.run<WholeBlock<kThreads>>(side, descriptors, projections, node >> level, level,
-                                      node % (1 << level));
-}
-
-void order_rows(const sparse::Sample& sample, sparse::Side which, const Queue& queue) {
-  // The first levels have too few nodes to fill a GPU, so each node gets as many threads as it can.
-  constexpr int kSmallNode = 2048;
-  describe_rows(sample, which, queue);
-  const sparse::Grouping& side = sample.grouping(which);
-  for (int level = 0; plan::Node::largest(side.size, level) > side.leaf_rows; ++level) {
-    const BisectParams params{side, sample.descriptors, sample.projections, level};
-    const dim3 nodes(side.heads << level);
-    if (plan::Node::largest(side.size, level) > kSmallNode) {
-      launch_early(bisect_kernel<1024>, {nodes, 1024}, queue, params);
-    } else {
-      launch_early(bisect_kernel<128>, {nodes, 128}, queue, params);
-    }
-  }
-}
-
 /// A thread block for each probe, with a thread for each channel.
 template <typename Element>
 __global__ void __launch_bounds__(sparse::kMaxChannels, 8)
@@ -137,12 +103,12 @@ __global__ void __launch_bounds__(sparse::kMaxChannels, 8)
 
 }  // namespace
 
-void regroup(const sparse::Sample& sample, const Queue& queue) {
+void regroup(const sparse::Sample& sample, Queue& queue) {
   visit_activation_type(sample.signature.dtype, [&]<typename Element>(Element) {
     const dim3 heads(sample.queries.heads + sample.keys.heads);
     launch_early(start_order_kernel<Element>, {heads, kStartThreads}, queue, sample);
-    order_rows(sample, sparse::Side::kQueries, queue);
-    order_rows(sample, sparse::Side::kKeys, queue);
+    describe_rows(sample, queue);
+    bisect_rows(sample, queue);
     const dim3 probes(sample.queries.heads * sample.queries.blocks());
     launch_early(make_probes_kernel<Element>, {probes, sparse::kMaxChannels}, queue, sample);
   });

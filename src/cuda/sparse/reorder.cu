@@ -2,7 +2,6 @@
 #include "cuda/runtime/launch.cuh"
 #include "cuda/sparse/rows.cuh"
 #include "cuda/sparse/sparse.h"
-#include "cuda/tile/thread_group.cuh"
 #include "plan/combine.h"
 
 namespace braid::cuda {
@@ -91,63 +90,82 @@ __global__ void __launch_bounds__(kSummaryThreads, 8)
   store_held(batch.summary_v.at<Element>(site), value_dim, summary.value().rounded<Element>());
 }
 
-constexpr int kListThreads = sparse::kBlockRows / kRowsInFlight * kSparseRowLanes;
+constexpr int kCopyThreads = 128;
 
-/// A thread block for each list.
-template <typename Element>
-__global__ void __launch_bounds__(kListThreads, 2)
-    gather_queries_kernel(const __grid_constant__ QueryBatchParams params) {
-  follow_previous_kernel();
-  const sparse::Sample& sample = params.sample;
-  const sparse::QueryBatch& batch = params.batch;
-  const int channels = sample.signature.head_dim;
-  const auto list = static_cast<int>(blockIdx.x);
-  const int head = list / batch.blocks;
-  const int first = list % batch.blocks * sparse::kBlockRows + held_row() * kRowsInFlight;
-  const OrderedRows<Element> queries(sample.queries, batch.first_head + head);
+/// The rows that a thread block copies, and how many of those make a block.
+constexpr int kCopiedRows = kCopyThreads / kSparseRowLanes * kRowsInFlight;
+constexpr int kCopiesPerBlock = sparse::kBlockRows / kCopiedRows;
 
-  Run<Element> runs[kRowsInFlight];
-#pragma unroll
-  for (int row = 0; row < kRowsInFlight; ++row)
-    runs[row] = load_held(queries[batch.first_block * sparse::kBlockRows + first + row], channels);
-#pragma unroll
-  for (int row = 0; row < kRowsInFlight; ++row)
-    store_held(batch.q.at<Element>({.row = first + row, .head = head}), channels, runs[row]);
-  if (warp_index() == 0) plan::write_list<WholeWarp>(sample, batch, list);
+/// The first of this thread's rows of a batch.
+__device__ __forceinline__ Site first_copied(const sparse::QueryBatch& batch) {
+  const int copies = batch.blocks * kCopiesPerBlock;
+  const auto copy = static_cast<int>(blockIdx.x);
+  return {.row = copy % copies * kCopiedRows + held_row() * kRowsInFlight, .head = copy / copies};
 }
 
-/// A thread block for each list.
 template <typename Element>
-__global__ void __launch_bounds__(kListThreads, 2)
-    combine_kernel(const __grid_constant__ QueryBatchParams params) {
-  __shared__ float corrections[sparse::kMaxChannels];
+__global__ void __launch_bounds__(kCopyThreads, 8)
+    gather_queries_kernel(const __grid_constant__ QueryBatchParams params) {
   follow_previous_kernel();
-  const sparse::Sample& sample = params.sample;
-  const sparse::QueryBatch& batch = params.batch;
-  const int channels = sample.signature.value_dim;
-  const auto list = static_cast<int>(blockIdx.x);
-  const int head = list / batch.blocks;
-  const int out_head = batch.first_head + head;
-  if (threadIdx.x < sparse::kMaxChannels)
-    corrections[threadIdx.x] = plan::correction(batch, list, static_cast<int>(threadIdx.x));
-  __syncthreads();
+  const auto& [sample, batch] = params;
+  const int channels = sample.signature.head_dim;
+  const Site first = first_copied(batch);
+  const OrderedRows<Element> queries(sample.queries, batch.first_head + first.head);
 
-  for (int row = held_row(); row < sparse::kBlockRows; row += kListThreads / kSparseRowLanes) {
-    const Site site{.row = list % batch.blocks * sparse::kBlockRows + row, .head = head};
-    const int position = batch.first_block * sparse::kBlockRows + site.row;
-    if (position >= sample.queries.size) return;
-    const int out_row = sample.queries.order(out_head)[position];
-    const WideRun of_blocks = WideRun::of(load_held(batch.of_blocks.out.at<Element>(site), channels));
-    const WideRun of_summaries = WideRun::of(load_held(batch.of_summaries.out.at<Element>(site), channels));
-    const plan::Combination combination(batch, site, position < *sample.queries.live);
-    const WideRun out = WideRun::generate([&](int index) {
-      return combination(of_blocks[index], of_summaries[index], corrections[held_channel() + index],
-                         plan::largest_finite(kDTypeOf<Element>));
-    });
-    store_held(sample.out.at<Element>(out_row, out_head), channels, out.rounded<Element>());
-    if (held_channel() > 0) continue;
-    if (const Output lse = sample.lse.from(out_row, out_head); lse.present())
-      *lse.at<float>({}) = combination.lse();
+  int rows[kRowsInFlight];
+#pragma unroll
+  for (int index = 0; index < kRowsInFlight; ++index)
+    rows[index] = queries.row_at(batch.first_block * sparse::kBlockRows + first.row + index);
+  Run<Element> runs[kRowsInFlight];
+#pragma unroll
+  for (int index = 0; index < kRowsInFlight; ++index)
+    runs[index] = load_held(queries.locate(rows[index]), channels);
+#pragma unroll
+  for (int index = 0; index < kRowsInFlight; ++index)
+    store_held(batch.q.at<Element>({.row = first.row + index, .head = first.head}), channels, runs[index]);
+}
+
+template <typename Element>
+__global__ void __launch_bounds__(kCopyThreads, 4)
+    combine_kernel(const __grid_constant__ QueryBatchParams params) {
+  follow_previous_kernel();
+  const auto& [sample, batch] = params;
+  const int channels = sample.signature.value_dim;
+  const Site first = first_copied(batch);
+  const int out_head = batch.first_head + first.head;
+  const int first_position = batch.first_block * sparse::kBlockRows + first.row;
+
+  Run<Element> of_blocks[kRowsInFlight];
+  Run<Element> of_summaries[kRowsInFlight];
+#pragma unroll
+  for (int index = 0; index < kRowsInFlight; ++index) {
+    const Site site{.row = first.row + index, .head = first.head};
+    of_blocks[index] = load_held(batch.of_blocks.out.at<Element>(site), channels);
+    of_summaries[index] = load_held(batch.of_summaries.out.at<Element>(site), channels);
+  }
+
+  // Each lane works out the shares and the place of one of the rows, and the others get them from it.
+  const int own = lane_index() % kRowsInFlight;
+  const plan::Combination own_combination(batch, {.row = first.row + own, .head = first.head},
+                                          first_position + own < *sample.queries.live);
+  Element* own_target = nullptr;
+  if (first_position + own < sample.queries.size) {
+    const int row = sample.queries.order(out_head)[first_position + own];
+    own_target = sample.out.at<Element>(row, out_head);
+    if (const Output lse = sample.lse.from(row, out_head);
+        lse.present() && held_channel() / kRunChannels == own)
+      *lse.at<float>({}) = own_combination.lse();
+  }
+#pragma unroll
+  for (int index = 0; index < kRowsInFlight; ++index) {
+    const int lane = lane_index() - own + index;
+    const plan::Combination::Shares shares = from_lane(own_combination.shares(), lane);
+    const WideRun blocks = WideRun::of(of_blocks[index]);
+    const WideRun summaries = WideRun::of(of_summaries[index]);
+    const WideRun out =
+        WideRun::generate([&](int channel) { return shares.mix(blocks[channel], summaries[channel]); });
+    if (Element* const target = from_lane(own_target, lane))
+      store_held(target, channels, out.rounded<Element>());
   }
 }
 
@@ -162,13 +180,15 @@ void summarize(const sparse::Sample& sample, const sparse::KeyBatch& batch, cons
 
 void gather_queries(const sparse::Sample& sample, const sparse::QueryBatch& batch, const Queue& queue) {
   visit_activation_type(sample.signature.dtype, [&]<typename Element>(Element) {
-    launch_early(gather_queries_kernel<Element>, {dim3(batch.lists()), kListThreads}, queue, {sample, batch});
+    launch_early(gather_queries_kernel<Element>, {dim3(batch.lists() * kCopiesPerBlock), kCopyThreads}, queue,
+                 {sample, batch});
   });
 }
 
 void combine(const sparse::Sample& sample, const sparse::QueryBatch& batch, const Queue& queue) {
   visit_activation_type(sample.signature.dtype, [&]<typename Element>(Element) {
-    launch_early(combine_kernel<Element>, {dim3(batch.lists()), kListThreads}, queue, {sample, batch});
+    launch_early(combine_kernel<Element>, {dim3(batch.lists() * kCopiesPerBlock), kCopyThreads}, queue,
+                 {sample, batch});
   });
 }
 

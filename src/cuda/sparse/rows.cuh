@@ -1,12 +1,20 @@
 // Rows in their new order. Half a warp holds a row, and each of its lanes one run of channels.
 #pragma once
 
+#include <bit>
+
 #include "cuda/rowwise/run.cuh"
 #include "ir/sparse.h"
 
 namespace braid::cuda {
 
 inline constexpr int kSparseRowLanes = sparse::kMaxChannels / kRunChannels;
+
+/// Another lane's `own`, which has 8 bytes.
+template <typename Value>
+__device__ __forceinline__ Value from_lane(Value own, int lane) {
+  return std::bit_cast<Value>(__shfl_sync(kAllLanes, std::bit_cast<std::uint64_t>(own), lane));
+}
 
 /// One head of a tensor, in the order of its queries or keys.
 template <typename Element>
@@ -20,10 +28,15 @@ class OrderedRows {
 
   [[nodiscard]] __device__ int live() const { return live_; }
 
-  /// Null if the position is not live.
-  __device__ const Element* operator[](int position) const {
-    return position < live_ ? pieces_.at<Element>(order_[position], head_) : nullptr;
+  /// -1 if the position is not live.
+  [[nodiscard]] __device__ int row_at(int position) const { return position < live_ ? order_[position] : -1; }
+
+  /// Null for row -1.
+  [[nodiscard]] __device__ const Element* locate(int row) const {
+    return row < 0 ? nullptr : pieces_.at<Element>(row, head_);
   }
+
+  __device__ const Element* operator[](int position) const { return locate(row_at(position)); }
 
  private:
   const sparse::Pieces<const void>& pieces_;

@@ -6,18 +6,22 @@
 
 namespace braid::cuda {
 
-void regroup(const sparse::Sample& sample, const Queue& queue);
-void choose_blocks(const sparse::Sample& sample, const Queue& queue);
+void regroup(const sparse::Sample& sample, Queue& queue);
+void weigh_blocks(const sparse::Sample& sample, const Queue& queue);
+void find_threshold(const sparse::Sample& sample, const Queue& queue);
 void summarize(const sparse::Sample& sample, const sparse::KeyBatch& batch, const Queue& queue);
 void fit_summaries(const sparse::Sample& sample, const sparse::QueryBatch& batch, const Queue& queue);
 void combine(const sparse::Sample& sample, const sparse::QueryBatch& batch, const Queue& queue);
 
 // Steps of those.
 
-/// Writes the descriptors of one side's live rows.
-void describe_rows(const sparse::Sample& sample, sparse::Side side, const Queue& queue);
+/// Writes the descriptors of the queries and the keys.
+void describe_rows(const sparse::Sample& sample, const Queue& queue);
 
-/// Copies the batch's queries into their order, and writes their lists.
+/// Orders both by their descriptors.
+void bisect_rows(const sparse::Sample& sample, Queue& queue);
+
+/// Copies the batch's queries into their order.
 void gather_queries(const sparse::Sample& sample, const sparse::QueryBatch& batch, const Queue& queue);
 
 struct QueryBatchParams {

@@ -9,8 +9,14 @@
 
 namespace braid::cuda {
 
+/// The lanes in which `condition` holds.
+__device__ __forceinline__ std::uint32_t ballot(bool condition) {
+  return __ballot_sync(kAllLanes, condition ? 1 : 0);
+}
+
 struct WholeWarp {
   static constexpr int kSize = kWarpSize;
+  using Lanes = WholeWarp;
 
   /// In the mma.sync kernels the planning warp also runs MMAs, and has no register to keep its lane index.
   __device__ static int rank() {
@@ -23,15 +29,22 @@ struct WholeWarp {
   __device__ static int fetch_add(int* counter, int amount = 1) { return atomicAdd(counter, amount); }
   __device__ static void fetch_or(std::uint32_t* word, std::uint32_t bits) { atomicOr(word, bits); }
 
-  template <typename Int, typename Combine>
-  __device__ static Int scan(Int value, Int& total, Combine combine) {
+  __device__ static int count_before(bool condition, int& total) {
+    const std::uint32_t lanes = ballot(condition);
+    const int before = total + __popc(lanes & ((1U << rank()) - 1));
+    total += __popc(lanes);
+    return before;
+  }
+
+  template <typename Number, typename Combine>
+  __device__ static Number scan(Number value, Number& total, Combine combine) {
 #pragma unroll
     for (int distance = 1; distance < kSize; distance *= 2) {
-      const Int earlier = __shfl_up_sync(kAllLanes, value, distance);
+      const Number earlier = __shfl_up_sync(kAllLanes, value, distance);
       if (rank() >= distance) value = combine(earlier, value);
     }
-    const Int earlier = __shfl_up_sync(kAllLanes, value, 1);
-    const Int before = rank() == 0 ? total : combine(total, earlier);
+    const Number earlier = __shfl_up_sync(kAllLanes, value, 1);
+    const Number before = rank() == 0 ? total : combine(total, earlier);
     total = combine(total, __shfl_sync(kAllLanes, value, kSize - 1));
     return before;
   }
@@ -41,6 +54,7 @@ struct WholeWarp {
 template <int kThreads>
 struct WholeBlock {
   static constexpr int kSize = kThreads;
+  using Lanes = WholeWarp;
 
   __device__ static int rank() { return static_cast<int>(threadIdx.x); }
   __device__ static void sync() { __syncthreads(); }
@@ -60,10 +74,5 @@ struct WholeBlock {
     return __shfl_sync(kAllLanes, before_warp, warp) + in_warp;
   }
 };
-
-/// The lanes in which `condition` holds.
-__device__ __forceinline__ std::uint32_t ballot(bool condition) {
-  return __ballot_sync(kAllLanes, condition ? 1 : 0);
-}
 
 }  // namespace braid::cuda

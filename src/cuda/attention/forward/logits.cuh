@@ -13,6 +13,21 @@ __device__ __forceinline__ void expose_overflow(Accumulator<kColumns>& scores) {
   scores.for_each([](float& score, int /*row*/, int /*index*/) { score = fmaf(score, 0, score); });
 }
 
+/// Scales the scores, and adds to each column its bias from shared memory.
+template <int kColumns>
+__device__ __forceinline__ void add_key_biases(Accumulator<kColumns>& scores, float scale,
+                                               const float (&biases)[kColumns]) {
+  const auto* const pairs = reinterpret_cast<const float2*>(biases + scores.first_column());
+#pragma unroll
+  for (int index = 0; index < kColumns / 8; ++index) {
+    const float2 pair = pairs[index * kQuadLanes];
+    scores.with_four(index, [&](float4& four) {
+      four = {fmaf(four.x, scale, pair.x), fmaf(four.y, scale, pair.y), fmaf(four.z, scale, pair.x),
+              fmaf(four.w, scale, pair.y)};
+    });
+  }
+}
+
 /// Applies the softcap, and then the scale if `scales_first`.
 template <int kColumns>
 __device__ __forceinline__ void change_scores(Accumulator<kColumns>& scores, const ForwardParams& params) {

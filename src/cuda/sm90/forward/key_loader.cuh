@@ -27,6 +27,10 @@ class KeyLoader {
  private:
   static constexpr int kStepKeys = Config::kStepKeys;
 
+  [[nodiscard]] __device__ bool has_key_biases() const {
+    return Config::kChangesScores && params_.has_key_biases();
+  }
+
   __device__ void acquire_maps() const {
     for (int piece = 0; piece < params_.keys.size(); ++piece) {
       ptx::acquire_tensor_map(params_.keys[piece].k);
@@ -47,6 +51,7 @@ class KeyLoader {
                   .first_key = run.first_key,
                   .keys = min(run.keys.size(), kStepKeys)};
     if (run.dense) info.flags.bits |= StepFlags::kDense;
+    if (has_key_biases()) info.flags = {StepFlags::kKeyBiases};
     plan::Bits unseen{};
     if (cuda::any_lane(run.hides || info.keys < kStepKeys))
       unseen = plan::Bits::first(info.keys) - iterator.build_masks(take_mask(info));
@@ -60,7 +65,7 @@ class KeyLoader {
     Site site{cuda::uniform(work.tile.sample), cuda::uniform(run.keys.begin), cuda::uniform(work.key_head)};
 #pragma unroll 1
     for (const int last = cuda::uniform(run.keys.end - kStepKeys); site.row < last; site.row += kStepKeys) {
-      fetch_keys(source, site, info);
+      fetch_keys(work, source, site, info);
       fetch_values(source, site, shared_.value_pipeline.acquire(value_state_));
       value_state_.advance();
     }
@@ -71,7 +76,7 @@ class KeyLoader {
     // 0 * NaN is NaN, so rows of V that no query sees are zeroed before the consumer warps read them. TMA
     // itself zero-fills rows beyond the end of the piece.
     const bool clears = cuda::any_lane(unseen.any());
-    fetch_keys(source, site, info);
+    fetch_keys(work, source, site, info);
     ptx::Barrier& values_full = shared_.value_pipeline.acquire(value_state_);
     fetch_values(source, site, clears ? shared_.values_landed : values_full);
     if (clears) {
@@ -141,10 +146,16 @@ class KeyLoader {
     landed_phase_ ^= 1;
   }
 
-  __device__ void fetch_keys(const KeySource& source, Site site, const StepInfo& info) {
+  __device__ void fetch_keys(const WorkTile& work, const KeySource& source, Site site, const StepInfo& info) {
     ptx::Barrier& full = shared_.key_pipeline.acquire(key_state_);
     if (ptx::elect_one()) {
       shared_.step_infos[key_state_.stage] = info;
+      if (has_key_biases()) {
+        const float* const biases = params_.plan.dense_mask.at<float>({site.sample, 0, work.tile.head});
+        const int bytes = info.keys * int{sizeof(float)};
+        full.expect(bytes);
+        ptx::tma_load(shared_.key_biases[key_state_.stage], biases + site.row, bytes, full);
+      }
       load_tile<Config>(shared_.keys[key_state_.stage][0], source.k, site, full, params_);
     }
     key_state_.advance();

@@ -177,6 +177,8 @@ class Mainloop {
 
   __device__ __forceinline__ void apply_masks() {
     if constexpr (Config::kChangesScores) {
+      if (flags_.has(StepFlags::kKeyBiases))
+        cuda::add_key_biases(scores_, params_.logit_scale, shared_.key_biases[key_state_.stage]);
       if (flags_.has(StepFlags::kChanged)) cuda::change_scores(scores_, params_);
       if (flags_.has(StepFlags::kDense)) add_dense_mask();
     }

@@ -23,6 +23,16 @@ decltype(QueryParams::queries) query_table(const Forward& problem, cuda::Queue& 
   return {sources, queue};
 }
 
+/// Key biases need no key maps, which would cost the key loader several dependent loads in every step.
+plan::PlanPrepass plan_tiles(const Forward& problem, plan::Tiling tiling, int sms, cuda::Queue& queue) {
+  if (!problem.has_key_biases) return plan::make_plan(problem, tiling, sms, queue);
+  Forward unmasked = problem;
+  unmasked.dense_mask = {};
+  plan::PlanPrepass prepass = plan::make_plan(unmasked, tiling, sms, queue);
+  prepass.plan.dense_mask = problem.dense_mask;
+  return prepass;
+}
+
 int count_blocks(const Forward& problem, const plan::Plan& plan, int tiles, int sms) {
   // Use the fewest SMs that take the same number of waves, and leave the rest to transfers.
   if (plan.is_unmasked && problem.round.spare_sms > 0) return ceil_div(tiles, ceil_div(tiles, sms));
@@ -32,7 +42,7 @@ int count_blocks(const Forward& problem, const plan::Plan& plan, int tiles, int 
 /// Split-KV needs tiles with identical steps, one shift group, and a kernel with no optional features.
 bool may_split_kv(const Forward& problem, const plan::Plan& plan) {
   return plan.is_unmasked && plan.shift_groups.size() == 1 && problem.round.is_only() &&
-         problem.round.spare_sms == 0 && problem.softcap == 0;
+         problem.round.spare_sms == 0 && problem.softcap == 0 && !problem.has_key_biases;
 }
 
 plan::TileCost tile_cost(const Forward& problem, int step_keys) {
@@ -58,8 +68,7 @@ std::uint64_t new_ready_value() {
 
 Schedule make_schedule(const Forward& problem, StepShape step, cuda::Queue& queue) {
   const int sms = queue.usable_sms(problem.round.spare_sms);
-  const plan::PlanPrepass prepass =
-      plan::make_plan(problem, {.rows = kTileRows, .lists = step.lists}, sms, queue);
+  const plan::PlanPrepass prepass = plan_tiles(problem, {.rows = kTileRows, .lists = step.lists}, sms, queue);
   const int tiles = prepass.tiles;
   const int blocks = count_blocks(problem, prepass.plan, tiles, sms);
   const bool is_short = prepass.plan.is_unmasked && tiles <= kFewWaves * blocks;

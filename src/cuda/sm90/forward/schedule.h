@@ -42,6 +42,11 @@ struct QueryParams : cuda::ForwardParams {
 
   /// A Partial for each consumer warp of the grid, over its tile's earlier chunks. Null if there are none.
   void* chunks = nullptr;
+
+  /// See `Forward::has_key_biases`.
+  [[nodiscard]] BRAID_HOST_DEVICE bool has_key_biases() const {
+    return plan.is_unmasked && plan.dense_mask.present();
+  }
 };
 
 struct Schedule {

@@ -19,6 +19,7 @@ struct Shared : QuerySide<Config> {
 
   plan::Bits masks[kMasks][kTileRows];  ///< The keys that each row sees.
   StepInfo step_infos[kKeyStages];
+  alignas(16) float key_biases[kKeyStages][Config::kChangesScores ? Config::kStepKeys : 1];
 
   ptx::Barrier values_landed;  ///< For V tiles whose hidden rows the key loader must zero first.
 

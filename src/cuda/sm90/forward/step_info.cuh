@@ -12,7 +12,8 @@ struct StepFlags {
     kMasked = 4,          ///< Some scores are hidden, as the step's mask says.
     kDense = 8,           ///< The dense mask applies.
     kChanged = 16,        ///< The scores need a softcap, or must be scaled before the softmax.
-    kAltered = kMasked | kDense | kChanged,
+    kKeyBiases = 32,      ///< The scores must be scaled, and get the biases that came with the keys.
+    kAltered = kMasked | kDense | kChanged | kKeyBiases,
   };
 
   static constexpr int kMaskShift = 8;
