@@ -43,6 +43,7 @@ braid_bundle(braid core.cpp
   src/core/lower_sparsity.cpp
   src/core/lower_transform.cpp
   src/core/postpass.cpp
+  src/core/precision.cpp
   src/core/prepass.cpp
   src/core/range_mask.cpp
   src/core/shard.cpp

@@ -51,11 +51,8 @@ if(90 IN_LIST architectures)
   braid_bundle(braid_sm90 sm90.cu
     src/cuda/sm90/backward/kernel.cu
     src/cuda/sm90/eight_bit/kernel.cu
-    src/cuda/quant/calibrate.cu
-    src/cuda/quant/quantize.cu
     src/cuda/sm90/reserve_sms.cu)
   set(hopper_launchers
-    src/cuda/quant/launch.cpp
     src/cuda/sm90/attention.cpp
     src/cuda/sm90/backward/launch.cpp
     src/cuda/sm90/eight_bit/launch.cpp
@@ -65,6 +62,7 @@ endif()
 
 braid_kernels(sm80 "${mma_code}"
   src/cuda/sm80/backward/kernel.cu
+  src/cuda/sm80/eight_bit/kernel.cu
   src/cuda/sm80/forward/kernel.cu)
 
 braid_kernels(small "${small_code}")
@@ -83,8 +81,10 @@ braid_bundle(braid_small small.cu
   src/cuda/norm_rope/rewrite_backward.cu
   src/cuda/rowwise/summation.cu)
 
-braid_kernels(sparse "${small_code}")
-braid_bundle(braid_sparse sparse.cu
+braid_kernels(approximate "${small_code}")
+braid_bundle(braid_approximate approximate.cu
+  src/cuda/quant/calibrate.cu
+  src/cuda/quant/quantize.cu
   src/cuda/sparse/bisect.cu
   src/cuda/sparse/choose.cu
   src/cuda/sparse/describe.cu
@@ -96,7 +96,9 @@ braid_bundle(braid launchers.cpp
   src/cuda/backend.cpp
   src/cuda/attention/backward/params.cpp
   src/cuda/attention/forward/params.cpp
+  src/cuda/quant/launch.cpp
   src/cuda/sm80/backward/launch.cpp
+  src/cuda/sm80/eight_bit/launch.cpp
   src/cuda/sm80/forward/launch.cpp
   ${hopper_launchers})
 

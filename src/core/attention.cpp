@@ -8,6 +8,7 @@
 #include "core/align_pieces.h"
 #include "core/lower.h"
 #include "core/postpass.h"
+#include "core/precision.h"
 #include "core/prepass.h"
 #include "core/sparse.h"
 
@@ -60,9 +61,7 @@ void attention_on(Backend& backend, const Problem& problem, const Round& round) 
   Forward& forward = lowered.forward;
   check_precision(backend, forward);
   forward.round = round;
-
-  // The 8-bit kernel would mask most of each step, and be slower than the exact one.
-  if (forward.blocks && forward.blocks->has_small_blocks()) forward.signature.precision = Precision::kExact;
+  forward.signature.precision = choose_precision(backend, lowered);
   const bool has_queries = std::ranges::any_of(
       forward.queries, [](const QueryOperand& piece) { return piece.extent.elements() > 0; });
   const std::vector<ValueCheck> checks = value_checks(forward);

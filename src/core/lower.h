@@ -66,9 +66,6 @@ struct LoweredProblem {
 
 LoweredProblem lower_problem(const Problem& problem);
 
-/// Throws Unsupported unless the back end can run the problem in its precision.
-void check_precision(const Backend& backend, const Forward& forward);
-
 Merge lower_merge(std::span<const Partial> parts, const MutableView& out, const MutableView& lse);
 MergeBackward lower_merge_backward(std::span<const Partial> parts, const Partial& result_gradients,
                                    std::span<const PartialGradients> part_gradients);

@@ -115,19 +115,6 @@ void check_total(const std::vector<Operand>& pieces, std::string_view name) {
 
 }  // namespace
 
-void check_precision(const Backend& backend, const Forward& forward) {
-  const Signature& signature = forward.signature;
-  if (signature.precision == Precision::kExact) return;
-  const auto refuse = [](const auto&... reason) {
-    throw Unsupported(message("precision: '8bit' ", reason..., "; use 'exact'"));
-  };
-  if (!backend.has_eight_bits()) refuse("needs the kernels for Hopper GPUs, such as the H100");
-  if (signature.dtype == DType::kFloat32) refuse("takes bfloat16 or float16, and q is float32");
-  if (const int widest = signature.widest_dim(); widest > kMaxEightBitHeadDim)
-    refuse("takes head dims up to ", kMaxEightBitHeadDim, ", and got ", widest);
-  if (forward.segments || forward.softcap > 0) refuse("takes neither segments nor a softcap");
-}
-
 LoweredProblem lower_problem(const Problem& problem) {
   const Signature signature = find_signature(problem);
   LoweredProblem lowered{.forward = {.signature = signature,

@@ -7,6 +7,7 @@
 #include "core/attention.h"
 #include "core/device.h"
 #include "core/lower.h"
+#include "core/precision.h"
 
 namespace braid::shard {
 namespace {

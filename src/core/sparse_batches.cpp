@@ -29,7 +29,7 @@ BatchShape choose_batch_shape(const Backend& backend, const sparse::Sample& samp
   const std::size_t k_bytes = row_bytes(signature.head_dim);
   const std::size_t v_bytes = row_bytes(signature.value_dim);
 
-  constexpr std::size_t kQuantizedRowBytes = 2 * kMaxEightBitHeadDim + 16;
+  constexpr std::size_t kQuantizedRowBytes = 2 * kMaxEightBitHeadDim + 48;
   std::size_t head_bytes = (k_bytes + v_bytes) * sample.parts() * (sparse::kPartRows + 1);
   if (signature.precision == Precision::kEightBit)
     head_bytes += kQuantizedRowBytes * sample.list_capacity() * kBlockRows;

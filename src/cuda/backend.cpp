@@ -1,6 +1,5 @@
 #include "cuda/backend.h"
 
-#include <cstdlib>
 #include <sstream>
 
 #include "base/message.h"
@@ -20,14 +19,11 @@ namespace {
 /// If false, the sm90 launchers are not linked in.
 constexpr bool kBuiltForHopper = BRAID_HOPPER != 0;
 
-bool forces_mma() {
-  static const bool kForced = [] {
-    const char* const setting = std::getenv("BRAID_GPU_KERNELS");
-    const std::string_view name = setting == nullptr ? "" : setting;
-    if (name.empty() || name == "auto" || name == "mma") return name == "mma";
-    throw InvalidArgument(message("BRAID_GPU_KERNELS: is '", name, "'; expected auto or mma"));
-  }();
-  return kForced;
+Target target_of(const Gpu& gpu) {
+  const ForcedKernels forced = forced_kernels();
+  const bool has_wgmma = forced == ForcedKernels::kNone && kBuiltForHopper && gpu.capability == 90;
+  return {has_wgmma ? Isa::kWgmma : Isa::kMma,
+          forced == ForcedKernels::kGeforce ? kGeforceSharedKb : gpu.shared_kb};
 }
 
 Pass forward_pass(const Signature& signature) {
@@ -42,9 +38,7 @@ int features_of(const Forward& problem) {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const Context& context)
-      : queue_(context),
-        isa_(!forces_mma() && kBuiltForHopper && queue_.gpu().capability == 90 ? Isa::kWgmma : Isa::kMma) {
+  explicit CudaBackend(const Context& context) : queue_(context), target_(target_of(queue_.gpu())) {
     require_code(queue_.gpu(), context.device.index, BRAID_ARCHITECTURES);
   }
 
@@ -54,11 +48,13 @@ class CudaBackend final : public Backend {
     return message(kernel.isa == Isa::kWgmma ? "sm_90a wgmma" : "sm_80 mma.sync", ", tiles of ",
                    is_backward ? kernel.step_rows : kernel.tile_rows, " queries x ",
                    is_backward ? kernel.tile_rows : kernel.step_rows, " keys x ", kernel.channels,
-                   " channels");
+                   " channels", kernel.warps > 0 ? message(", ", kernel.warps, " warps") : "");
   }
 
-  [[nodiscard]] bool has_eight_bits() const override {
-    return choose_kernel(isa_, Pass::kEightBit, {.dtype = DType::kBFloat16}, kNoFeatures) != nullptr;
+  [[nodiscard]] std::optional<EightBitCosts> eight_bit_costs() const override {
+    if (target_.newest == Isa::kWgmma)
+      return EightBitCosts{.per_call = 2e8, .per_query = 1500, .per_key = 2000};
+    return EightBitCosts{.per_call = 6e7, .per_query = 300, .per_key = 600};
   }
 
   [[nodiscard]] bool addresses_directly(const Input& tensor) const override { return is_aligned(tensor, 16); }
@@ -84,11 +80,12 @@ class CudaBackend final : public Backend {
   void attend(const Forward& problem) override {
     const KernelSpec& kernel =
         choose(forward_pass(problem.signature), problem.signature, features_of(problem));
+    const bool is_exact = kernel.pass == Pass::kForward;
     if constexpr (kBuiltForHopper) {
-      if (kernel.pass == Pass::kEightBit) return sm90::eight_bit::run(kernel, problem, queue_);
-      if (kernel.isa == Isa::kWgmma) return sm90::forward::run(kernel, problem, queue_);
+      if (kernel.isa == Isa::kWgmma)
+        return (is_exact ? sm90::forward::run : sm90::eight_bit::run)(kernel, problem, queue_);
     }
-    sm80::forward::run(kernel, problem, queue_);
+    (is_exact ? sm80::forward::run : sm80::eight_bit::run)(kernel, problem, queue_);
   }
 
   void attend_backward(const Backward& problem) override {
@@ -136,11 +133,11 @@ class CudaBackend final : public Backend {
   /// A kernel always exists, since the core has already refused any 8-bit problem that has none.
   [[nodiscard]] const KernelSpec& choose(Pass pass, const Signature& signature,
                                          int features = kNoFeatures) const {
-    return *choose_kernel(isa_, pass, signature, features);
+    return *choose_kernel(target_, pass, signature, features);
   }
 
   Queue queue_;
-  Isa isa_;
+  Target target_;
 };
 
 }  // namespace

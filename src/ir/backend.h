@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -12,6 +13,14 @@
 #include "ir/sparse.h"
 
 namespace braid {
+
+/// What 8 bits cost beyond exact attention, in units of the time that they save on one (query, key) pair.
+/// Queries and keys count once for each head.
+struct EightBitCosts {
+  double per_call;
+  double per_query;
+  double per_key;
+};
 
 /// A device, for the duration of one call. Every back end runs every signature with Precision::kExact.
 ///
@@ -28,7 +37,8 @@ class Backend {
 
   [[nodiscard]] virtual std::string describe(Pass pass, const Signature& signature) const = 0;
 
-  [[nodiscard]] virtual bool has_eight_bits() const { return false; }
+  /// Absent if there is no 8-bit kernel.
+  [[nodiscard]] virtual std::optional<EightBitCosts> eight_bit_costs() const { return std::nullopt; }
 
   /// Whether `attend` can use a tensor of this layout without a copy.
   [[nodiscard]] virtual bool addresses_directly(const Input& tensor) const = 0;

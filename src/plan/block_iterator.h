@@ -127,14 +127,15 @@ union SavedIterator {
 };
 
 /// Calls `visit` with whichever iterator the plan needs. The arguments are those of StepIterator.
-template <typename Group, int kStepKeys, int kTileRows, typename IsLive, typename Visit>
+template <typename Group, int kStepKeys, StepEnd kStepEnd = StepEnd::kWhenFull, int kTileRows,
+          typename IsLive, typename Visit>
 BRAID_HOST_DEVICE void visit_iterator(const Plan& plan, RowCursor (&cursors)[kTileRows], const Tile& tile,
                                       const ShiftGroup& shift_group, IsLive is_live, Visit visit) {
   if (plan.blocks.present()) {
     BlockIterator<Group, kTileRows, kStepKeys> iterator(plan, tile, shift_group);
     visit(iterator);
   } else {
-    StepIterator<Group, kTileRows, kStepKeys> iterator(plan, cursors, tile, shift_group, is_live);
+    StepIterator<Group, kTileRows, kStepKeys, kStepEnd> iterator(plan, cursors, tile, shift_group, is_live);
     visit(iterator);
   }
 }

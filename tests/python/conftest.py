@@ -1,6 +1,7 @@
 """The fixtures that run a test on every back end."""
 
 import dataclasses
+import os
 
 import hypothesis
 import pytest
@@ -25,6 +26,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 # Or it also draws the constants of whichever modules are imported, and examples depend on the tests before.
 providers.is_local_module_file = lambda _: False
+
+os.environ["BRAID_8BIT"] = "always"  # Or calls as short as most tests' would run exactly.
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 NEEDS_GPU = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU of compute capability 8.0 or more")
@@ -111,8 +114,6 @@ def gpu(request):
 @pytest.fixture(params=[_choice("cuda", dtype) for dtype in DTYPES[1:]])
 def eight_bit(request):
     """Wherever precision="8bit" runs."""
-    if not HAS_HOPPER_KERNELS:
-        pytest.skip("needs the kernels for Hopper")
     return request.param
 
 

@@ -1,6 +1,7 @@
 """precision="8bit" takes the problems that exact attention does, and stays within its own bound."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 import braid_attn as braid
 import reference
-from conftest import HAS_HOPPER_KERNELS
+from conftest import DTYPES, Backend
 from reference import BOUND_IN_8_BITS, assert_close, error
 from sharding import Case, as_threads, even
 
@@ -39,6 +40,65 @@ def test_beats_plain_fp8_with_large_offsets_in_the_keys(eight_bit):
     k = k + eight_bit.randn(2, 128, std=20)
     reference.assert_beats_plain_fp8(q, k, v)
     assert_joins([braid.Stream(q, k, v)])
+
+
+def large_channels(backend, q, k, _v, *, q_size):
+    k[..., 60:64] *= 20
+    q[..., 60:64] *= q_size
+
+
+def turning_offsets(backend, q, k, _v, *, q_size):
+    k[..., 60:64] += 29
+    q[..., 60:64] *= q_size
+    k[:] = braid.norm_rope(k, rope=backend.rope(k.shape[1], 64))
+
+
+def sink(backend, q, k, v, *, q_size, is_spread=False):
+    """All queries share a component, along which the first key has a logit 14 higher."""
+    direction = backend.randn(128).float() if is_spread else torch.eye(128, device=q.device)[0]
+    direction /= direction.norm()
+    q += (q_size - q.float() @ direction)[..., None] * direction
+    k[:, 0] += 14 * 128**0.5 / q_size * direction
+    v[:, 0] = 0
+
+
+def huge_faint_value(backend, q, k, v, *, size):
+    q[..., 0], k[:, 700, :, 0] = 8, -80
+    v *= 1e-2
+    v[:, 700] *= min(size, torch.finfo(v.dtype).max * 10)
+
+
+OUTLIERS = {
+    **{f"large channels of k, and q times {x}": partial(large_channels, q_size=x) for x in (1, 0.05, 20)},
+    **{f"offsets that RoPE turns, and q times {x}": partial(turning_offsets, q_size=x) for x in (1, 0.05)},
+    **{f"a sink in one channel, where q is {x}": partial(sink, q_size=x) for x in (2, 8, 30)},
+    **{
+        f"a sink in all channels, where q is {x}": partial(sink, q_size=x, is_spread=True) for x in (2, 8, 30)
+    },
+    **{f"a value times {x:g}, with no weight": partial(huge_faint_value, size=x) for x in (1e3, 1e5, 1e12)},
+}
+
+
+@pytest.mark.parametrize("keys", [4096, 32_760])
+@pytest.mark.parametrize("kind", OUTLIERS)
+def test_the_outliers_of_real_models(eight_bit, kind, keys):
+    q, k, v = eight_bit.qkv(1, 512, keys, 2, 128, logit_std=3)
+    OUTLIERS[kind](eight_bit, q, k, v)
+    scale = 128**-0.5
+    if "times" in kind and "value" not in kind:
+        scale = 3 / (q[0, :, 0].float() @ k[0, :, 0].float().T).std().item()
+    found = error(attend(q, k, v, scale=scale), reference.attention(q, k, v, scale=scale)[0])
+    print(f"{kind}, {keys} keys: {found:.3f}")
+    assert found <= 0.05
+
+
+@pytest.mark.parametrize("layout", ["interleaved", "half"])
+def test_large_channels_that_a_fused_norm_makes(eight_bit, layout):
+    stream = eight_bit.stream(2000, batch=1, dim=128)
+    channels = [60, 61, 62, 63] if layout == "interleaved" else [30, 31, 94, 95]
+    stream.k_norm.weight[channels] *= 20
+    stream.q_norm.weight[channels] /= 20
+    assert_joins([dataclasses.replace(stream, rope=eight_bit.rope(2000, 64, layout=layout))], scale=0.25)
 
 
 @pytest.mark.parametrize(
@@ -258,10 +318,39 @@ def test_asking_for_gradients_raises(bf16):
 
 
 def test_what_lacks_it_names_the_alternative_and_stores_nothing(backend):
-    is_served = backend.device == "cuda" and HAS_HOPPER_KERNELS and backend.dtype != torch.float32
+    is_served = backend.device == "cpu" or backend.dtype != torch.float32
     streams, store = [backend.stream(9, dim=136 if is_served else 64)], []
     with pytest.raises(NotImplementedError, match=r"^precision: '8bit' .*; use 'exact'$"):
         braid.joint_attention(streams, store=store, precision="8bit")
     assert not store
     with pytest.raises(NotImplementedError, match=r"^precision: '8bit' .*; use 'exact'"):
         braid.distributed.joint_attention(streams, precision="8bit")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_cpu_runs_it_exactly(dtype):
+    streams = [Backend("cpu", dtype).stream(70)]
+    want = braid.joint_attention(streams)[0]
+    assert torch.equal(braid.joint_attention(streams, precision="8bit")[0], want)
+    assert torch.equal(braid.distributed.joint_attention(streams, precision="8bit")[0], want)
+
+
+def test_a_call_too_short_to_gain_runs_exactly(gpu, monkeypatch):
+    def is_exact(q, k, v, **options):
+        return torch.equal(attend(q, k, v, **options), braid.attention(q, k, v, **options))
+
+    monkeypatch.delenv("BRAID_8BIT")
+    q, k, v = gpu.qkv(1, 16_384, 16_384, 4, 128)
+    assert not is_exact(q, k, v)
+    assert not is_exact(q, k, v, causal=True)
+    assert is_exact(q[:, :100], k, v)
+    assert is_exact(q, k[:, :77], v[:, :77])
+    assert is_exact(*(x[:, :512].expand(64, -1, -1, -1) for x in (q, k, v)))  # Whatever the batch.
+    assert is_exact(q, k, v, window=64)
+    assert is_exact(q, k, v, mask=braid.RangeMask.sliding_window(16_384, 64, 64))
+    assert is_exact(
+        q, k, v, mask=braid.BlockMask(torch.zeros(1, 1, 128, 1, dtype=torch.int32, device="cuda"))
+    )
+    monkeypatch.setenv("BRAID_8BIT", "yes")
+    with pytest.raises(ValueError, match="BRAID_8BIT: is 'yes'; expected auto or always"):
+        attend(q, k, v)

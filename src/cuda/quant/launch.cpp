@@ -26,30 +26,54 @@ std::byte* allocate_blocks(std::size_t count, cuda::Queue& queue) {
   return static_cast<std::byte*>(std::align(kAlignment, count * kBlockBytes, start, bytes));
 }
 
-}  // namespace
-
-Quantized quantize(const Forward& problem, const std::vector<int>& first_blocks, cuda::Queue& queue) {
+Rows rows_of_keys(const Forward& problem, const std::vector<int>& first_blocks, cuda::Queue& queue) {
   std::vector<Piece> pieces;
-  int keys = 0;
+  int count = 0;
   for (const KeyOperand& piece : problem.keys) {
     const Moments* moments = cuda::measure_across_heads(piece.k, piece.extent, piece.transform, queue);
-    pieces.push_back({piece.k, piece.v, piece.mask, piece.transform, moments, keys,
+    pieces.push_back({piece.k, piece.v, piece.mask, piece.transform, moments, count,
                       first_blocks[pieces.size()], piece.extent.rows, cuda::two_row_layout(piece.transform)});
-    keys += piece.extent.rows;
+    count += piece.extent.rows;
   }
+  return {{pieces, queue}, find_seen_keys(problem, queue), count};
+}
 
+Rows rows_of_queries(const Forward& problem, cuda::Queue& queue) {
+  std::vector<Piece> pieces;
+  int count = 0;
+  for (const QueryOperand& piece : problem.queries) {
+    pieces.push_back({.x = piece.q,
+                      .mask = piece.mask,
+                      .transform = piece.transform,
+                      .first_row = count,
+                      .rows = piece.extent.rows});
+    count += piece.extent.rows;
+  }
+  return {.pieces = {pieces, queue}, .count = count};
+}
+
+}  // namespace
+
+std::vector<int> number_blocks(const Forward& problem) {
+  std::vector<int> first_blocks{0};
+  for (const KeyOperand& piece : problem.keys)
+    first_blocks.push_back(first_blocks.back() + ceil_div(piece.extent.rows, kBlockKeys));
+  return first_blocks;
+}
+
+Quantized quantize(const Forward& problem, const std::vector<int>& first_blocks, ValueFormat value_format,
+                   cuda::Queue& queue) {
   const Signature& signature = problem.signature;
   const std::size_t heads = std::int64_t{signature.samples} * signature.key_heads;
-  const PrepassParams params{.pieces = {pieces, queue},
-                             .seen_keys = find_seen_keys(problem, queue),
+  const PrepassParams params{.keys = rows_of_keys(problem, first_blocks, queue),
                              .signature = signature,
-                             .key_count = keys,
+                             .value_format = value_format,
                              .target = {.calibrations = queue.allocate_array<Calibration>(heads),
                                         .blocks = allocate_blocks(heads * first_blocks.back(), queue),
                                         .block_count = first_blocks.back(),
                                         .key_heads = signature.key_heads}};
-  launch_calibrate(params, queue);
-  if (keys > 0) launch_quantize(params, queue);
+  launch_calibrate({params, rows_of_queries(problem, queue)}, queue);
+  if (params.keys.count > 0) launch_quantize(params, queue);
   return params.target;
 }
 

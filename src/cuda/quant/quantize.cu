@@ -4,6 +4,7 @@
 #include "cuda/quant/key_run.cuh"
 #include "cuda/quant/value_run.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/tile/thread_group.cuh"
 
 namespace braid::quant {
 namespace {
@@ -12,13 +13,13 @@ constexpr int kQuantizeThreads = kRuns * cuda::kWarpSize;
 
 /// Returns this warp's run. `where.row` is the index of a key block.
 __device__ Run own_run(const PrepassParams& params, Site where) {
-  const Piece* pieces = params.pieces.data();
-  const Piece& piece =
-      pieces[last_where(params.pieces.size(), [&](int at) { return pieces[at].first_block <= where.row; })];
+  const Piece* pieces = params.keys.pieces.data();
+  const Piece& piece = pieces[last_where(params.keys.pieces.size(),
+                                         [&](int at) { return pieces[at].first_block <= where.row; })];
   const int first_key = cuda::warp_index() * kRunKeys;
   const Site site{where.sample, (where.row - piece.first_block) * kBlockKeys + first_key, where.head};
   const int lane = cuda::lane_index();
-  const bool sees = lane < kRunKeys && is_seen(params, piece, {site.sample, site.row + lane, site.head});
+  const bool sees = lane < kRunKeys && is_seen(params.keys, piece, {site.sample, site.row + lane, site.head});
   return {piece, site, first_key, cuda::ballot(sees)};
 }
 
@@ -35,7 +36,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, 4)
   const Extent blocks{.rows = target.block_count, .heads = target.key_heads};
   const Site where = blocks.head_at(static_cast<int>(blockIdx.x / 2));
   const Run run = own_run(params, where);
-  Block& block = *target.block(where.sample, where.head, where.row);
+  StoredBlock& block = *target.block(where.sample, where.head, where.row);
   if (blockIdx.x % 2 == 0) {
     Keys(params, run, *reinterpret_cast<typename Keys::Shared*>(memory)).quantize(block);
   } else {

@@ -1,5 +1,8 @@
-// Quantises a warp's run of values to E4M3, whose range lets one scale serve a whole key block. A lane holds
-// four channels of all 16 rows, so it transposes V by writing each channel as one 16-byte chunk.
+// Quantises a warp's run of values. In the end a lane takes four channels of all 16 rows, so it transposes V
+// by writing each channel as one 16-byte chunk.
+//
+// The range of E4M3 lets one scale serve a whole key block, unless a row is very large. In int8, each row
+// always has its own.
 #pragma once
 
 #include "cuda/ptx/bytes.cuh"
@@ -7,123 +10,108 @@
 
 namespace braid::quant {
 
-/// Applies a channel's calibration: x = (v / 2 - centre) / unit.
-class ChannelNormalizer {
- public:
-  __device__ ChannelNormalizer(const Calibration& calibration, int channel)
-      : centre_(calibration.value_centres[channel]),
-        inverse_(ptx::reciprocal(calibration.value_units[channel])) {}
-
-  /// `offset * 0` turns an infinity into NaN, which survives the saturating conversion.
-  __device__ float operator()(float value) const {
-    const float offset = fmaf(value, 0.5F, -centre_);
-    return fmaf(offset, inverse_, offset * 0);
-  }
-
- private:
-  float centre_;
-  float inverse_;
-};
-
 template <typename Element>
 class ValueRun {
  public:
   struct Shared {
-    decltype(Block::values) values;
-    float peaks[kRuns];
+    union {
+      alignas(16) Element rows[kBlockKeys][kChannels];
+      decltype(Block::values) codes;
+    };
+    alignas(8) float peaks[kBlockKeys];
+    float factors[kBlockKeys];  ///< They take a row to its codes.
   };
 
   __device__ ValueRun(const PrepassParams& params, const Run& run, Shared& shared)
-      : run_(run), shared_(shared), calibration_(params.target.calibration(run.site.sample, run.site.head)) {
-    const Element* row = run.piece.v.at<Element>(run.site);
-    const std::int64_t stride = run.piece.v.row_stride;
-#pragma unroll
-    for (int key = 0; key < kRunKeys; ++key, row += stride) {
-#pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot)
-        pairs_[key][slot] = read_pair(row, run.sees(key) ? params.signature.value_dim : 0, slot);
-    }
-  }
+      : params_(params),
+        run_(run),
+        shared_(shared),
+        is_e4m3_(ptx::kHasHopperInstructions && params.value_format == ValueFormat::kE4m3) {}
 
   /// All threads of the thread block call this.
-  __device__ void quantize(Block& target) const {
-    shared_.peaks[run_.first_key / kRunKeys] = warp_peak(peak());
+  __device__ void quantize(StoredBlock& target) const {
+    run_.fetch(run_.piece.v, params_.signature.value_dim, shared_.rows);
+    const int channel = cuda::lane_index() % kKeyLanes * kChunk;
+    run_.find_peaks(shared_.rows, {normalizer(channel), normalizer(channel + kChunk / 2)}, kLeastRowPeak,
+                    shared_.peaks);
     __syncthreads();
-    const float scale = warp_peak(shared_.peaks[cuda::lane_index() % kRuns]) * (1 / kLargestE4m3);
-    transpose(ptx::reciprocal(scale));
+    choose_scales(target);
+    __syncwarp();
+    transpose();
     __syncthreads();
 
-    if (threadIdx.x == 0) target.value_scale = scale;
-    auto* const chunks = reinterpret_cast<uint4*>(&target.values);
+    auto* const chunks = reinterpret_cast<uint4*>(&target.block.values);
 #pragma unroll
-    for (unsigned done = 0; done < sizeof(target.values) / sizeof(uint4); done += kRuns * cuda::kWarpSize)
-      chunks[done + threadIdx.x] = reinterpret_cast<const uint4*>(&shared_.values)[done + threadIdx.x];
+    for (unsigned done = 0; done < sizeof(shared_.codes) / sizeof(uint4); done += kRuns * cuda::kWarpSize)
+      chunks[done + threadIdx.x] = reinterpret_cast<const uint4*>(&shared_.codes)[done + threadIdx.x];
   }
 
  private:
-  using Pair = cuda::ElementPair<Element>;
+  /// A row's peak is near 1. Beside one above this, the others would lose bits in E4M3.
+  static constexpr float kLargestCommonPeak = 256;
 
-  struct Extremes {
-    Pair lowest;
-    Pair highest;
-  };
+  /// The denominator sums weights times the inverses of the scales, and must not overflow.
+  static constexpr float kLeastRowPeak = 0x1p-60F;
 
-  __device__ static float side_of(Pair pair, int side) {
-    return side == 0 ? pair.widened().x : pair.widened().y;
+  [[nodiscard]] __device__ Normalizer<Element> normalizer(int first) const {
+    const Calibration& calibration = params_.target.calibration(run_.site.sample, run_.site.head);
+    return {0.5F, calibration.value_centres + first, calibration.value_units + first};
   }
 
-  [[nodiscard]] __device__ float peak() const {
-    float peak = 0;
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const auto [lowest, highest] = extremes(slot);
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const ChannelNormalizer channel(calibration_, 2 * cuda::pair_of(slot) + side);
-        peak =
-            fmaxf(peak, fmaxf(fabsf(channel(side_of(lowest, side))), fabsf(channel(side_of(highest, side)))));
-      }
+  __device__ __forceinline__ void choose_scales(StoredBlock& target) const {
+    const float highest = block_peak(shared_.peaks);
+    const bool is_common = is_e4m3_ && highest <= kLargestCommonPeak;
+    const int key = run_.first_key + cuda::lane_index() % kRunKeys;
+    const float scale = ptx::max_or_nan(is_common ? highest : shared_.peaks[key], kLeastRowPeak) *
+                        (is_e4m3_ ? 1 / kLargestE4m3 : 1 / kLargestInteger);
+    const float inverse = ptx::reciprocal(scale);
+    shared_.factors[key] = inverse;
+    if (threadIdx.x == 0) target.block.common_value_scale = is_common ? scale : 0;
+    if (is_common) return;
+    target.row_scales.logs[slot_of(key)] = __logf(scale);
+    target.row_scales.inverses[slot_of(key)] = fmaf(scale, 0, inverse);
+  }
+
+  [[nodiscard]] __device__ std::uint32_t encode(float4 four) const {
+    if constexpr (ptx::kHasHopperInstructions) {
+      if (is_e4m3_) return ptx::pack_e4m3(four);
     }
-    return peak;
+    return ptx::pack_integers<std::int8_t>(four);
   }
 
-  __device__ void transpose(float factor) const {
+  __device__ __forceinline__ void transpose() const {
+    const int channel = cuda::lane_index() * 4;
+    const Normalizer<Element> normalize = normalizer(channel);
+    const auto row = [&](int key) {
+      const float factor = shared_.factors[run_.first_key + key];
+      const auto [x, y, z, w] =
+          normalize(reinterpret_cast<const uint2&>(shared_.rows[run_.first_key + key][channel]));
+      return float4{x * factor, y * factor, z * factor, w * factor};
+    };
+    std::uint32_t words[4][4];  // [channel][four slots]
 #pragma unroll
-    for (int index = 0; index < 2 * kSlots; ++index) {
-      const int number = 2 * cuda::pair_of(index / 2) + index % 2;
-      const ChannelNormalizer channel(calibration_, number);
-      float values[kRunKeys];
+    for (int word = 0; word < 4; ++word) {
+      const float4 a = row(2 * word);
+      const float4 b = row(2 * word + 1);
+      const float4 c = row(2 * word + 8);
+      const float4 d = row(2 * word + 9);
+      words[0][word] = encode({a.x, b.x, c.x, d.x});
+      words[1][word] = encode({a.y, b.y, c.y, d.y});
+      words[2][word] = encode({a.z, b.z, c.z, d.z});
+      words[3][word] = encode({a.w, b.w, c.w, d.w});
+    }
+    __syncthreads();  // The codes replace the rows.
 #pragma unroll
-      for (int key = 0; key < kRunKeys; ++key)
-        values[slot_of(key)] = channel(side_of(pairs_[key][index / 2], index % 2)) * factor;
-      const auto word = [&](int at) {
-        return ptx::pack_e4m3({values[at], values[at + 1], values[at + 2], values[at + 3]});
-      };
-      reinterpret_cast<uint4&>(shared_.values.at(number, run_.first_key)) = {word(0), word(4), word(8),
-                                                                             word(12)};
+    for (int own = 0; own < 4; ++own) {
+      const auto [x, y, z, w] = words[own];
+      reinterpret_cast<uint4&>(shared_.codes.at(channel + own, run_.first_key)) = {x, y, z, w};
     }
   }
 
-  /// The minimum and maximum over the run's visible keys, or NaN if there are none.
-  [[nodiscard]] __device__ Extremes extremes(int slot) const {
-    using Two = std::conditional_t<std::is_same_v<Element, __half>, __half2, __nv_bfloat162>;
-    constexpr std::uint32_t kNaNs = 0x7FFF7FFF;
-    Extremes found{{kNaNs}, {kNaNs}};
-    auto& lowest = reinterpret_cast<Two&>(found.lowest);
-    auto& highest = reinterpret_cast<Two&>(found.highest);
-#pragma unroll
-    for (int key = 0; key < kRunKeys; ++key) {
-      if (!run_.sees(key)) continue;
-      lowest = __hmin2(lowest, reinterpret_cast<const Two&>(pairs_[key][slot]));
-      highest = __hmax2(highest, reinterpret_cast<const Two&>(pairs_[key][slot]));
-    }
-    return found;
-  }
-
+  const PrepassParams& params_;
   const Run& run_;
   Shared& shared_;
-  const Calibration& calibration_;
-  Pair pairs_[kRunKeys][kSlots];
+  bool is_e4m3_;
 };
 
 }  // namespace braid::quant

@@ -12,6 +12,7 @@ struct Gpu {
   int capability = 0;  ///< 90 for sm_90.
   int sms = 0;
   int l2_bytes = 0;
+  int shared_kb = 0;  ///< Of an SM.
 
   /// The PTX version (virtual architecture) of the kernels that run on it. 0 if the build has none.
   int code = 0;

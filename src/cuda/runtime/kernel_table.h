@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <iterator>
 
+#include "cuda/runtime/forced_kernels.h"
 #include "ir/operands.h"
 
 namespace braid::cuda {
@@ -35,6 +36,13 @@ struct KernelSpec {
   int tile_rows;      ///< Queries, or in the backward pass, keys.
   int step_rows;      ///< Keys, or in the backward pass, queries.
   int features;
+  int warps = 0;                     ///< Of a thread block, where an mma.sync forward kernel has a choice.
+  int shared_kb = kGeforceSharedKb;  ///< The least shared memory of an SM that this shape is for.
+
+  /// How many warps fit in that, if each thread block has these `bytes`, and the 1 KB that CUDA takes.
+  [[nodiscard]] constexpr int resident_warps(std::size_t bytes) const {
+    return warps * static_cast<int>(shared_kb * std::size_t{1024} / (bytes + 1024));
+  }
 
   [[nodiscard]] constexpr bool has(int wanted) const { return (features & wanted) == wanted; }
   bool operator==(const KernelSpec&) const = default;
@@ -46,7 +54,7 @@ inline constexpr int kGeneral = kBias | kCarry | kSmallBlocks;
 /// The first row that fits a problem runs it.
 // clang-format off
 inline constexpr KernelSpec kKernels[] = {
-    // pass           ISA          bytes  channels  tile  step  features
+    // pass           ISA          bytes  channels  tile  step  features, warps, shared KB
     {Pass::kForward,  Isa::kWgmma, 2,      64,      128,  128,  kNoFeatures},
     {Pass::kForward,  Isa::kWgmma, 2,      80,      128,  128,  kNoFeatures},
     {Pass::kForward,  Isa::kWgmma, 2,      96,      128,  128,  kNoFeatures},
@@ -58,15 +66,18 @@ inline constexpr KernelSpec kKernels[] = {
     {Pass::kForward,  Isa::kWgmma, 2,     128,      128,  128,  kCarry},
     {Pass::kForward,  Isa::kWgmma, 2,      64,      128,   64,  kSmallBlocks},
     {Pass::kForward,  Isa::kWgmma, 2,     128,      128,   64,  kSmallBlocks},
-    {Pass::kForward,  Isa::kMma,   2,      64,      128,   64,  kGeneral | kSoftcap},
-    {Pass::kForward,  Isa::kMma,   2,      96,      128,   64,  kGeneral | kSoftcap},
-    {Pass::kForward,  Isa::kMma,   2,     128,      128,   64,  kGeneral | kSoftcap},
-    {Pass::kForward,  Isa::kMma,   2,     256,       64,   32,  kGeneral | kSoftcap | kSlices},
-    {Pass::kForward,  Isa::kMma,   4,      64,       64,   32,  kGeneral | kSoftcap},
-    {Pass::kForward,  Isa::kMma,   4,     128,       64,   32,  kGeneral | kSoftcap | kSlices},
+    {Pass::kForward,  Isa::kMma,   2,      64,      128,   64,  kGeneral | kSoftcap, 4},
+    {Pass::kForward,  Isa::kMma,   2,      96,      128,   64,  kGeneral | kSoftcap, 4, 164},
+    {Pass::kForward,  Isa::kMma,   2,     128,      128,   64,  kGeneral | kSoftcap, 4, 164},
+    {Pass::kForward,  Isa::kMma,   2,     128,      128,   64,  kGeneral | kSoftcap, 8},
+    {Pass::kForward,  Isa::kMma,   2,     256,       64,   32,  kGeneral | kSoftcap | kSlices, 4},
+    {Pass::kForward,  Isa::kMma,   4,      64,       64,   32,  kGeneral | kSoftcap, 4},
+    {Pass::kForward,  Isa::kMma,   4,     128,       64,   32,  kGeneral | kSoftcap | kSlices, 4},
 
     {Pass::kEightBit, Isa::kWgmma, 2,      64,      128,  128,  kBias | kCarry},
     {Pass::kEightBit, Isa::kWgmma, 2,     128,      128,  128,  kBias | kCarry},
+    {Pass::kEightBit, Isa::kMma,   2,      64,      128,  128,  kBias | kCarry, 8},
+    {Pass::kEightBit, Isa::kMma,   2,     128,      128,  128,  kBias | kCarry, 8},
 
     {Pass::kBackward, Isa::kWgmma, 2,      64,      128,   64,  kGeneral},
     {Pass::kBackward, Isa::kWgmma, 2,      96,      128,   64,  kGeneral},
@@ -79,12 +90,19 @@ inline constexpr KernelSpec kKernels[] = {
 };
 // clang-format on
 
-/// For a GPU that has all instructions up to `newest`. Null if no row fits, which happens only in 8 bits.
-constexpr const KernelSpec* choose_kernel(Isa newest, Pass pass, const Signature& signature, int features) {
+/// What a GPU offers.
+struct Target {
+  Isa newest;  ///< It has all instructions up to these.
+  int shared_kb;
+};
+
+/// Null if no row fits, which happens only in 8 bits.
+constexpr const KernelSpec* choose_kernel(Target target, Pass pass, const Signature& signature,
+                                          int features) {
   for (const KernelSpec& kernel : kKernels) {
     const bool is_wide_enough = signature.widest_dim() <= kernel.channels || kernel.has(kSlices);
-    if (kernel.pass == pass && kernel.isa <= newest && kernel.element_bytes == size_of(signature.dtype) &&
-        is_wide_enough && kernel.has(features))
+    if (kernel.pass == pass && kernel.isa <= target.newest && kernel.shared_kb <= target.shared_kb &&
+        kernel.element_bytes == size_of(signature.dtype) && is_wide_enough && kernel.has(features))
       return &kernel;
   }
   return nullptr;

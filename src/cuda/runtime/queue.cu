@@ -11,6 +11,7 @@
 #include "base/host_device.h"
 #include "base/message.h"
 #include "braid/error.h"
+#include "cuda/runtime/forced_kernels.h"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/tile/element.cuh"
 
@@ -57,7 +58,8 @@ Gpu examine_gpu(int device) {
   Gpu gpu{.capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
                         attribute(cudaDevAttrComputeCapabilityMinor),
           .sms = attribute(cudaDevAttrMultiProcessorCount),
-          .l2_bytes = attribute(cudaDevAttrL2CacheSize)};
+          .l2_bytes = attribute(cudaDevAttrL2CacheSize),
+          .shared_kb = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / 1024};
   cudaFuncAttributes kernel{};
   const cudaError_t status = cudaFuncGetAttributes(&kernel, deliver<SmallPayload>);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
@@ -130,6 +132,11 @@ void reserve_shared_memory(const void* kernel, std::size_t bytes) {
   if (reserved.contains({context, kernel})) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
         "reserve shared memory");
+  if (forced_kernels() == ForcedKernels::kGeforce) {
+    constexpr int kPercentOfHopper = 100 * kGeforceSharedKb / 228;
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kPercentOfHopper),
+          "limit shared memory");
+  }
   reserved.emplace(context, kernel);
 }
 

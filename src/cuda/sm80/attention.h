@@ -10,6 +10,9 @@ namespace braid::sm80 {
 /// The most shared memory that a thread block can have on consumer GPUs.
 inline constexpr std::size_t kMostSharedBytes = 99 * 1024;
 
+/// With fewer warps on an SM than two for each scheduler, no warp's softmax overlaps another's GEMMs.
+inline constexpr int kFullWarps = 8;
+
 /// Two tensors whose rows are loaded together: K and V, or Q and dO.
 struct RowPair {
   Input first{};
@@ -19,6 +22,10 @@ struct RowPair {
 namespace forward {
 void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& queue);
 }  // namespace forward
+
+namespace eight_bit {
+void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& queue);
+}  // namespace eight_bit
 
 namespace backward {
 void run(const cuda::KernelSpec& kernel, const Backward& problem, cuda::Queue& queue);

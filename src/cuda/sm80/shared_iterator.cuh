@@ -38,9 +38,10 @@ struct IteratorSource {
   int parts = 1;
 };
 
-/// Steps alternate between two slots. Barriers must separate a slot's last read from its next `post`, and
+/// Steps take kSlots slots in turn. Barriers must separate a slot's last read from its next `post`, and
 /// that from its first read. In the forward pass (Side::kQueries), a partial step also has a mask.
-template <typename Element, plan::Side kSide, int kTileRows, int kStepRows>
+template <typename Element, plan::Side kSide, int kTileRows, int kStepRows, int kSlots = 2,
+          plan::StepEnd kStepEnd = plan::StepEnd::kWhenFull>
 class SharedIterator {
  public:
   [[nodiscard]] __device__ const Step& step(int slot) const { return steps_[slot]; }
@@ -53,7 +54,7 @@ class SharedIterator {
   /// Posts the first step in slot 0. One warp calls this and `post`.
   __device__ void begin(const IteratorSource& source, const plan::Tile& tile,
                         const plan::ShiftGroup& shift_group, const plan::Bits& live) {
-    plan::visit_iterator<cuda::WholeWarp, kStepRows>(
+    plan::visit_iterator<cuda::WholeWarp, kStepRows, kStepEnd>(
         *source.plan, cursors_, tile, shift_group, [&](int row) { return live.has(row); },
         [&](const auto& iterator) {
           if (ptx::elect_one()) saved_.save(iterator.state());
@@ -67,7 +68,7 @@ class SharedIterator {
   }
 
   __device__ void post(int slot) {
-    Step step = steps_[slot ^ 1];
+    Step step = steps_[kSlots == 2 ? slot ^ 1 : (slot == 0 ? kSlots : slot) - 1];
     const int parts = kSide == plan::Side::kKeys ? source_.parts : 1;
     if (cuda::any_lane(step.remaining <= parts * kStepRows))
       return post_run(steps_[slot], parts - ceil_div(step.remaining, kStepRows));
@@ -76,7 +77,7 @@ class SharedIterator {
   }
 
  private:
-  using StepIterator = plan::StepIterator<cuda::WholeWarp, kTileRows, kStepRows>;
+  using StepIterator = plan::StepIterator<cuda::WholeWarp, kTileRows, kStepRows, kStepEnd>;
   using BlockIterator = plan::BlockIterator<cuda::WholeWarp, kTileRows, kStepRows>;
 
   __device__ static void advance(Step& step, int steps) {
@@ -85,6 +86,17 @@ class SharedIterator {
     step.remaining -= rows;
 #pragma unroll
     for (cuda::RowSource& source : step.sources) source.first += rows * source.row_bytes;
+  }
+
+  /// Moves the start of a masked step back to the grid, with these rows hidden.
+  __device__ void extend_back(Step& step, int rows) {
+    if (!cuda::any_lane(rows > 0)) return;
+    step.first -= rows;
+    step.remaining += rows;
+    step.sources[0].first -= rows * step.sources[0].row_bytes;
+#pragma unroll 1
+    for (int row = cuda::WholeWarp::rank(); row < kTileRows; row += cuda::kWarpSize)
+      masks_[step.mask][row] = masks_[step.mask][row].moved(rows);
   }
 
   /// Posts the step `skipped` steps into the coming runs. It is large and rarely runs, so it is not inlined.
@@ -103,6 +115,7 @@ class SharedIterator {
       const int steps = ceil_div(run.keys.size(), kStepRows);
       if (cuda::any_lane(skipped < steps)) {
         step = describe(iterator, run);
+        if constexpr (kStepEnd == plan::StepEnd::kOnGrid) extend_back(step, run.keys.begin % kStepRows);
         advance(step, skipped);
       }
       skipped -= steps;
@@ -112,7 +125,7 @@ class SharedIterator {
     if (ptx::elect_one()) {
       posted = step;
       saved_.save(iterator.state());
-      if (step.mask != Step::kNoMask) next_mask_ ^= 1;
+      if (step.mask != Step::kNoMask) next_mask_ = (next_mask_ + 1) % kSlots;
     }
     __syncwarp();
   }
@@ -132,8 +145,8 @@ class SharedIterator {
             .dense = run.dense};
   }
 
-  Step steps_[2];
-  plan::Bits masks_[2][kTileRows];
+  Step steps_[kSlots];
+  plan::Bits masks_[kSlots][kTileRows];
   plan::RowCursor cursors_[kTileRows];
   plan::SavedIterator saved_;
   IteratorSource source_;

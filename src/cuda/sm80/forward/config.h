@@ -2,13 +2,13 @@
 #pragma once
 
 #include "cuda/runtime/kernel_table.h"
+#include "cuda/sm80/attention.h"
 #include "cuda/tile/tiling.h"
 
 namespace braid::sm80::forward {
 
-/// With two thread blocks on an SM, one's softmax overlaps the other's GEMMs.
-inline constexpr int kBlocksPerSm = 2;
-inline constexpr int kWarps = 4;
+/// The registers of an SM are shared out among kFullWarps.
+constexpr int blocks_per_sm(const cuda::KernelSpec& kernel) { return kFullWarps / kernel.warps; }
 
 template <typename ElementType, cuda::KernelSpec kKernel>
 struct Config {
@@ -16,6 +16,8 @@ struct Config {
   static constexpr int kChannels = kKernel.channels;
   static constexpr int kTileRows = kKernel.tile_rows;
   static constexpr int kStepKeys = kKernel.step_rows;
+  static constexpr int kWarps = kKernel.warps;
+  static constexpr int kBlocksPerSm = blocks_per_sm(kKernel);
 
   /// The 16-row blocks per warp. Two halve the reads of K and V from shared memory.
   static constexpr int kRowBlocks = kTileRows / (kWarps * cuda::kWarpRows);

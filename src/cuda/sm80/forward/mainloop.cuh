@@ -25,7 +25,7 @@ struct Shared {
   cuda::SwizzledTile<Element, Config::kTileRows, Config::kChannels> queries;
   cuda::SwizzledTile<Element, Config::kStepKeys, Config::kChannels> keys;
   cuda::SwizzledTile<Element, Config::kStepKeys, Config::kChannels> values;
-  cuda::WarpScratch<Element> warp_scratch[kWarps];
+  cuda::WarpScratch<Element> warp_scratch[Config::kWarps];
   SharedIterator<Element, plan::Side::kQueries, Config::kTileRows, Config::kStepKeys> shared_iterator;
   cuda::QueryWorkTile work;
   cuda::RowSource query_rows;
@@ -65,6 +65,7 @@ class Mainloop {
   using Element = typename Config::Element;
   static constexpr int kChannels = Config::kChannels;
   static constexpr int kStepKeys = Config::kStepKeys;
+  static constexpr int kWarps = Config::kWarps;
   static constexpr int kBlocks = Config::kRowBlocks;
   static constexpr unsigned kChunkSteps = cuda::chunk_rows(cuda::kDTypeOf<Element>) / kStepKeys;
   static constexpr bool kHasTwoLevels = std::is_same_v<Element, float>;
@@ -195,7 +196,7 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void store_chunk() {
-    if (steps_ == kChunkSteps) acquire_slot(params_.chunk_slots, shared_.chunk_slot);
+    if (steps_ == kChunkSteps) acquire_slot<Config::kBlocksPerSm>(params_.chunk_slots, shared_.chunk_slot);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const cuda::RowTotals totals = finish_block(block);

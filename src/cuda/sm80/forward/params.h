@@ -28,6 +28,8 @@ struct Params : cuda::ForwardParams {
 
 static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");
 
+decltype(Params::queries) query_table(const Forward& problem, cuda::Queue& queue);
+
 /// The grid is (tiles, slices of the output).
 void launch_kernel(const cuda::KernelSpec& kernel, const Params& params, DType dtype, dim3 blocks,
                    const cuda::Queue& queue);

@@ -7,6 +7,7 @@
 namespace braid::sm80::forward {
 
 /// All threads call these. `slot` is in shared memory. A holder never waits, so spinning cannot deadlock.
+template <int kBlocksPerSm>
 __device__ __forceinline__ void acquire_slot(const Slots& slots, int& slot) {
   if (ptx::fresh_thread_index() == 0) {
     int candidate = ptx::sm_index() * kBlocksPerSm % slots.count;

@@ -29,7 +29,7 @@ class BlockLoader {
     __syncwarp();
 
     const int first = params_.first_blocks[run.keys.piece] + run.keys.begin / kBlockKeys;
-    const Block* block = params_.keys.block(work.tile.sample, work.key_head, first);
+    const quant::StoredBlock* block = params_.keys.block(work.tile.sample, work.key_head, first);
 #pragma unroll 1
     for (int left = cuda::uniform(run.keys.size() / kBlockKeys); left > 1; --left, ++block) send(block, info);
     iterator.move_past(run);
@@ -50,7 +50,7 @@ class BlockLoader {
       rows[row] = rows[row].moved(skipped);
   }
 
-  __device__ void send(const Block* block, const StepInfo& info) {
+  __device__ void send(const quant::StoredBlock* block, const StepInfo& info) {
     ptx::Barrier& full = shared_.pipeline.acquire(state_);
     if (ptx::elect_one()) {
       shared_.step_infos[state_.stage] = info;

@@ -7,10 +7,8 @@
 namespace braid::sm90::eight_bit {
 
 void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& queue) {
-  std::vector<int> first_blocks{0};
-  for (const KeyOperand& piece : problem.keys)
-    first_blocks.push_back(first_blocks.back() + ceil_div(piece.extent.rows, kBlockKeys));
-  const quant::Quantized keys = quant::quantize(problem, first_blocks, queue);
+  const std::vector<int> first_blocks = quant::number_blocks(problem);
+  const quant::Quantized keys = quant::quantize(problem, first_blocks, quant::ValueFormat::kE4m3, queue);
   const Table<int, 16> table{first_blocks, queue};
   const auto [query_params, blocks] = forward::make_schedule(problem, {kBlockKeys, kChannels}, queue);
   reserve_sms(problem.round.spare_sms, queue);

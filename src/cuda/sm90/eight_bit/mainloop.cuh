@@ -1,16 +1,17 @@
 // The consumer warps: two warpgroups, each with 64 of a tile's queries.
 //
-// Nearly all key blocks are uniform: every query sees all their keys, and those share a scale. P for such a
-// block is encoded by the fast path, overlapped with the previous block's P V. Any other block, and the first
-// of a shift group, waits for that P V and takes the general path, outside the inner loop.
+// Nearly all key blocks are uniform: every query sees all their keys, and those share a scale, as do their
+// values. P for such a block is encoded by the fast path, overlapped with the previous block's P V. Any other
+// block, and the first of a shift group, waits for that P V and takes the general path, outside the inner
+// loop.
 //
 // P V is computed in two halves of the channels, since there are registers for only one. The warpgroups run
 // in ping-pong, or they would drift into lockstep and both encode P while the tensor cores idle.
 #pragma once
 
 #include "cuda/attention/forward/epilogue.cuh"
+#include "cuda/quant/softmax.cuh"
 #include "cuda/sm90/eight_bit/shared.cuh"
-#include "cuda/sm90/eight_bit/softmax.cuh"
 #include "cuda/sm90/eight_bit/weights.cuh"
 #include "cuda/sm90/forward/query_loader.cuh"
 #include "cuda/sm90/forward/split_kv.cuh"
@@ -40,6 +41,7 @@ class Mainloop {
   static constexpr int kHalfChannels = kChannels / 2;
   static constexpr bool kIsWide = Config::kWidth > kHalfChannels;
 
+  using Softmax = quant::Softmax<static_cast<int>(quant::kLargestE4m3)>;
   using LowHalf = cuda::Accumulator<cuda::kSwizzleRows + kHalfChannels>;  ///< Row sums come first.
   using HighHalf = cuda::Accumulator<kHalfChannels>;
 
@@ -54,7 +56,8 @@ class Mainloop {
     if (cuda::any_lane(info(state_).keys == 0)) return shared_.pipeline.release(state_);
     do {
       encode_general_block();
-      bool has_next = !ends_shift_group(state_) && cuda::any_lane(is_next_uniform(state_));
+      bool has_next =
+          !ends_shift_group(state_) && cuda::any_lane(is_next_uniform(state_) && !has_row_scales());
       while (has_next) has_next = step();
     } while (drain());
   }
@@ -66,23 +69,40 @@ class Mainloop {
     const StepFlags flags{cuda::uniform(own.flags.bits)};
     await<0>(products);
 
-    cuda::StepScores logits = products.logits(stage(state_).block, queries_.terms);
+    Block& keys = stage(state_).block;
+    cuda::StepScores logits = products.logits(keys, queries_.terms);
+    queries_.refine(logits, keys, shared_.query_residuals[warp_]);
     if (flags.has(StepFlags::kDense)) {
       const Input& mask = params_.plan.dense_mask;
       const auto block = cuda::DenseBlock::of(mask, work().tile, first_row(), own.first_key, own.keys);
       cuda::add_dense_mask(logits, mask, block, scratch().slab);
     }
     if (flags.has(StepFlags::kMasked)) cuda::hide_scores(logits, &shared_.masks[flags.mask()][first_row()]);
+    if (cuda::any_lane(has_row_scales())) apply_row_scales(logits, keys.stored->row_scales);
     weights_.encode(logits);
   }
+
+  /// The weights take on their values' scales, so the row sums that come with P V are of no use,
+  /// and this adds the true ones.
+  __device__ __forceinline__ void apply_row_scales(cuda::StepScores& logits, const quant::RowScales& scales) {
+    quant::for_each_score(logits, scales.logs,
+                          [](float& logit, int /*row*/, int /*index*/, float log) { logit += log; });
+    const float peaks[] = {Softmax::peak_of(logits, 0), Softmax::peak_of(logits, 1)};
+    const cuda::RowFactors factors = softmax_.step_factors(peaks, output_);
+    cuda::StepScores weights = logits;
+    softmax_.add_sums(Softmax::exponentiate(weights, peaks, scales), factors);
+  }
+
+  [[nodiscard]] __device__ bool has_row_scales() const { return stage(state_).block.common_value_scale == 0; }
 
   /// Waits for the key block after `at`, and returns whether it is uniform.
   [[nodiscard]] __device__ __forceinline__ bool is_next_uniform(PipelineState<kStages> at) const {
     at.advance();
     shared_.pipeline.wait(at);
     const bool is_altered = info(at).flags.has(StepFlags::kAltered);
-    const bool shares_scale = stage(at).block.common_key_scale > 0;
-    return !is_altered && shares_scale;
+    const bool shares_scales =
+        fminf(stage(at).block.common_key_scale, stage(at).block.common_value_scale) > 0;
+    return !is_altered && shares_scales;
   }
 
   /// Adds one key block's P V to O, and encodes P for the next, which must be uniform. Returns whether the
@@ -95,7 +115,7 @@ class Mainloop {
     ping_pong().wait();
     start_output(low, 0);
     start_products(products, next);
-    const StepFactors factors = step_factors();
+    const StepFactors factors = step_factors(1, stage(state_).block.common_value_scale);
     const float key_scale = stage(next).block.common_key_scale;
     const bool is_last = ends_shift_group(next);
 
@@ -118,7 +138,9 @@ class Mainloop {
     LowHalf low;
     HighHalf high;
     start_output(low, 0);
-    const StepFactors factors = step_factors();
+    const bool is_common = !has_row_scales();
+    const StepFactors factors =
+        step_factors(is_common ? 1 : 0, is_common ? stage(state_).block.common_value_scale : 1);
     const bool has_next = !ends_shift_group(state_);
     await<0>(low);
     add_low(low, factors);
@@ -162,15 +184,14 @@ class Mainloop {
     if constexpr (kIsWide) start_output(high, cuda::kSwizzleRows + kHalfChannels);
   }
 
-  __device__ __forceinline__ StepFactors step_factors() {
-    const float scale = stage(state_).block.value_scale;
-    const cuda::RowFactors factors = softmax_.step_factors(weights_.maxima, output_);
-    return {factors, {factors.values[0] * scale, factors.values[1] * scale}};
+  __device__ __forceinline__ StepFactors step_factors(float for_weights, float for_products) {
+    const auto [upper, lower] = softmax_.step_factors(weights_.maxima, output_).values;
+    return {{upper * for_weights, lower * for_weights}, {upper * for_products, lower * for_products}};
   }
 
   /// Adds the low half to O, which frees its registers for the high half.
   __device__ __forceinline__ void add_low(const LowHalf& low, const StepFactors& factors) {
-    softmax_.add_sums({low.at(0, 0) * factors.weights.values[0], low.at(1, 0) * factors.weights.values[1]});
+    softmax_.add_sums({low.at(0, 0), low.at(1, 0)}, factors.weights);
     add_half(low, 0, factors.products);
     ptx::pin(output_.values);
     ptx::keep_order();
@@ -206,9 +227,11 @@ class Mainloop {
     PipelineState<1> state = forward::query_state(work_number_);
     shared_.query_pipeline.wait(state);
     if (work().ends_work()) return false;
-    queries_.take(shared_.queries, first_row(), calibration(),
-                  params_.scales_first ? params_.logit_scale : params_.scale.natural);
+    const quant::QueryCodes residuals =
+        queries_.take(shared_.queries, first_row(), calibration(),
+                      params_.scales_first ? params_.logit_scale : params_.scale.natural);
     shared_.query_pipeline.release(state);
+    shared_.query_residuals[warp_].store(residuals);
     return true;
   }
 
@@ -224,22 +247,11 @@ class Mainloop {
     output_.scale_rows({softmax_.normalizer(0), softmax_.normalizer(1)});
     if (forward::send_partial(params_, work(), warp_, output_, row_stats)) return;
     forward::merge_partials(params_, work(), warp_, output_, row_stats, kScale);
-    restore_values(row_stats);
+    quant::restore_values(output_, row_stats, calibration());
     constexpr cuda::EpilogueConfig kEpilogue{.precision = Precision::kEightBit, .may_keep_remainders = false};
     cuda::epilogue<kEpilogue, typename Config::Element>(
         params_, kScale, {work(), first_row(), params_.value_dim, carry(), scratch().staging}, output_,
         row_stats);
-  }
-
-  /// Undoes V's calibration: O = 2 * (centre + unit * O). The clamp keeps rounding errors from overflowing.
-  __device__ __forceinline__ void restore_values(const cuda::RowStats (&row_stats)[cuda::kLaneRows]) {
-    const Calibration& head = calibration();
-    const int first = Output::first_column();
-    output_.for_each([&](float& mean, int row, int index) {
-      const int channel = first + Output::column_offset(index);
-      const float half = fmaf(mean, head.value_units[channel], head.value_centres[channel]);
-      mean = row_stats[row].sum == 0 ? 0 : ptx::max_or_nan(ptx::min_or_nan(2 * half, FLT_MAX), -FLT_MAX);
-    });
   }
 
   [[nodiscard]] __device__ cuda::Carry<kChannels> carry() const {
@@ -265,10 +277,10 @@ class Mainloop {
   std::uint32_t work_number_ = 0;
   PipelineState<kStages> state_;
 
-  Queries queries_;
+  quant::Queries queries_;
   Weights weights_;
   Softmax softmax_;
-  Output output_;
+  quant::Output output_;
 };
 
 }  // namespace braid::sm90::eight_bit

@@ -6,7 +6,6 @@
 
 namespace braid::sm90::eight_bit {
 
-using quant::Block;
 using quant::Calibration;
 using quant::kBlockKeys;
 using quant::kChannels;

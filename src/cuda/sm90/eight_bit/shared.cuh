@@ -1,7 +1,7 @@
 // The 8-bit kernel's compile-time configuration and shared memory.
 #pragma once
 
-#include "cuda/quant/block.cuh"
+#include "cuda/quant/queries.cuh"
 #include "cuda/sm90/eight_bit/params.h"
 #include "cuda/sm90/forward/query_side.cuh"
 #include "cuda/sm90/forward/step_info.cuh"
@@ -41,7 +41,7 @@ struct alignas(1024) FilledRows {
 /// Eight channels of ones precede V, so that P V also yields the row sums of P.
 struct Stage {
   FilledRows ones;
-  Block block;
+  quant::Block block;
 };
 
 template <typename Config>
@@ -51,6 +51,7 @@ struct Shared : forward::QuerySide<Config> {
 
   Stage stages[kStages];
   FilledRows largest_bytes;
+  quant::QueryResiduals query_residuals[kMathWarps];
   plan::Bits masks[kMasks][kTileRows];  ///< The keys of a key block that each row sees.
   StepInfo step_infos[kStages];         ///< `keys == 0` marks a shift group with no keys.
   Pipeline<kStages> pipeline;

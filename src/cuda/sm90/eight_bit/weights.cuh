@@ -9,9 +9,14 @@
 #include <numbers>
 
 #include "cuda/attention/mask.cuh"
-#include "cuda/sm90/eight_bit/queries.cuh"
+#include "cuda/ptx/bytes.cuh"
+#include "cuda/quant/queries.cuh"
+#include "cuda/sm90/eight_bit/params.h"
 
 namespace braid::sm90::eight_bit {
+
+using quant::Block;
+using quant::RowTerms;
 
 /// A step's int8 dot products Q K^T, plus kOffset, so that none is negative.
 struct Products {
@@ -37,10 +42,8 @@ struct Products {
 
   [[nodiscard]] __device__ __forceinline__ cuda::StepScores logits(const Block& block,
                                                                    const RowTerms& terms) const {
-    const float* scales = block.key_scales + quant::slot_of(cuda::StepScores::first_column());
     cuda::StepScores logits;
-    logits.for_each([&](float& logit, int row, int index) {
-      const float scale = scales[quant::slot_of(cuda::StepScores::column_offset(index))];
+    quant::for_each_score(logits, block.key_scales, [&](float& logit, int row, int index, float scale) {
       logit =
           fmaf(static_cast<float>(at(row, index) - kOffset) * scale, terms.factors[row], terms.biases[row]);
     });

@@ -1,0 +1,280 @@
+// The mainloop of the 8-bit mma.sync kernel. Each of eight warps has 16 of a tile's queries.
+//
+// Both products are in int8, which GeForce cards run at four times the rate of bf16 with fp32 sums. Every key
+// has a scale for K and one for V. The next key block is loaded during a step, which needs only one barrier.
+#pragma once
+
+#include <numbers>
+
+#include "cuda/attention/forward/epilogue.cuh"
+#include "cuda/attention/forward/query_preparation.cuh"
+#include "cuda/attention/forward/warp_scratch.cuh"
+#include "cuda/ptx/bytes.cuh"
+#include "cuda/quant/queries.cuh"
+#include "cuda/quant/softmax.cuh"
+#include "cuda/sm80/eight_bit/params.h"
+#include "cuda/sm80/fetch.cuh"
+#include "cuda/sm80/product.cuh"
+#include "cuda/sm80/shared_iterator.cuh"
+
+namespace braid::sm80::eight_bit {
+
+using quant::kBlockKeys;
+using quant::kChannels;
+
+inline constexpr int kWarps = 8;
+inline constexpr int kThreads = kWarps * cuda::kWarpSize;
+inline constexpr int kTileRows = kWarps * cuda::kWarpRows;
+
+/// While one step runs and the next is loaded, a third is posted.
+inline constexpr int kSlots = 3;
+
+/// The start of a StoredBlock.
+struct Stage {
+  quant::Block block;
+  quant::RowScales row_scales;
+};
+
+template <typename Element>
+struct Shared {
+  using QueryTile = cuda::SwizzledTile<Element, kTileRows, kChannels>;
+
+  Stage stages[2];
+  union {
+    quant::QueryResiduals residuals;
+    cuda::WarpScratch<Element> scratch;
+  } warps[kWarps];
+  SharedIterator<std::byte, plan::Side::kQueries, kTileRows, kBlockKeys, kSlots, plan::StepEnd::kOnGrid>
+      shared_iterator;
+  cuda::QueryWorkTile work;
+  cuda::RowSource query_rows;
+
+  /// Q is in registers before the second key block is loaded.
+  __device__ QueryTile& queries() {
+    static_assert(sizeof(QueryTile) <= sizeof(Stage));
+    return reinterpret_cast<QueryTile&>(stages[1]);
+  }
+};
+
+/// The MMAs skip the channels from kWidth on.
+template <typename Element, int kWidth>
+class Mainloop {
+ public:
+  __device__ Mainloop(const Params& params, Shared<Element>& shared)
+      : params_(params), shared_(shared), warp_(cuda::warp_index()) {}
+
+  __device__ __forceinline__ void run(int index) {
+    if (warp_ == 0) take_tile(params_.plan.work(index));
+    __syncthreads();
+    if (!cuda::any_lane(work().live.any())) return;
+    softmax_.reset();
+    for (int shift_group = 0; shift_group < params_.plan.shift_groups.size(); ++shift_group) {
+      begin_shift_group(shift_group);
+      for (int slot = 0, stage = 0; await_step(slot); slot = next(slot), stage ^= 1) {
+        fetch_block(next(slot), stage ^ 1);
+        if (warp_ == 0) shared_.shared_iterator.post(next(next(slot)));
+        step(shared_.shared_iterator.step(slot), shared_.stages[stage]);
+      }
+      __syncthreads();
+    }
+    store_tile();
+  }
+
+ private:
+  static constexpr int kTopWeight = UINT8_MAX;
+  static constexpr int kDepth = quant::Queries::kDepth;
+
+  /// Integer sums start from the bits of this float. Any within +-2^22 is then that float plus the sum, and
+  /// needs no conversion, which some GPUs run at an eighth of the rate of an FMA.
+  static constexpr float kOrigin = 0x1.8p23F;
+  static_assert(kBlockKeys * kTopWeight * -INT8_MIN < 1 << 22);
+
+  using Softmax = quant::Softmax<kTopWeight>;
+  using Logits = cuda::Accumulator<kBlockKeys>;
+  using Weights = cuda::Operand<std::uint8_t, kBlockKeys>;
+
+  __device__ static int next(int slot) { return slot + 1 == kSlots ? 0 : slot + 1; }
+
+  /// Returns whether the step exists.
+  [[nodiscard]] __device__ bool await_step(int slot) const {
+    await_fetches();
+    return shared_.shared_iterator.step(slot).exists();
+  }
+
+  __device__ __forceinline__ void step(const Step& step, Stage& stage) {
+    Logits logits = make_logits(stage);
+    if (cuda::any_lane(step.dense || step.mask != Step::kNoMask || stage.block.refined_groups != 0))
+      alter(logits, step, stage.block);
+
+    const float peaks[] = {Softmax::peak_of(logits, 0), Softmax::peak_of(logits, 1)};
+    const auto [upper, lower] = queries_.terms.biases;
+    cuda::RowFactors factors = softmax_.step_factors({peaks[0] + upper, peaks[1] + lower}, output_);
+    softmax_.add_sums(Softmax::exponentiate(logits, peaks, stage.row_scales), factors);
+
+    Weights weights;
+#pragma unroll
+    for (int index = 0; index < Logits::kPerRow; index += 4) {
+#pragma unroll
+      for (int row = 0; row < cuda::kLaneRows; ++row) {
+        const auto weight = [&](int on) { return logits.at(row, index + on); };
+        weights.set_four(row, index,
+                         ptx::pack_integers<std::uint8_t>({weight(0), weight(1), weight(2), weight(3)}));
+      }
+    }
+#ifdef CONSERVE
+    for (int row = 0; row < 2; ++row) {
+      float exact = 0;
+      unsigned coded = 0;
+      _Pragma("unroll") for (int i = 0; i < 32; ++i) exact += logits.at(row, i);
+      _Pragma("unroll") for (int i = 0; i < 8; ++i) coded =
+          __dp4a(weights.fragments[i / 2].registers[i % 2 * 2 + row], 0x01010101U, coded);
+      factors.values[row] *=
+          cuda::lane_sum<4>(exact) * ptx::reciprocal(fmaxf(cuda::lane_sum<4>(float(coded)), 1));
+    }
+#endif
+    add_values(weights, stage.block, factors);
+  }
+
+  /// left * right^T for 16 columns from `column` on, over the first kEnd of the depth. Each sum has kOrigin
+  /// added.
+  template <int kEnd, typename Byte, int kColumns, typename Right>
+  __device__ __forceinline__ static cuda::Accumulator<16> multiply(const cuda::Operand<Byte, kColumns>& left,
+                                                                   const Right& right, int column) {
+    const int origin = __float_as_int(kOrigin);
+    int4 sums[] = {{origin, origin, origin, origin}, {origin, origin, origin, origin}};
+#pragma unroll
+    for (int depth = 0; depth < kEnd; depth += kDepth) {
+      const ptx::Fragment columns = right(column, depth);
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        ptx::mma_bytes<Byte>(sums[half], left.fragments[depth / kDepth], half_of(columns, half));
+    }
+    const auto of = [](int sum) { return __int_as_float(sum); };
+    const auto [low, high] = sums;
+    return {{of(low.x), of(low.y), of(low.z), of(low.w), of(high.x), of(high.y), of(high.z), of(high.w)}};
+  }
+
+  /// They include the logs of the values' scales, but not the rows' biases.
+  [[nodiscard]] __device__ __forceinline__ Logits make_logits(Stage& stage) const {
+    const auto keys = operand<Side::kRight, Depth::kChannels>(stage.block.keys);
+    Logits logits;
+#pragma unroll
+    for (int key = 0; key < kBlockKeys; key += 16) {
+      multiply<kWidth>(queries_.codes, keys, key).for_each([&](float sum, int row, int index) {
+        logits.at(row, key / cuda::kQuadLanes + index) = sum;
+      });
+    }
+    quant::for_each_score(
+        logits, stage.block.key_scales,
+        [](float& logit, int /*row*/, int /*index*/, float scale) { logit = (logit - kOrigin) * scale; });
+    quant::for_each_score(logits, stage.row_scales.logs,
+                          [&](float& logit, int row, int /*index*/, float log) {
+                            logit = fmaf(logit, queries_.terms.factors[row], log);
+                          });
+    return logits;
+  }
+
+  __device__ __forceinline__ void alter(Logits& logits, const Step& step, quant::Block& block) const {
+    queries_.refine(logits, block, residuals());
+    if (step.is_dense()) add_dense_mask(logits, step);
+    if (step.is_masked()) cuda::hide_scores(logits, shared_.shared_iterator.mask_of(step, first_row()));
+  }
+
+  /// The mask passes through the memory that holds the residuals.
+  __device__ __forceinline__ void add_dense_mask(Logits& logits, const Step& step) const {
+    const quant::QueryCodes kept{{residuals()[0], residuals()[1], residuals()[2], residuals()[3]}};
+    __syncwarp();
+    const Input& mask = params_.plan.dense_mask;
+    scratch().slab.add_to(
+        logits, mask,
+        cuda::DenseBlock::of(mask, work().tile, first_row(), step.first, min(step.remaining, kBlockKeys)));
+    residuals().store(kept);
+  }
+
+  __device__ __forceinline__ void add_values(const Weights& weights, quant::Block& block,
+                                             const cuda::RowFactors& factors) {
+    const auto values = operand<Side::kRight, Depth::kChannels>(block.values);
+#pragma unroll
+    for (int channel = 0; channel < kWidth; channel += 16) {
+      multiply<kBlockKeys>(weights, values, channel).for_each([&](float sum, int row, int index) {
+        float& total = output_.at(row, channel / cuda::kQuadLanes + index);
+        total = fmaf(sum - kOrigin, factors.values[row], total);
+      });
+    }
+  }
+
+  __device__ __forceinline__ void fetch_block(int slot, int stage) {
+    const Step& step = shared_.shared_iterator.step(slot);
+    if (!step.exists()) return;
+    constexpr int kChunks = sizeof(Stage) / sizeof(uint4);
+    const unsigned thread = ptx::fresh_thread_index();
+    const auto* const source = reinterpret_cast<const uint4*>(step.sources[0].first) + thread;
+    auto* const target = reinterpret_cast<uint4*>(&shared_.stages[stage]) + thread;
+#pragma unroll
+    for (int done = 0; done < kChunks; done += kThreads) {
+      if (done + kThreads <= kChunks || done + thread < kChunks)
+        ptx::copy_async(target + done, source + done);
+    }
+  }
+
+  __device__ void take_tile(const plan::Tile& tile) {
+    const forward::QuerySource& source = params_.queries[tile.rows.piece];
+    shared_.work.template describe<Element>(params_, source.info, tile, 0);
+    if (ptx::elect_one()) shared_.query_rows = cuda::RowSource::of<Element>(source.q, tile.first_site());
+    __syncwarp();
+    shared_.work.template hide_rows<Element, kChannels>(params_.value_dim);
+  }
+
+  __device__ __forceinline__ void begin_shift_group(int shift_group) {
+    fetch<kWarps>(shared_.queries(), shared_.query_rows, work().live, {0, params_.head_dim});
+    if (warp_ == 0) {
+      const plan::Tile& tile = work().tile;
+      if (ptx::elect_one()) shared_.work.shift_group = shift_group;
+      shared_.shared_iterator.begin({&params_.plan, params_.keys.data(), tile.sample, work().key_head}, tile,
+                                    params_.plan.shift_groups[shift_group], work().live);
+      shared_.shared_iterator.post(1);
+    }
+    await_fetches();
+    fetch_block(0, 0);
+    if (const cuda::QueryPreparation preparation(params_, work(), shared_.queries());
+        preparation.changes_rows()) {
+      preparation.template run<2>({warp_, kWarps});
+      __syncthreads();
+    }
+    residuals().store(queries_.take(shared_.queries(), first_row(), calibration(),
+                                    params_.scales_first ? params_.logit_scale : params_.scale.natural));
+  }
+
+  __device__ __forceinline__ void store_tile() {
+    cuda::RowStats row_stats[] = {softmax_.stats(0), softmax_.stats(1)};
+    output_.scale_rows({softmax_.normalizer(0), softmax_.normalizer(1)});
+    quant::restore_values(output_, row_stats, calibration());
+    const cuda::Carry<kChannels> carry(params_.round,
+                                       std::int64_t{params_.plan.index_of(work().tile)} * kWarps + warp_,
+                                       scratch().shared_stats);
+    carry.fetch_rows();
+    constexpr cuda::SoftmaxScale kScale = Softmax::kScale;
+    constexpr cuda::EpilogueConfig kEpilogue{.precision = Precision::kEightBit, .may_keep_remainders = false};
+    cuda::epilogue<kEpilogue, Element>(params_, kScale,
+                                       {work(), first_row(), params_.value_dim, carry, scratch().staging},
+                                       output_, row_stats);
+  }
+
+  [[nodiscard]] __device__ const quant::Calibration& calibration() const {
+    return params_.quantized.calibration(work().tile.sample, work().key_head);
+  }
+
+  [[nodiscard]] __device__ int first_row() const { return warp_ * cuda::kWarpRows; }
+  [[nodiscard]] __device__ const cuda::QueryWorkTile& work() const { return shared_.work; }
+  [[nodiscard]] __device__ auto& scratch() const { return shared_.warps[warp_].scratch; }
+  [[nodiscard]] __device__ auto& residuals() const { return shared_.warps[warp_].residuals; }
+
+  const Params& params_;
+  Shared<Element>& shared_;
+  int warp_;
+  quant::Queries queries_;
+  Softmax softmax_;
+  quant::Output output_{};
+};
+
+}  // namespace braid::sm80::eight_bit
