@@ -86,7 +86,7 @@ def split_mask(
     return None, [table_of(item) for item in mask]
 
 
-def _require_past(past: Iterable[KV]) -> list[KV]:
+def require_past(past: Iterable[KV]) -> list[KV]:
     require("past", past, ITERABLES, "an iterable of KV")
     if isinstance(past, SEQUENCES):
         with using(past):
@@ -106,7 +106,7 @@ def _require_pieces(past: Iterable[KV]) -> list[KV]:
     return pieces
 
 
-def _store(store: list[KV] | KVCache, pieces: list[KV]) -> None:
+def store_pieces(store: list[KV] | KVCache, pieces: list[KV]) -> None:
     if isinstance(store, KVCache):
         store.extend(pieces)
     else:
@@ -271,7 +271,7 @@ def joint_attention(
         ``[B, H, Sq]`` LSE for each stream. A row with no key gives 0 and -inf.
     """
     streams = require_some("streams", streams, Stream)
-    past = [] if past is None else _require_past(past)
+    past = [] if past is None else require_past(past)
     keep = None
     if store is not None:
         require("store", store, (list, KVCache), "a list, a KVCache or None")
@@ -285,7 +285,7 @@ def joint_attention(
     count = len(streams)
     if store is not None:
         kept = results[2 * count if return_lse else count :]
-        _store(store, _kept_pieces([stream for stream in streams if stream.keep], kept))
+        store_pieces(store, _kept_pieces([stream for stream in streams if stream.keep], kept))
     outs = tuple(results[:count])
     return (outs, tuple(results[count : 2 * count])) if return_lse else outs
 
