@@ -46,10 +46,13 @@ std::vector<PackJob> lower_requests(std::span<const PackRequest> requests, bool 
 
 void check(const Problem& problem, const Context& context) {
   const auto backend = open_backend(context);
-  check_precision(*backend, lower_problem(problem).forward);
+  const Forward forward = lower_problem(problem).forward;
+  check_precision(*backend, forward);
+  backend->check_before(value_checks(forward));
 }
 
 void localize_masks(Problem& problem, const Placement& placement) {
+  if (problem.block_mask) return;
   std::vector<Ranges> masks;
   masks.reserve(problem.ranges.size());
   for (const RangeMask& mask : problem.ranges)

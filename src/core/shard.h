@@ -25,6 +25,7 @@ struct Placement {
 };
 
 /// Turns `ranges` and `causal`, which number the rows of all ranks, into masks of the problem's own rows.
+/// A problem with a block mask must have all rows, in order, and is left as it is.
 void localize_masks(Problem& problem, const Placement& placement);
 
 /// The sizes of the carries. Only dtypes and shapes matter, and `v` may be that of any round.
