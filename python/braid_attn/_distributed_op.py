@@ -25,7 +25,9 @@ _op = register(
     "distributed_attention(Tensor[] q, Tensor[] k, Tensor[] v, Tensor?[] tables, int[] kinds, float[] eps, "
     "Tensor?[] row_masks, bool[] replicated, float? scale, bool causal, str? ring_group, "
     "str? ulysses_group, SymInt[]? shard_lengths, str transport, Tensor[] ranges, "
-    "bool compares_values=True, str precision='exact') -> Tensor[]",
+    "bool compares_values=True, str precision='exact', float? sparse=None, bool[]? dense=None, "
+    "Tensor? block_indices=None, Tensor? block_counts=None, int[]? block_shape=None, "
+    "SymInt? key_blocks=None) -> Tensor[]",
     _run,
     lambda q, _k, v, *_: [new_output(x, v[0].shape[3]) for x in q],
     host_argument="ranges",

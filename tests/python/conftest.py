@@ -116,6 +116,17 @@ def eight_bit(request):
     return request.param
 
 
+@pytest.fixture(
+    params=[
+        pytest.param(Backend("cpu", torch.float32), id="gloo"),
+        pytest.param(Backend("cuda", torch.bfloat16), id="nccl", marks=NEEDS_GPU),
+    ]
+)
+def wired(request):
+    """For ranks that are processes."""
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state():
     installed.value = None

@@ -12,7 +12,6 @@ import reference
 from braid_attn._ops.problem import single_problem
 from conftest import HAS_HOPPER_KERNELS
 from gradients import deterministic, gradients_of
-from sharding import as_threads
 from test_block_mask import random_mask
 from test_torch import same
 
@@ -67,12 +66,6 @@ def test_errors(make, kind, text):
     q, k = torch.zeros(2, 200, 4, 8), torch.zeros(2, 300, 2, 8)
     with pytest.raises(kind, match=text):
         braid.attention(q, k, k, mask=make())
-
-
-def test_context_parallelism_refuses_it():
-    streams, mask = [braid.Stream(*torch.zeros(3, 1, 128, 2, 8))], braid.BlockMask(integers(1, 1, 2, 1))
-    with pytest.raises(NotImplementedError, match="mask: got a BlockMask"):
-        as_threads(1, 2, lambda _, groups: braid.distributed.joint_attention(streams, mask=mask, **groups))
 
 
 def routed(q, k, v, scores, precision="exact"):

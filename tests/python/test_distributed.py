@@ -12,21 +12,11 @@ import braid_attn as braid
 import ranks
 import reference
 from braid_attn.distributed import _heads, _layout
-from conftest import NEEDS_GPU, Backend
+from conftest import Backend
 from sharding import Case, even, rows_of, shard_of
 
 MESHES = {2: [(2, 1), (1, 2)], 3: [(3, 1), (1, 3)], 4: [(4, 1), (1, 4), (2, 2)]}
 CPU = Backend("cpu", torch.float32)
-
-
-@pytest.fixture(
-    params=[
-        pytest.param(CPU, id="gloo"),
-        pytest.param(Backend("cuda", torch.bfloat16), id="nccl", marks=NEEDS_GPU),
-    ]
-)
-def wired(request):
-    return request.param
 
 
 def random_stream(backend, rows, heads=2, key_heads=None, **options):

@@ -83,7 +83,8 @@ def cases(draw, backend):
 
 @pytest.mark.usefixtures("heads")
 @given(data=st.data())
-def test_any_call(each_kernel, data):
+def test_any_call(each_kernel, monkeypatch, data):
+    monkeypatch.setenv("BRAID_ULYSSES_GROUPS", data.draw(st.sampled_from("321")))
     ring, case = data.draw(cases(each_kernel))
     case.check_as_threads(ring)
 

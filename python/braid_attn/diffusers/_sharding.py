@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from ..distributed._header import agree, agree_on_backward, shared_errors
 from ..distributed._request import Request
 from ..distributed._rows import cut_mask, cut_rope, divide, gather, gather_backward, rows_of
 from ._plan import Gather, Split
+from ._text_rows import TextRows
 
 # A parallelized model has its Sharding under this name.
 SHARDING_ATTRIBUTE = "_braid_sharding"
@@ -87,6 +88,11 @@ class Sharding:
         shards = self.shards_of(sequence)
         return slice(0, self.length_of(sequence)) if shards is None else rows_of(self.mesh.shard, shards)
 
+    def own_count(self, sequence: str, leading: Any) -> Any:
+        """How many of a sequence's ``leading`` rows this rank holds."""
+        rows = self.own_rows(sequence)
+        return max(min(leading, rows.stop) - rows.start, 0)
+
     def apply(self, rule: Split | Gather | None, value: Any, name: str) -> Any:
         if rule is None or value is None:
             return value
@@ -96,8 +102,7 @@ class Sharding:
             items = [self.apply(rule, item, name) for item in value]
             return items if isinstance(value, list) else tuple(items)
         if isinstance(rule, Split) and isinstance(value, (int, torch.SymInt)):
-            rows = self.own_rows(rule.sequence)
-            return max(min(value, rows.stop) - rows.start, 0)
+            return self.own_count(rule.sequence, value)
         if not isinstance(value, Tensor):
             raise TypeError(f"{name}: got {type(value).__name__}, but the plan expects a tensor")
         if not -value.dim() <= rule.dim < value.dim():
@@ -133,6 +138,13 @@ class Sharding:
         return apply(x, self, rule, agree(self.mesh, f"the gathering of {name}", metadata).number)
 
 
+class SparseRows(NamedTuple):
+    """The sparsity of one call of a layer whose rows are divided among ranks."""
+
+    share: float
+    text: int | TextRows | None  # The index of a sequence, or some rows of the layer's only one.
+
+
 @dataclass
 class JointRows:
     """The sequences that one attention layer joins, and what it has done in this call of the model."""
@@ -146,7 +158,15 @@ class JointRows:
         """A copy is None, since a copied layer is not sharded until a model's hooks find it."""
         return type(None), ()
 
-    def attend(self, streams: list[Stream], mask: Tensor | None, **options: Any) -> list[Tensor]:
+    def attend(
+        self,
+        streams: list[Stream],
+        mask: Tensor | None,
+        *,
+        scale: float | None = None,
+        precision: str,
+        sparse: SparseRows | None,
+    ) -> list[Tensor]:
         """Takes a stream for each sequence, or one for all. ``mask`` covers this rank's keys, or all."""
         sharding = self.sharding
         self.has_exchanged = sharding.is_sharded = True
@@ -159,17 +179,44 @@ class JointRows:
                 f"but this rank holds {counts} rows of {list(self.sequences)}"
             )
 
-        key_mask = None if mask is None else self._own_key_mask(mask, rows, sum(counts))
-        lengths = [sharding.shards_of(sequence) for sequence in self.sequences]
-        sharded = [shards for shards in lengths if shards is not None]
-        if len(streams) == len(counts):
-            return self._attend(streams, key_mask, lengths, options)
-        if len(sharded) == len(lengths):  # No mask depends on the order of rows, so they form one stream.
-            return self._attend(
-                streams, key_mask, [[sum(shard) for shard in zip(*sharded, strict=True)]], options
-            )
-        parts = [part_of(streams[0], rows_of(index, counts)) for index in range(len(counts))]
-        return [torch.cat(self._attend(parts, key_mask, lengths, options), 1)]
+        if mask is not None:
+            masks = self._own_key_mask(mask, rows, sum(counts)).split(found, 1)
+            streams = [part_of(stream, slice(None), own) for stream, own in zip(streams, masks, strict=True)]
+        is_whole = [sharding.shards_of(sequence) is None for sequence in self.sequences]
+        parts = streams
+        if found != counts and (
+            sparse is not None or any(is_whole)
+        ):  # Otherwise their order does not matter.
+            parts = [part_of(streams[0], rows_of(index, counts)) for index in range(len(counts))]
+        if sparse is not None and isinstance(sparse.text, TextRows):
+            parts, is_whole = self._apart_from_text(parts[0], sparse.text), 2 * is_whole
+        elif sparse is not None:
+            parts = [part_of(x, slice(None), dense=index == sparse.text) for index, x in enumerate(parts)]
+
+        # The ranks have already compared the model's inputs and weights. Replicated rows may still differ in
+        # their last bits, if they were projected together with a shard.
+        request = partial(
+            Request.of,
+            parts,
+            [index for index, flag in enumerate(is_whole) if flag],
+            scale=scale,
+            transport=sharding.transport,
+            precision=precision,
+            sparse=None if sparse is None else sparse.share,
+            compares_values=False,
+        )
+        outs = attend(sharding.mesh, request, None)
+        return outs if len(parts) == len(streams) else [torch.cat(outs, 1)]
+
+    def _apart_from_text(self, stream: Stream, text: TextRows) -> list[Stream]:
+        """This rank's rows before and after the edge of the text. Either may be empty."""
+        [sequence] = self.sequences
+        rows = text.among(self.sharding.length_of(sequence))
+        edge = self.sharding.own_count(sequence, rows.stop if text.is_first else rows.start)
+        return [
+            part_of(stream, slice(edge), dense=text.is_first),
+            part_of(stream, slice(edge, None), dense=not text.is_first),
+        ]
 
     def _own_key_mask(self, mask: Tensor, rows: list[slice], own_count: int) -> Tensor:
         if mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[1] != 1 or mask.shape[2] != 1:
@@ -184,23 +231,6 @@ class JointRows:
         if keys.shape[1] != sum(totals):
             raise ValueError(f"attention_mask: has {keys.shape[1]} keys; expected {sum(totals)}")
         return torch.cat([part[:, own] for part, own in zip(keys.split(totals, 1), rows, strict=True)], 1)
-
-    def _attend(
-        self,
-        streams: list[Stream],
-        key_mask: Tensor | None,
-        lengths: list[list[int] | None],
-        options: dict[str, Any],
-    ) -> list[Tensor]:
-        if key_mask is not None:
-            masks = key_mask.split([stream.k.shape[1] for stream in streams], 1)
-            streams = [part_of(stream, slice(None), own) for stream, own in zip(streams, masks, strict=True)]
-        replicated = [index for index, shards in enumerate(lengths) if shards is None]
-        # The ranks have already compared the model's inputs and weights. Replicated rows may still differ in
-        # their last bits, if they were projected together with a shard.
-        arguments = streams, replicated, None, False, options.get("scale"), self.sharding.transport
-        request = partial(Request.of, *arguments, options["precision"], compares_values=False)
-        return attend(self.sharding.mesh, request, None)
 
 
 def part_of(stream: Stream, rows: slice, key_mask: Tensor | None = None, *, dense: bool = False) -> Stream:

@@ -92,15 +92,13 @@ class AllToAllLayout:
             )
         ]
 
-    def head_sharded_view(self, block: int, field: int, heads: range | None = None) -> View:
-        """Some or all of the heads in an exact field, as ``[B, S, H, D]``, if the buffer is at address 0."""
+    def head_sharded_view(self, block: int, field: int) -> View:
+        """An exact field, as ``[B, S, H, D]``, if the buffer is at address 0."""
         dtype, samples, group, head_dims, _ = self.format
         head_dim = head_dims[field]
         [(start, position, _, _)] = self.head_sharded_routes(block, field)
-        heads = heads or self.blocks[block].heads
-        start += (heads.start - self.blocks[block].heads.start) * group * self._head_bytes[field]
         stride = position // dtype.itemsize
-        shape = samples, self.rows[block], len(heads) * group, head_dim
+        shape = samples, self.rows[block], len(self.blocks[block].heads) * group, head_dim
         return start, DTYPES[dtype], shape, (stride, samples * stride, head_dim, 1)
 
     def _place(self, heads: range, field: int) -> tuple[int, int]:
@@ -112,6 +110,17 @@ class AllToAllLayout:
 
     def _bytes_of(self, heads: range, rows: int) -> int:
         return rows * self.format.samples * self._place(heads, 0)[1]
+
+
+def cut_view(view: View, rows: slice, itemsize: int) -> View:
+    offset, dtype, (samples, _, heads, channels), strides = view
+    shape = samples, rows.stop - rows.start, heads, channels
+    return offset + rows.start * strides[1] * itemsize, dtype, shape, strides
+
+
+def tensor_in(buffer: torch.Tensor, view: View, dtype: torch.dtype) -> torch.Tensor:
+    offset, _, shape, strides = view
+    return buffer[offset:].view(dtype).as_strided(shape, strides)
 
 
 def view_in(buffer: torch.Tensor, view: View) -> View:

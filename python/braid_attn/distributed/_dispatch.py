@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._attention import joint_attention
+from .._attention import joint_attention, store_pieces
+from .._block_mask import BlockMask
+from .._cache import KV, KVCache
 from .._encoding import Tables, decode
 from .._range_mask import RangeMask
 from .._stream import Stream
@@ -21,10 +23,15 @@ from ._communicator import GroupCommunicator, Mesh
 from ._eager import never_compiled
 from ._header import agree, share_error, shared_errors
 from ._metadata import ShardInfo, metadata_of, values_of
+from ._problems import block_mask_fields
 from ._request import Request, check_locally, is_differentiated, require_transport
 
+Store = list[KV] | KVCache | None
 
-def attend_now(mesh: Mesh, make_request: Callable[[], Request], shard_lengths: Any) -> list[Tensor]:
+
+def attend_now(
+    mesh: Mesh, make_request: Callable[[], Request], shard_lengths: Any, store: Store = None
+) -> list[Tensor]:
     with shared_errors(mesh):
         _native.raise_device_error()
         request = make_request()
@@ -35,18 +42,22 @@ def attend_now(mesh: Mesh, make_request: Callable[[], Request], shard_lengths: A
             info.require_lengths(lengths, mesh.shard)
             metadata["shard_lengths: the value"] = lengths
         if mesh.size == 1:
-            return _attend_on_one_rank(request)
+            return _attend_on_one_rank(request, store)
         operands = _engine.Operands.of(request, mesh, differentiates)
         values = values_of(request) if request.compares_values else {}
     for name, x in values.items():
         metadata[f"{name}: [dtype, shape]"] = [str(x.dtype), [*x.shape]]
-    return _engine.run(request, operands, mesh, agree(mesh, "attention", metadata, values, info))
+    outs, kept = _engine.run(request, operands, mesh, agree(mesh, "attention", metadata, values, info))
+    if store is not None:
+        store_pieces(store, kept)
+    return outs
 
 
-def _attend_on_one_rank(request: Request) -> list[Tensor]:
+def _attend_on_one_rank(request: Request, store: Store) -> list[Tensor]:
     masks = [RangeMask._of(table) for table in request.ranges]
-    mask = masks[0] if len(masks) == 1 else masks or None
+    mask = masks[0] if len(masks) == 1 else masks or request.block_mask
     options: Any = {"causal": request.causal, "scale": request.scale, "precision": request.precision}
+    options |= {"sparse": request.sparse, "past": request.past or None, "store": store}
     return list(joint_attention(request.streams, mask=mask, **options))
 
 
@@ -68,14 +79,25 @@ def run_op(
     ranges: list[Tensor],
     compares_values: bool = True,
     precision: str = "exact",
+    sparse: float | None = None,
+    dense: list[bool] | None = None,
+    block_indices: Tensor | None = None,
+    block_counts: Tensor | None = None,
+    block_shape: list[int] | None = None,
+    key_blocks: int | None = None,
 ) -> list[Tensor]:
     def request() -> Request:
         count, transforms, streams = len(q), decode(tables, kinds, eps), []
         for index, qkv in enumerate(zip(q, k, v, strict=True)):
             (q_norm, q_rope), (k_norm, k_rope) = transforms[index::count]
             masks: Any = {"query_mask": row_masks[index], "key_mask": row_masks[count + index]}
+            masks["dense"] = dense is not None and dense[index]
             streams.append(Stream(*qkv, q_norm=q_norm, k_norm=k_norm, rope=(q_rope, k_rope), **masks))
-        return Request(streams, replicated, ranges, causal, scale, transport, precision, compares_values)
+        block_mask = None
+        if block_indices is not None and block_shape is not None:
+            block_mask = BlockMask(block_indices, block_counts, block=block_shape, key_blocks=key_blocks)
+        options = causal, scale, transport, precision, compares_values, sparse, block_mask
+        return Request(streams, replicated, ranges, *options)
 
     mesh = Mesh.of(group_named(ring_group), group_named(ulysses_group))
     lengths = None
@@ -86,7 +108,7 @@ def run_op(
         return attend_now(mesh, request, lengths)
 
 
-_attend_outside_graph = never_compiled(attend_now)
+attend_outside_graph = never_compiled(attend_now)
 
 
 def _attend_in_graph(
@@ -105,7 +127,9 @@ def _attend_in_graph(
     row_masks = [each.query_mask for each in request.streams] + [each.key_mask for each in request.streams]
     streams = given.q, given.k, given.v, given.tables, given.kinds, given.eps, row_masks
     op = torch.ops.braid.distributed_attention.default
-    return list(op(*streams, *options, request.ranges, request.compares_values, request.precision))
+    dense = None if request.sparse is None else [bool(each.dense) for each in request.streams]
+    later = request.ranges, request.compares_values, request.precision, request.sparse, dense
+    return list(op(*streams, *options, *later, **block_mask_fields(request.block_mask, slice(None))))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -135,4 +159,4 @@ def attend(mesh: Mesh, make_request: Callable[[], Request], shard_lengths: Any) 
                 outs = _attend_in_graph(mesh, groups, make_request(), shard_lengths)
             except Exception:
                 outs = None  # The graph may break, so the eager call raises it again, on all ranks.
-    return _attend_outside_graph(mesh, make_request, shard_lengths) if outs is None else outs
+    return attend_outside_graph(mesh, make_request, shard_lengths) if outs is None else outs

@@ -15,17 +15,22 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import _native
+from .._cache import KV
 from .._ops.call import new_output
 from .._rowwise import norm_rope
 from .._stream import ropes_of
 from ._communicator import Mesh
+from ._head_groups import requested_groups
 from ._header import Agreement, agree_on_backward, shared_errors
-from ._layout import Geometry, Layout, Lengths, layout_of
+from ._layout import Geometry, Layout, layout_of
 from ._metadata import ShardInfo
-from ._request import Request
-from ._ring import ReplicatedKV, Results, Ring
+from ._problems import Buffers, Problems, ReplicatedKV, ReplicatedKVs
+from ._request import Request, check_mask
+from ._ring import Ring
 from ._rows import cut_mask, cut_rope, divide, gather, gather_backward, gather_within, rows_of
-from ._ulysses import Fields, Payload, Source, gather_heads, new_buffer, own_buffer, scatter_heads
+from ._segments import Lengths
+from ._store import kept_pieces
+from ._ulysses import Fields, Gather, Payload, Scatter, Source, new_buffer, own_buffer
 
 
 def _applied(source: Source) -> Source:
@@ -42,35 +47,42 @@ class _Pass:
     agreement: Agreement
 
     def forward(
-        self, fields: Fields, replicated_kvs: Sequence[ReplicatedKV], keeps_lse: bool
-    ) -> tuple[list[Tensor], Results]:
-        """``fields`` are q, k and v."""
+        self, fields: Fields, replicated_kvs: ReplicatedKVs, keeps_lse: bool
+    ) -> tuple[list[Tensor], Buffers]:
+        """``fields`` are q, k and v. Each stage's transfers overlap the attention of the others."""
         layout, comm = self.ring.layout, self.mesh.ulysses
         device = fields[0][0].x.device
-        outs = [Source(new_output(q.x, fields[2][0].x.shape[3])) for q in fields[0]]
-        queries = own_buffer(comm, layout.queries, fields[0])
-        shard = Payload(layout.keys, fields[1:], self.ring.capacity)
-        if queries is None:
-            queries, keys = scatter_heads(comm, [Payload(layout.queries, fields[:1]), shard], device)
-        else:
-            [keys] = scatter_heads(comm, [shard], device)
+        own_queries = own_buffer(comm, layout.queries, fields[0])
+        payloads = [Payload(layout.queries, fields[:1])] if own_queries is None else []
+        payloads.append(Payload(layout.keys, fields[1:], self.ring.capacity))
+        way_in = Scatter(comm, payloads, layout.stages, device)
 
+        outs = [Source(new_output(q.x, fields[2][0].x.shape[3])) for q in fields[0]]
         # Saving a view of its own output would tie an autograd node to itself.
-        out = None if keeps_lse else own_buffer(comm, layout.outs, outs)
-        buffer = new_buffer(layout.outs.working.head_sharded_bytes, device) if out is None else out
-        results = self.ring.attend(queries, keys, replicated_kvs, buffer, keeps_lse)
-        if out is None:
-            gather_heads(comm, [Payload(layout.outs, [outs])], [results.out])
-        return self._nan_on_mismatch(self._if_replicated(gather, [out.x for out in outs])), results
+        own_out = None if keeps_lse else own_buffer(comm, layout.outs, outs)
+        out = new_buffer(layout.outs.working.head_sharded_bytes, device) if own_out is None else own_out
+        way_out = Gather(comm, [Payload(layout.outs, [outs])], [out])
+        shapes = [(samples, heads, rows) for _, _, (samples, rows, heads, _), _ in layout.query_views]
+        lses = [out.new_empty(shape, dtype=torch.float32) for shape in shapes if keeps_lse]
+
+        for stage in layout.stages:
+            arrived = way_in.wait(stage)
+            queries = arrived[0] if own_queries is None else own_queries
+            buffers = self.ring.attend(stage, Buffers(queries, out, arrived[-1], lses), replicated_kvs)
+            way_out.send(stage)
+        if own_out is None:
+            way_out.finish()
+        return self.nan_on_mismatch(self._if_replicated(gather, [each.x for each in outs])), buffers
 
     def backward(
-        self, results: Results, replicated_kvs: Sequence[ReplicatedKV], gradients: Sequence[Tensor]
+        self, saved: Buffers, replicated_kvs: ReplicatedKVs, gradients: Sequence[Tensor]
     ) -> list[Tensor]:
-        layout, comm, device = self.ring.layout, self.mesh.ulysses, results.out.device
+        layout, comm, device = self.ring.layout, self.mesh.ulysses, saved.out.device
         agree_on_backward(self.mesh, self.agreement.number)
-        gradients = self._if_replicated(gather_backward, gradients)
-        [out_gradient] = scatter_heads(comm, [Payload(layout.outs, [list(map(Source, gradients))])], device)
-        *buffers, of_replicated = self.ring.differentiate(results, out_gradient, replicated_kvs)
+        gradients, blocks = self._if_replicated(gather_backward, gradients), range(layout.stages[-1].stop)
+        payload = Payload(layout.outs, [list(map(Source, gradients))])
+        [out_gradient] = Scatter(comm, [payload], [blocks], device).wait(blocks)
+        *buffers, of_replicated = self.ring.differentiate(saved, out_gradient, replicated_kvs)
 
         geometry = layout.geometry
 
@@ -81,10 +93,12 @@ class _Pass:
         q = new_field(geometry.query_lengths, geometry.heads, geometry.head_dim)
         k = new_field(geometry.key_lengths, geometry.key_heads, geometry.head_dim)
         v = new_field(geometry.key_lengths, geometry.key_heads, geometry.value_dim)
-        gather_heads(comm, [Payload(layout.queries, [q]), Payload(layout.keys, [k, v])], buffers)
-        return self._nan_on_mismatch(_flattened(q + k + v, of_replicated))
+        way_out = Gather(comm, [Payload(layout.queries, [q]), Payload(layout.keys, [k, v])], buffers)
+        way_out.send(blocks)
+        way_out.finish()
+        return self.nan_on_mismatch(_flattened(q + k + v, of_replicated))
 
-    def _nan_on_mismatch(self, results: list[Tensor]) -> list[Tensor]:
+    def nan_on_mismatch(self, results: list[Tensor]) -> list[Tensor]:
         if self.agreement.mismatch is not None:
             _native.fill_nan_if(self.agreement.mismatch, results)
         return results
@@ -94,24 +108,33 @@ class _Pass:
         return [move(self.mesh, x, 1, lengths) if replicated else x for x, replicated, lengths in streams]
 
 
-def _flattened(sources: Sequence[Source], replicated_kvs: Sequence[ReplicatedKV]) -> list[Tensor]:
-    return [source.x for source in sources] + [x for k, v, _ in replicated_kvs for x in (k, v)]
+def _flattened(sources: Sequence[Source], replicated_kvs: ReplicatedKVs) -> list[Tensor]:
+    return [source.x for source in sources] + [x for k, v, _ in replicated_kvs.values() for x in (k, v)]
 
 
-def _replicated_kvs(tensors: Sequence[Tensor], masks: Sequence[Tensor | None]) -> list[ReplicatedKV]:
-    return [ReplicatedKV(*piece) for piece in zip(tensors[::2], tensors[1::2], masks, strict=True)]
+def _replicated_kvs(tensors: Sequence[Tensor], masks: dict[int, Tensor | None]) -> ReplicatedKVs:
+    pieces = zip(tensors[::2], tensors[1::2], masks.values(), strict=True)
+    return {stream: ReplicatedKV(*piece) for stream, piece in zip(masks, pieces, strict=True)}
 
 
 class _Differentiated(torch.autograd.Function):
-    """Takes every q, then every k, then every v, and then the k and v of each replicated stream."""
+    """Takes every q, then every k, then every v, and then the k and v of each replicated stream.
+
+    It appends the working buffer of the keys to ``keys``, since that is no result for autograd.
+    """
 
     @staticmethod
-    def forward(ctx: Any, run: _Pass, masks: list[Tensor | None], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, run: _Pass, masks: dict[int, Tensor | None], keys: list[Tensor], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         count = len(run.ring.layout.geometry.query_lengths)
         fields = [list(map(Source, tensors[field * count : (field + 1) * count])) for field in range(3)]
-        outs, results = run.forward(fields, _replicated_kvs(tensors[3 * count :], masks), keeps_lse=True)
+        outs, buffers = run.forward(fields, _replicated_kvs(tensors[3 * count :], masks), keeps_lse=True)
+        keys.append(buffers.keys)
         ctx.run, ctx.masks = run, masks
-        ctx.save_for_backward(*results[:3], *results.lses, *tensors[3 * count :])
+        # The caller's own tensors are saved only so that autograd raises if they are changed.
+        watched = [x for x in run.ring.problems.callers_tensors() if not x.is_inference()]
+        ctx.save_for_backward(*buffers[:3], *buffers.lses, *tensors[3 * count :], *watched)
         return tuple(outs)
 
     @staticmethod
@@ -120,8 +143,9 @@ class _Differentiated(torch.autograd.Function):
         with shared_errors(ctx.run.mesh):
             queries, out, keys, *rest = ctx.saved_tensors
         blocks = len(ctx.run.ring.layout.blocks)
-        results = Results(queries, out, keys, rest[:blocks])
-        return None, None, *ctx.run.backward(results, _replicated_kvs(rest[blocks:], ctx.masks), gradients)
+        replicated_kvs = _replicated_kvs(rest[blocks : blocks + 2 * len(ctx.masks)], ctx.masks)
+        saved = Buffers(queries, out, keys, rest[:blocks])
+        return None, None, None, *ctx.run.backward(saved, replicated_kvs, gradients)
 
 
 def _joined_masks(sources: Sequence[Source], masks: Sequence[Tensor | None]) -> Tensor:
@@ -148,20 +172,29 @@ def _layout_for(request: Request, mesh: Mesh, info: ShardInfo) -> Layout:
         pairs = shards or [(rows, 0) for rows in divide(stream.q.shape[1], mesh.size)]
         queries.append(tuple(rows for rows, _ in pairs))
         keys.append(tuple(rows for _, rows in pairs))
-        replicated_kvs.append(0 if shards else stream.k.shape[1])
-    first, is_8bit = request.streams[0], request.transport == "8bit"
+        replicated_kvs.append(None if shards else stream.k.shape[1])
+    first = request.streams[0]
     samples, _, heads, head_dim = first.q.shape
-    sizes = samples, heads, first.k.shape[2], head_dim, first.v.shape[3]
-    lengths = tuple(queries), tuple(keys), tuple(replicated_kvs)
-    layout = layout_of(Geometry(first.q.dtype, *sizes, *lengths, mesh.ulysses.size, mesh.shard, is_8bit))
-    for table in request.ranges:
-        q_len, k_len, _ = _native.measure_mask(table)
-        if (q_len, k_len) != (layout.query_count, layout.key_count):
-            raise ValueError(
-                f"mask: has q_len {q_len} and k_len {k_len}, but all ranks together have "
-                f"{layout.query_count} queries and {layout.key_count} keys"
-            )
-    return layout
+    geometry = Geometry(
+        dtype=first.q.dtype,
+        samples=samples,
+        heads=heads,
+        key_heads=first.k.shape[2],
+        head_dim=head_dim,
+        value_dim=first.v.shape[3],
+        query_lengths=tuple(queries),
+        key_lengths=tuple(keys),
+        replicated_keys=tuple(replicated_kvs),
+        ulysses_size=mesh.ulysses.size,
+        shard=mesh.shard,
+        is_compressed=request.transport == "8bit",
+        past_keys=tuple(piece.k.shape[1] for piece in request.past),
+        stores=bool(request.kept_streams()),
+        sparse=request.sparse,
+        has_block_mask=request.block_mask is not None,
+        groups=requested_groups(),
+    )
+    return layout_of(geometry)
 
 
 class Operands(NamedTuple):
@@ -169,20 +202,20 @@ class Operands(NamedTuple):
 
     # For each stream, the q, k, v, query mask and key mask of the rows that this rank sends.
     sent: list[tuple[Source, Source, Source, Tensor | None, Tensor | None]]
-    replicated_kvs: list[ReplicatedKV]
+    replicated_kvs: dict[int, ReplicatedKV]
     differentiates: bool
 
     @classmethod
     def of(cls, request: Request, mesh: Mesh, differentiates: bool) -> Operands:
-        operands = cls([], [], differentiates)
-        for stream, replicated in zip(request.streams, request.replicated, strict=True):
+        operands = cls([], {}, differentiates)
+        for index, (stream, replicated) in enumerate(zip(request.streams, request.replicated, strict=True)):
             q_rope, k_rope = ropes_of(stream)
             q, k = Source(stream.q, stream.q_norm, q_rope), Source(stream.k, stream.k_norm, k_rope)
             v, query_mask, key_mask = Source(stream.v), stream.query_mask, stream.key_mask
             if replicated:  # Only this rank's share of its queries is sent.
                 if differentiates and key_mask is not None:
                     key_mask = key_mask.clone()  # The caller may change it before the backward pass.
-                operands.replicated_kvs.append(ReplicatedKV(_applied(k).x, v.x, key_mask))
+                operands.replicated_kvs[index] = ReplicatedKV(_applied(k).x, v.x, key_mask)
                 rows = rows_of(mesh.shard, divide(q.x.shape[1], mesh.size))
                 q = Source(q.x[:, rows], q.norm, cut_rope(q_rope, rows))
                 k, v = (Source(x[:, :0].detach()) for x in (stream.k, stream.v))
@@ -193,21 +226,42 @@ class Operands(NamedTuple):
         return operands
 
 
-def run(request: Request, operands: Operands, mesh: Mesh, agreement: Agreement) -> list[Tensor]:
+def run(
+    request: Request, operands: Operands, mesh: Mesh, agreement: Agreement
+) -> tuple[list[Tensor], list[KV]]:
+    """The outputs, and the pieces to store."""
     info, replicated_kvs = ShardInfo.joined(agreement.parts), operands.replicated_kvs
     layout = _layout_for(request, mesh, info)
+    check_mask(request, layout.query_count, layout.key_count)
     q, k, v, query_masks, key_masks = zip(*operands.sent, strict=True)
 
     # Masks take only a byte for each row, so they are gathered at once, before the keys.
-    key_mask = gather(mesh, _joined_masks(k, key_masks), 0, layout.key_rows).T if info.masks_keys else None
+    key_mask = gather(mesh, _joined_masks(k, key_masks), 0, layout.key_rows).T if info.masked_keys else None
     query_mask = _joined_masks(q, query_masks) if info.masks_queries else None
-    masks = request.causal, request.ranges, _query_masks(mesh, layout, query_mask), key_mask
-    ring = Ring(mesh.ring, layout, request.scale, request.precision, *masks)
-    whole = _Pass(mesh, ring, request.replicated, agreement)
-    if not operands.differentiates:
-        return whole.forward([q, k, v], replicated_kvs, keeps_lse=False)[0]
-
-    # All transfers are in one node, so a rank takes part in them whichever of its outputs it used.
-    tensors = _flattened(q + k + v, replicated_kvs)
-    apply: Callable[..., tuple[Tensor, ...]] = _Differentiated.apply
-    return list(apply(whole, [piece.mask for piece in replicated_kvs], *tensors))
+    problems = Problems(
+        layout,
+        scale=request.scale,
+        precision=request.precision,
+        causal=request.causal,
+        ranges=request.ranges,
+        block_mask=request.block_mask,
+        query_masks=_query_masks(mesh, layout, query_mask),
+        key_mask=key_mask,
+        dense=[stream.dense for stream in request.streams],
+        past=request.past,
+    )
+    whole = _Pass(mesh, Ring(mesh.ring, layout, problems), request.replicated, agreement)
+    if operands.differentiates:
+        # All transfers are in one node, so a rank takes part in them whichever of its outputs it used.
+        keys: list[Tensor] = []
+        masks = {stream: piece.mask for stream, piece in replicated_kvs.items()}
+        apply: Callable[..., tuple[Tensor, ...]] = _Differentiated.apply
+        outs = list(apply(whole, masks, keys, *_flattened(q + k + v, replicated_kvs)))
+    else:
+        outs, buffers = whole.forward([q, k, v], replicated_kvs, keeps_lse=False)
+        keys = [buffers.keys]
+    if not layout.geometry.stores:
+        return outs, []
+    kept = kept_pieces(request.kept_streams(), problems, keys[0], replicated_kvs, info.masked_keys)
+    whole.nan_on_mismatch([x for piece in kept for x in (piece.k, piece.v)])
+    return outs, kept

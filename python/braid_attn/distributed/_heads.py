@@ -30,6 +30,17 @@ def _blocks_between(first: int, end: int, ranks: int) -> list[Block]:
     return blocks
 
 
+def whole_heads(key_heads: int, ranks: int, rank: int) -> range:
+    """A rank's key heads if none is shared. They depend on no length, so a cache can hold them."""
+    return range(key_heads * rank // ranks, key_heads * (rank + 1) // ranks)
+
+
+def keep_heads_whole(key_heads: int, ranks: int) -> list[list[Block]]:
+    """Each rank's blocks."""
+    shares = (whole_heads(key_heads, ranks, rank) for rank in range(ranks))
+    return [[Block(heads, range(ranks))] if heads else [] for heads in shares]
+
+
 def share_heads(key_heads: int, ranks: int, rows_per_head: int) -> list[list[Block]]:
     """Each rank's blocks. Heads are shared only if the slowest rank then needs fewer waves."""
 
@@ -42,15 +53,8 @@ def share_heads(key_heads: int, ranks: int, rows_per_head: int) -> list[list[Blo
         )
 
     bounds, parts = range(ranks + 1), max(ranks // max(key_heads, 1), 1)
-    choices = [[key_heads * rank // ranks * ranks for rank in bounds]]  # Whole heads.
+    choices = [keep_heads_whole(key_heads, ranks)]
     if parts > 1:  # Each rank gets one part of one head, and any remaining ranks are idle.
-        choices.append([min(rank * ranks // parts, key_heads * ranks) for rank in bounds])
-    choices.append([key_heads * rank for rank in bounds])  # Evenly.
-    return min(map(cut_at, choices), key=lambda shares: max(map(waves, shares)))
-
-
-def heads_of(blocks: list[Block]) -> range:
-    """The key heads that a rank needs."""
-    if not blocks:
-        return range(0)
-    return range(min(block.heads.start for block in blocks), max(block.heads.stop for block in blocks))
+        choices.append(cut_at([min(rank * ranks // parts, key_heads * ranks) for rank in bounds]))
+    choices.append(cut_at([key_heads * rank for rank in bounds]))  # Evenly.
+    return min(choices, key=lambda shares: max(map(waves, shares)))

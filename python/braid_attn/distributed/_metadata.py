@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._block_mask import BlockMask
+from .._cache import KV
 from .._stream import Stream, ropes_of
 from .._transforms import LayerNorm
 from ._arguments import ShardLengths
+from ._head_groups import requested_groups
 from ._header import Metadata
 from ._request import Request
 
@@ -22,7 +25,7 @@ class ShardInfo(NamedTuple):
 
     lengths: ShardLengths
     masks_queries: bool
-    masks_keys: bool  # Only the sharded streams count.
+    masked_keys: list[int]  # The sharded streams that have a key mask.
 
     @classmethod
     def of(cls, request: Request) -> ShardInfo:
@@ -31,18 +34,22 @@ class ShardInfo(NamedTuple):
         return cls(
             [None if replicated else [(s.q.shape[1], s.k.shape[1])] for s, replicated in kinds],
             any(stream.query_mask is not None for stream in request.streams),
-            any(stream.key_mask is not None and not replicated for stream, replicated in kinds),
+            [
+                index
+                for index, (s, replicated) in enumerate(kinds)
+                if s.key_mask is not None and not replicated
+            ],
         )
 
     @classmethod
     def joined(cls, parts: list[Any]) -> ShardInfo:
         """Combines the `ShardInfo` of all shards, which ``parts`` holds as JSON."""
-        by_shard, masks_queries, masks_keys = zip(*parts, strict=True)
+        by_shard, masks_queries, masked_keys = zip(*parts, strict=True)
         lengths: ShardLengths = [
             None if shards[0] is None else [(queries, keys) for [(queries, keys)] in shards]
             for shards in zip(*by_shard, strict=True)
         ]
-        return cls(lengths, any(masks_queries), any(masks_keys))
+        return cls(lengths, any(masks_queries), sorted(set().union(*masked_keys)))
 
     def require_lengths(self, lengths: ShardLengths, shard: int) -> None:
         """Checks the caller's ``shard_lengths`` against this object, which describes only ``shard``."""
@@ -78,7 +85,20 @@ def metadata_of(request: Request, differentiates: bool) -> Metadata:
         "transport: the value": request.transport,
         "precision: the value": request.precision,
         "q, k, v: the need for a gradient": differentiates,
+        "BRAID_ULYSSES_GROUPS: the value": requested_groups(),
+        "sparse: the value": request.sparse,
+        "past: the number of pieces": len(request.past),
+        "store: the list of streams to keep": request.kept_streams() if request.stores else None,
     }
+    if request.sparse is not None or request.stores:
+        metadata["dense: the value for each stream"] = [bool(stream.dense) for stream in request.streams]
+    if (mask := request.block_mask) is not None:
+        metadata["mask: [block, key_blocks]"] = [[*mask.block], mask.key_blocks]
+        metadata["mask.indices: the shape"] = [*mask.indices.shape]
+    for index, piece in enumerate(request.past):
+        metadata[f"past piece {index}: [rows, dense]"] = [piece.k.shape[1], bool(piece.dense)]
+        if (shift := piece.shift) is not None:
+            metadata[f"shift of past piece {index}: [layout, pairs]"] = [shift.layout, shift.cos.shape[-1]]
     for index, stream in enumerate(request.streams):
         for side, norm, rope in zip("qk", (stream.q_norm, stream.k_norm), ropes_of(stream), strict=True):
             if norm is not None:
@@ -100,7 +120,29 @@ def values_of(request: Request) -> dict[str, Tensor]:
                 own[f"{name}.weight"] = norm.weight
                 own[f"{name}.bias"] = norm.bias if isinstance(norm, LayerNorm) else None
         values |= {f"{name} of {'replicated ' * replicated}stream {index}": x for name, x in own.items()}
+    for index, piece in enumerate(request.past):
+        values |= {f"{name} of past piece {index}": x for name, x in _past_values(piece).items()}
+    if request.block_mask is not None:
+        values |= _block_values(request.block_mask)
     return {name: x for name, x in values.items() if x is not None}
+
+
+def _past_values(piece: KV) -> dict[str, Tensor | None]:
+    """Only what has no axis of heads is the same on all ranks."""
+    values: dict[str, Tensor | None] = {}
+    if piece.key_mask is not None:
+        values["key_mask"] = piece.key_mask.bool().expand(piece.k.shape[:2])
+    if piece.shift is not None and piece.shift.cos.dim() < 4:
+        values |= {"shift.cos": piece.shift.cos, "shift.sin": piece.shift.sin}
+    return values
+
+
+def _block_values(mask: BlockMask) -> dict[str, Tensor | None]:
+    """The entries that do not count may hold anything."""
+    indices, counts = mask.indices, mask.counts
+    if counts is not None:
+        indices = indices.where(torch.arange(indices.shape[3], device=counts.device) < counts[..., None], 0)
+    return {"mask.counts": counts, "mask.indices": indices}
 
 
 def _replicated_values(stream: Stream) -> dict[str, Tensor | None]:

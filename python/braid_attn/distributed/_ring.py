@@ -8,23 +8,20 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from .._ops.problem import Problem, ProblemGradients
-from ._all_to_all import view_in
 from ._communicator import Communicator, SendRecv
 from ._layout import Layout, RingShard
-from ._rows import cut_mask
+from ._problems import Buffers, Problems, ReplicatedKV, ReplicatedKVs
 from ._ulysses import new_buffer
 
 if TYPE_CHECKING:
-    from .._native import Operand, Round
+    from .._native import Round
 
 # A transfer is never empty, since a backend may need all ranks to take part in the first.
 MIN_TRANSFER_BYTES = 16
@@ -39,70 +36,46 @@ def reserved_sms() -> int:
     return int(text)
 
 
-class ReplicatedKV(NamedTuple):
-    """Keys that every rank has, after their norm and RoPE, with all their heads."""
-
-    k: Tensor
-    v: Tensor
-    mask: Tensor | None
-
-
-class Results(NamedTuple):
-    """What the forward pass saves for the backward pass. All but the LSEs are working buffers."""
-
-    queries: Tensor
-    out: Tensor
-    last_keys: Tensor
-    lses: Sequence[Tensor | None]  # For each block.
-
-
 @dataclass(frozen=True)
 class Ring:
     comm: Communicator
     layout: Layout
-    scale: float | None
-    precision: str
-    causal: bool
-    ranges: list[Tensor]
-    query_masks: Sequence[Tensor | None]  # For each block.
-    key_mask: Tensor | None  # It covers the sharded keys of all ranks.
+    problems: Problems
 
     @property
     def capacity(self) -> int:
         """The size of a buffer that can hold any shard."""
         return max(self.layout.ring_bytes, MIN_TRANSFER_BYTES)
 
-    def attend(
-        self, queries: Tensor, keys: Tensor, replicated: Sequence[ReplicatedKV], out: Tensor, keeps_lse: bool
-    ) -> Results:
-        """``keys`` is this rank's shard, and is one of the two buffers that the ring overwrites."""
-        device, views, rounds = queries.device, self.layout.query_views, self.comm.size
-        shapes = [(samples, heads, rows) for _, _, (samples, rows, heads, _), _ in views]
-        lses = [queries.new_empty(shape, dtype=torch.float32) if keeps_lse else None for shape in shapes]
-        results = Results(queries, out, keys, lses)
-        carries = [
-            new_buffer(_native.carry_bytes(view, kv.v, self.precision, queries) if rounds > 1 else 0, device)
-            for view, kv in zip(views, self._shard(0).block_keys, strict=True)
-        ]
-        spare = new_buffer(self.capacity if rounds > 1 else 0, device)
+    def attend(self, stage: range, buffers: Buffers, replicated: ReplicatedKVs) -> Buffers:
+        """Runs the blocks of ``stage``. The result has the keys of the last round.
+
+        ``buffers.keys`` is this rank's shard, and is one of the two buffers that the ring overwrites.
+        """
+        queries, keys, rounds = buffers.queries, buffers.keys, self.comm.size
+        blocks = range(len(self.layout.blocks))[stage.start : stage.stop]
+        carries = {block: self._new_carry(block, queries) for block in blocks}
+        spare = new_buffer(self.capacity if rounds > 1 else 0, queries.device)
 
         for step in range(rounds):
             transfers = [self._pass_keys(keys, spare, step, step + 1)] if step + 1 < rounds else []
             wait = self.comm.send_recv(transfers) if transfers else list
-            for block, carry in enumerate(carries):
+            for block, carry in carries.items():
+                block_keys = self._shard(step).block_keys[block]
                 _native.attend_round(
-                    *self._problem(block, step, results, keys, replicated),
-                    self._shard(step).block_keys[block].placement,
-                    self._round(carry, step, bool(transfers)),
+                    *self.problems.of(block, block_keys, buffers, replicated),
+                    block_keys.placement,
+                    self._round(carry, step, bool(transfers) or len(self.layout.stages) > 1),
                     queries,
                 )
             if transfers:
                 spare, [keys] = keys, wait()
-        return results._replace(last_keys=keys)
+                buffers = buffers._replace(keys=keys)
+        return buffers
 
     def differentiate(
-        self, results: Results, out_gradient: Tensor, replicated: Sequence[ReplicatedKV]
-    ) -> tuple[Tensor, Tensor, list[ReplicatedKV]]:
+        self, buffers: Buffers, out_gradient: Tensor, replicated: ReplicatedKVs
+    ) -> tuple[Tensor, Tensor, ReplicatedKVs]:
         """The gradients of the queries, of this rank's shard, and of the replicated keys and values.
 
         The ring runs backwards from the shard that it ended on, so no other shard is saved. A round's dK and
@@ -111,16 +84,17 @@ class Ring:
         device, dtype, rounds = out_gradient.device, self.layout.geometry.dtype, self.comm.size
         size, views = self._shard(0).size, self.layout.query_views
         carries = [new_buffer(_native.backward_carry_bytes(view, out_gradient), device) for view in views]
-        query_gradient = new_buffer(len(results.queries), device)
-        replicated_gradients = [
-            ReplicatedKV(k.new_zeros(k.shape), v.new_zeros(v.shape), None) for k, v, _ in replicated
-        ]
+        query_gradient = new_buffer(len(buffers.queries), device)
+        replicated_gradients = {
+            stream: ReplicatedKV(k.new_zeros(k.shape), v.new_zeros(v.shape), None)
+            for stream, (k, v, _) in replicated.items()
+        }
         spares = [new_buffer(self.capacity, device) for _ in range(min(rounds - 1, 2))]
         parts = [new_buffer(self.capacity, device) for _ in range(min(rounds, 2))]
         received_part = new_buffer(self.capacity if rounds > 1 else 0, device)
         total = torch.zeros(size // dtype.itemsize if rounds > 1 else 0, dtype=torch.float32, device=device)
 
-        keys, is_deterministic = results.last_keys, torch.are_deterministic_algorithms_enabled()
+        keys = buffers.keys
         for iteration, step in enumerate(reversed(range(rounds))):
             transfers = [self._pass_keys(keys, spares[iteration % 2], step, step - 1)] if step > 0 else []
             if iteration > 0:
@@ -128,14 +102,13 @@ class Ring:
                 transfers.append(SendRecv(-(step + 1), earlier_part, received_part, self._bytes_at(0)))
             wait = self.comm.send_recv(transfers) if transfers else list
 
+            gradients = Buffers(query_gradient, out_gradient, parts[iteration % 2], ())
             for block, carry in enumerate(carries):
-                of_out = view_in(out_gradient, self.layout.out_views[block])
-                of_q = view_in(query_gradient, views[block])
-                of_k, of_v = self._pieces(block, step, parts[iteration % 2], replicated_gradients)
+                block_keys = self._shard(step).block_keys[block]
                 _native.attend_round_backward(
-                    *self._problem(block, step, results, keys, replicated),
-                    ProblemGradients([of_out], (), [of_q], of_k, of_v, (), is_deterministic),
-                    self._shard(step).block_keys[block].placement,
+                    *self.problems.of(block, block_keys, buffers._replace(keys=keys), replicated),
+                    self.problems.gradients(block, block_keys, gradients, replicated_gradients),
+                    block_keys.placement,
                     self._round(carry, iteration, bool(transfers)),
                     out_gradient,
                 )
@@ -150,6 +123,13 @@ class Ring:
             own[:size].view(dtype).add_(total)
         return query_gradient, own, replicated_gradients
 
+    def _new_carry(self, block: int, queries: Tensor) -> Tensor:
+        size = 0
+        if self.comm.size > 1:
+            q, v = self.layout.query_views[block], self.layout.keys.working.head_sharded_view(block, 1)
+            size = _native.carry_bytes(q, v, self.problems.precision, queries)
+        return new_buffer(size, queries.device)
+
     def _shard(self, step: int) -> RingShard:
         return self.layout.ring_shards[(self.comm.rank - step) % self.comm.size]
 
@@ -162,39 +142,3 @@ class Ring:
     def _round(self, carry: Tensor, iteration: int, overlaps_transfer: bool) -> Round:
         is_first, is_last = iteration == 0, iteration + 1 == self.comm.size
         return carry.data_ptr(), is_first, is_last, reserved_sms() * overlaps_transfer
-
-    def _pieces(
-        self, block: int, step: int, buffer: Tensor, replicated: Sequence[ReplicatedKV]
-    ) -> tuple[list[Any], list[Any]]:
-        """A block's k and v in one round. Replicated keys join only the first round, so they count once."""
-        kv, heads = self._shard(step).block_keys[block], self.layout.blocks[block].heads
-        own = slice(None), slice(None), slice(heads.start, heads.stop)
-        joining = replicated if step == 0 else ()
-        return (
-            [view_in(buffer, kv.k), *(piece.k[own] for piece in joining)],
-            [view_in(buffer, kv.v), *(piece.v[own] for piece in joining)],
-        )
-
-    def _problem(
-        self, block: int, step: int, results: Results, keys: Tensor, replicated: Sequence[ReplicatedKV]
-    ) -> tuple[Problem, list[Operand], list[Tensor | None]]:
-        """One block's problem in one round, with its output and LSE. Views stand in for tensors."""
-        q: Any = view_in(results.queries, self.layout.query_views[block])
-        k, v = self._pieces(block, step, keys, replicated)
-        key_masks = [cut_mask(self.key_mask, self._shard(step).rows), *(piece.mask for piece in replicated)]
-        problem = Problem(
-            [q],
-            k,
-            v,
-            tables=[],
-            kinds=[],
-            eps=[],
-            scale=self.scale,
-            return_lse=False,
-            query_masks=[self.query_masks[block]],
-            key_masks=key_masks[: len(k)],
-            causal=self.causal,
-            ranges=self.ranges,
-            precision=self.precision,
-        )
-        return problem, [view_in(results.out, self.layout.out_views[block])], [results.lses[block]]

@@ -13,7 +13,7 @@ from .._encoding import encode
 from .._ops.call import NO_TRANSFORMS
 from .._transforms import Norm, Rope
 from ._all_to_all import ALIGNMENT, view_in
-from ._communicator import Communicator
+from ._communicator import Communicator, Wait
 from ._layout import BufferLayouts
 
 if TYPE_CHECKING:
@@ -51,52 +51,87 @@ def own_buffer(comm: Communicator, layouts: BufferLayouts, sources: Sequence[Sou
     return x.view(-1).view(torch.uint8) if is_packed else None
 
 
-def scatter_heads(comm: Communicator, payloads: Sequence[Payload], device: torch.device) -> list[Tensor]:
-    """Packs all payloads in one kernel, sends them, and returns each one's head-sharded working buffer."""
-    jobs: list[PackJob] = []
-    send_buffers = []
-    for layouts, fields, capacity in payloads:
-        size = max(layouts.wire.seq_sharded_bytes, capacity if comm.size == 1 else 0)
-        send_buffers.append(new_buffer(size, device))
-        jobs += _seq_sharded_jobs(layouts, fields, send_buffers[-1])
-    _native.pack(jobs, send_buffers[0])
-    if comm.size == 1:
-        return send_buffers
+class Scatter:
+    """The way in. It packs all payloads in one kernel, and starts the all-to-alls of all stages in order."""
 
-    waits = []
-    for ((wire, working, _), _, capacity), seq_sharded in zip(payloads, send_buffers, strict=True):
-        head_sharded = new_buffer(max(wire.head_sharded_bytes, capacity if wire is working else 0), device)
-        waits.append(comm.all_to_all(seq_sharded, head_sharded, wire.scatter_heads))
-    buffers = [wait() for wait in waits]
+    def __init__(
+        self, comm: Communicator, payloads: Sequence[Payload], stages: Sequence[range], device: torch.device
+    ) -> None:
+        self._layouts = [payload.layouts for payload in payloads]
+        jobs: list[PackJob] = []
+        sent = []
+        for layouts, fields, capacity in payloads:
+            sent.append(new_buffer(max(layouts.wire.seq_sharded_bytes, capacity * (comm.size == 1)), device))
+            jobs += _seq_sharded_jobs(layouts, fields, sent[-1])
+        _native.pack(jobs, sent[0])
+        self._waits: dict[range, list[Wait]] = {}
+        if comm.size == 1:
+            self._working = sent
+            return
 
-    jobs = []
-    compressed = buffers.copy()
-    for index, (layouts, _, capacity) in enumerate(payloads):
-        if layouts.wire is not layouts.working:
-            buffers[index] = new_buffer(max(layouts.working.head_sharded_bytes, capacity), device)
-            jobs += _head_sharded_jobs(layouts, buffers[index], compressed[index])
-    if jobs:
-        _native.unpack(jobs, buffers[0])
-    return buffers
+        self._working = [
+            new_buffer(max(layouts.working.head_sharded_bytes, capacity), device)
+            for layouts, _, capacity in payloads
+        ]
+        received = [
+            buffer if wire is working else new_buffer(wire.head_sharded_bytes, device)
+            for (wire, working, _), buffer in zip(self._layouts, self._working, strict=True)
+        ]
+        for stage in stages:
+            self._waits[stage] = [
+                comm.all_to_all(source, target, layouts.wire.scatter_heads[stage.start : stage.stop])
+                for layouts, source, target in zip(self._layouts, sent, received, strict=True)
+            ]
+
+    def wait(self, stage: range) -> list[Tensor]:
+        """Each payload's head-sharded working buffer, which then holds the blocks of ``stage``."""
+        jobs: list[PackJob] = []
+        received = [wait() for wait in self._waits.pop(stage, ())]
+        for index, (layouts, buffer) in enumerate(zip(self._layouts, received, strict=False)):
+            if layouts.wire is layouts.working:
+                self._working[index] = buffer
+            else:
+                jobs += _head_sharded_jobs(layouts, stage, self._working[index], buffer)
+        if jobs:
+            _native.unpack(jobs, self._working[0])
+        return self._working
 
 
-def gather_heads(comm: Communicator, payloads: Sequence[Payload], buffers: Sequence[Tensor]) -> None:
-    """Sends working buffers back into the payloads' tensors, and sums the parts of a shared head."""
-    device = buffers[0].device
-    if comm.size > 1:
+class Gather:
+    """The way out, from working buffers into the payloads' tensors. It sums the parts of a shared head."""
+
+    def __init__(self, comm: Communicator, payloads: Sequence[Payload], buffers: Sequence[Tensor]) -> None:
+        self._comm, self._payloads, self._working = comm, payloads, buffers
+        self._waits: list[list[Wait]] = []
+        self._sent = self._received = buffers
+        if comm.size > 1:
+            device, layouts = buffers[0].device, [payload.layouts for payload in payloads]
+            self._received = [new_buffer(wire.seq_sharded_bytes, device) for wire, _, _ in layouts]
+            self._sent = [
+                buffer if wire is working else new_buffer(wire.head_sharded_bytes, device)
+                for (wire, working, _), buffer in zip(layouts, buffers, strict=True)
+            ]
+
+    def send(self, stage: range) -> None:
+        """Starts the all-to-alls of these blocks. Attention may go on writing the others."""
+        if self._comm.size == 1:
+            return
         waits = []
-        for (layouts, _, _), buffer in zip(payloads, buffers, strict=True):
-            wire, sent = layouts.wire, buffer
-            if wire is not layouts.working:
-                sent = new_buffer(wire.head_sharded_bytes, device)
-                _native.pack(_head_sharded_jobs(layouts, buffer, sent), sent)
-            waits.append(comm.all_to_all(sent, new_buffer(wire.seq_sharded_bytes, device), wire.gather_heads))
-        buffers = [wait() for wait in waits]
+        for index, (layouts, _, _) in enumerate(self._payloads):
+            sent, collectives = self._sent[index], layouts.wire.gather_heads[stage.start : stage.stop]
+            if layouts.wire is not layouts.working:
+                _native.pack(_head_sharded_jobs(layouts, stage, self._working[index], sent), sent)
+            waits.append(self._comm.all_to_all(sent, self._received[index], collectives))
+        self._waits.append(waits)
 
-    jobs: list[PackJob] = []
-    for (layouts, fields, _), seq_sharded in zip(payloads, buffers, strict=True):
-        jobs += _seq_sharded_jobs(layouts, fields, seq_sharded)
-    _native.unpack(jobs, buffers[0])
+    def finish(self) -> None:
+        received = self._received
+        for waits in self._waits:
+            received = [wait() for wait in waits]
+        jobs: list[PackJob] = []
+        for (layouts, fields, _), seq_sharded in zip(self._payloads, received, strict=True):
+            jobs += _seq_sharded_jobs(layouts, fields, seq_sharded)
+        _native.unpack(jobs, received[0])
 
 
 def _seq_sharded_jobs(layouts: BufferLayouts, fields: Fields, seq_sharded: Tensor) -> list[PackJob]:
@@ -111,8 +146,8 @@ def _seq_sharded_jobs(layouts: BufferLayouts, fields: Fields, seq_sharded: Tenso
     return jobs
 
 
-def _head_sharded_jobs(layouts: BufferLayouts, working: Tensor, wire: Tensor) -> list[PackJob]:
-    """The jobs that convert a head-sharded buffer between its working and its wire layout."""
+def _head_sharded_jobs(layouts: BufferLayouts, stage: range, working: Tensor, wire: Tensor) -> list[PackJob]:
+    """The jobs that convert some blocks of a head-sharded buffer between its working and its wire layout."""
     return [
         (
             view_in(working, layouts.working.head_sharded_view(block, field)),
@@ -121,6 +156,6 @@ def _head_sharded_jobs(layouts: BufferLayouts, working: Tensor, wire: Tensor) ->
             wire.data_ptr(),
             layouts.wire.head_sharded_routes(block, field),
         )
-        for block in range(len(layouts.wire.blocks))
+        for block in range(len(layouts.wire.blocks))[stage.start : stage.stop]
         for field, coding in enumerate(layouts.wire.format.codings)
     ]

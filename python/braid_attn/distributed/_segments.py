@@ -1,0 +1,50 @@
+"""Where the rows in a rank's buffers lie among those of one device."""
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+Lengths = tuple[tuple[int, ...], ...]  # For each stream, the rows of each shard.
+
+
+class Segment(NamedTuple):
+    """Rows of one stream that are adjacent both on one device and in a buffer."""
+
+    stream: int
+    start: int  # As one device numbers rows.
+    offset: int  # In the buffer.
+    length: int
+
+    def run(self) -> tuple[int, int]:
+        return self.start, self.start + self.length
+
+    def rows(self, first: int = 0) -> slice:
+        """In a buffer whose rows are numbered from ``first``."""
+        return slice(first + self.offset, first + self.offset + self.length)
+
+
+def starts_of(lengths: Iterable[int], first: int = 0) -> list[int]:
+    """The offset of each length, and then their end."""
+    return list(itertools.accumulate(lengths, initial=first))
+
+
+def segments_of(lengths: Lengths, stream_starts: list[int], shards: range) -> list[Segment]:
+    """Those of a buffer that holds ``shards``, each stream by stream. None is empty."""
+    segments, offset = [], 0
+    for shard in shards:
+        for index, (stream, start) in enumerate(zip(lengths, stream_starts, strict=False)):
+            if stream[shard] > 0:
+                segments.append(Segment(index, start + sum(stream[:shard]), offset, stream[shard]))
+            offset += stream[shard]
+    return segments
+
+
+def in_order(segments: list[Segment]) -> list[Segment]:
+    """In the order of one device, and joined where a stream goes on in the buffer."""
+    joined: list[Segment] = []
+    for segment in sorted(segments):
+        if joined and (joined[-1].stream, joined[-1].rows().stop) == (segment.stream, segment.offset):
+            joined[-1] = joined[-1]._replace(length=joined[-1].length + segment.length)
+        else:
+            joined.append(segment)
+    return joined
