@@ -19,7 +19,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import all_models
-import braid_attn as braid
 import other_models
 import test_pipelines
 import tiny_models
@@ -239,20 +238,6 @@ def test_a_call_that_is_differentiated_stays_exact(make, is_reentrant):
         lambda: shares_in(lambda: checkpoint(lambda _: subject(), states, use_reentrant=is_reentrant))
     )
     assert (shares, counts) == ([None] * 2, {"sparse: a call needs gradients": 1})
-
-
-@pytest.mark.parametrize("is_parallelized_first", [True, False])
-def test_a_parallelized_model_stays_exact_and_says_so(is_parallelized_first):
-    subject, reason = tiny_models.qwen_image(), "its rows are divided among ranks"
-    want = subject()
-    if is_parallelized_first:
-        braid.diffusers.parallelize(subject.model)
-    enable(subject.model, sparse=0.15, dense_steps=0)
-    braid.diffusers.parallelize(subject.model)
-    got, counts = with_fallbacks(subject)
-    assert error(got, want) < 1e-5
-    assert counts == ({} if is_parallelized_first else {f"sparse: {reason}": 1})
-    assert enable(subject.model).fused["transformer_blocks.1.attn"].endswith(f"exact, since {reason}")
 
 
 def test_exact_suspends_both_approximations():

@@ -16,6 +16,7 @@ from .._attention import attention
 from .._interception import intercepting_tensor
 from .._stream import Stream
 from ._sharding import JointRows
+from ._sparsity import Sparsity, sparse_rows
 
 _SETTINGS = ("_attention_backend", "_parallel_config")
 
@@ -114,14 +115,21 @@ class BackendOverride:
     rows: JointRows
     processor: Any
     precision: str
+    sparsity: Sparsity | None
     saved: dict[str, Any]
     was_used: bool = False
 
     @classmethod
-    def begin(cls, rows: JointRows, processor: Any, precision: str) -> BackendOverride:
+    def begin(
+        cls, rows: JointRows, processor: Any, precision: str, sparsity: Sparsity | None
+    ) -> BackendOverride:
         settings = vars(processor)
         override = cls(
-            rows, processor, precision, {name: settings[name] for name in _SETTINGS if name in settings}
+            rows,
+            processor,
+            precision,
+            sparsity,
+            {name: settings[name] for name in _SETTINGS if name in settings},
         )
         settings.update(zip(_SETTINGS, (_BACKEND, override), strict=True))
         return override
@@ -160,9 +168,9 @@ def _attend(
     if _parallel_config is None or _parallel_config.is_past_joint_attention():  # Every rank has these keys.
         return attention(query, key, value, mask=attn_mask, scale=scale, precision=precision)
     _parallel_config.was_used = True
-    return _parallel_config.rows.attend(
-        [Stream(query, key, value)], attn_mask, scale=scale, precision=precision
-    )[0]
+    rows, streams = _parallel_config.rows, [Stream(query, key, value)]
+    sparse = sparse_rows(_parallel_config.sparsity, rows, streams)
+    return rows.attend(streams, attn_mask, scale=scale, precision=precision, sparse=sparse)[0]
 
 
 def _new_backend_name() -> Any:

@@ -19,6 +19,7 @@ from ._plan import Gather, Split
 from ._precision import precision_of
 from ._processor import FusedProcessor, require_one_device
 from ._sharding import JointRows, Sharding
+from ._sparsity import sparsity_now
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -86,7 +87,9 @@ class AttentionHooks:
             require_one_device(layer.processor)
             if reason := interceptor_of_sdpa():
                 refuse_interception(reason)
-            self.override = BackendOverride.begin(self.rows, layer.processor, precision_of(layer))
+            self.override = BackendOverride.begin(
+                self.rows, layer.processor, precision_of(layer), sparsity_now(layer)
+            )
 
     def before_values(self, projection: torch.nn.Module, args: tuple[Any, ...]) -> None:
         """Values are projected only to be attended to, so this tells a bypassed layer from a skipped one."""

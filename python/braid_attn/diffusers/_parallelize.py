@@ -11,7 +11,7 @@ from .._checks import require_integer
 from .._pipeline import named_models
 from ..distributed._communicator import Mesh, new_mesh
 from ..distributed._header import agree
-from ..distributed._request import require_transport
+from ..distributed._request import require_no_ring, require_transport
 from ._attachment import Attachment, Targets
 from ._enable import layers_with_processors
 from ._forward import route_forward_through_hooks
@@ -20,6 +20,7 @@ from ._layer import adopt
 from ._plan import Plan
 from ._plans import plan_for, planned_classes
 from ._sharding import SHARDING_ATTRIBUTE, Sharding
+from ._sparsity import sparsity_of
 
 
 def _apply_plan(model: torch.nn.Module, plan: Plan, targets: Targets, sharding: Sharding) -> None:
@@ -91,6 +92,8 @@ def parallelize(
             f"ring, ulysses: got {ring} and {ulysses}; expected positive numbers whose product divides the "
             f"number of ranks, {ranks}{hint}"
         )
+    if any(sparsity_of(layer) for targets in found.values() for layer in targets.attention):
+        require_no_ring("sparse", ring)
     mesh = new_mesh(ring, ulysses) if ranks > 1 else Mesh.of(None, None)
     require_transport(transport, mesh)
     for each, targets in found.items():

@@ -19,7 +19,7 @@ from ._dispatcher import HasDispatcherSettings, broadcastable, refuse_intercepti
 from ._patches import interceptor_of
 from ._precision import precision_of
 from ._sharding import ROWS_ATTRIBUTE
-from ._sparsity import sparse_streams, sparsity_now
+from ._sparsity import sparse_rows, sparse_streams, sparsity_now
 from ._support import unsupported_inputs, unsupported_streams
 
 Call = TypeVar("Call", bound=Callable[..., Any])
@@ -192,7 +192,8 @@ class FusedProcessor(HasDispatcherSettings):
             sparsity_now(attn),
         )
         if rows is not None:
-            outs = rows.attend(streams, mask=mask, precision=precision)
+            sparse = sparse_rows(sparsity, rows, streams, text)
+            outs = rows.attend(streams, mask=mask, precision=precision, sparse=sparse)
         elif reason := unsupported_streams(streams, mask):
             raise _UnsupportedError(reason)
         elif sparsity is not None and (parts := sparse_streams(sparsity, streams, mask, text)):

@@ -10,13 +10,14 @@ from typing import Any
 from torch.nn import MultiheadAttention
 
 from .._checks import MAX_SPARSE_HEAD_DIM, require_sparse, wrong_type
+from ..distributed._request import require_no_ring
 from ._denoiser import Denoiser
 from ._model_call import ModelCall
 from ._paths import matching
 from ._precision import head_dim_of
 from ._schedule import Schedule, scheduler_of
 from ._sharding import ROWS_ATTRIBUTE
-from ._sparsity import PARALLELIZED, UNKNOWN_TEXT, Sparsity, set_exact, set_sparsity, sparsity_of
+from ._sparsity import UNKNOWN_TEXT, Sparsity, set_exact, set_sparsity, sparsity_of
 
 Shares = float | Mapping[str, float | None]
 
@@ -50,9 +51,7 @@ def _obstacles(denoiser: Denoiser) -> dict[str, str]:
     """Why a layer cannot be sparse, by its path."""
     reasons, joins_text = {}, denoiser.joins_text()
     for path, layer in denoiser.layers.items():
-        if getattr(layer, ROWS_ATTRIBUTE, None) is not None:
-            reasons[path] = PARALLELIZED
-        elif head_dim_of(layer) > MAX_SPARSE_HEAD_DIM:
+        if head_dim_of(layer) > MAX_SPARSE_HEAD_DIM:
             reasons[path] = f"its head dim is above {MAX_SPARSE_HEAD_DIM}"
         elif isinstance(layer, MultiheadAttention):
             reasons[path] = "it is torch's MultiheadAttention"
@@ -105,6 +104,11 @@ class SparseChoice:
         for denoiser in denoisers if shares else ():
             found = _obstacles(denoiser) | (denoiser.exact_by_default() if isinstance(asked, Real) else {})
             obstacles |= {denoiser.prefix + path: found.get(path) for path in denoiser.layers}
+
+        for path, share in shares.items():
+            rows = getattr(layers[path], ROWS_ATTRIBUTE, None)
+            if rows is not None and share < 1 and obstacles[path] is None:
+                require_no_ring("sparse", rows.sharding.mesh.ring.size)
 
         kept = [each for path, layer in layers.items() if path not in shares and (each := sparsity_of(layer))]
         if asked is None and dense_steps is DENSE_STEPS:

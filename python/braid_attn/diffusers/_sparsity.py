@@ -18,10 +18,9 @@ from ..compat._sdpa_support import is_causal_bias, needs_gradient
 from ._exact import is_held_exact
 from ._model_call import ModelCall
 from ._schedule import DENSE, SPARSE
-from ._sharding import ROWS_ATTRIBUTE, part_of
+from ._sharding import JointRows, SparseRows, part_of
 from ._text_rows import TextRows
 
-PARALLELIZED = "its rows are divided among ranks"
 UNKNOWN_TEXT = "it is not known which of its rows are text"
 
 _ATTRIBUTE, _REASON_ATTRIBUTE = "_braid_sparsity", "_braid_why_exact"
@@ -58,9 +57,7 @@ def sparsity_note(layer: Any) -> str:
     """What the report adds for a layer."""
     sparsity, reason = sparsity_of(layer), vars(layer).get(_REASON_ATTRIBUTE)
     if sparsity is not None:
-        if getattr(layer, ROWS_ATTRIBUTE, None) is None:
-            return f"; sparse at {sparsity.share:g}"
-        reason = PARALLELIZED
+        return f"; sparse at {sparsity.share:g}"
     return "" if reason is None else f"; exact, since {reason}"
 
 
@@ -74,8 +71,6 @@ def sparsity_now(layer: Any) -> Sparsity | None:
     if sparsity is None or is_held_exact(layer):
         return None
     verdict = SPARSE if sparsity.call.schedule is None else sparsity.call.verdict
-    if verdict == SPARSE and getattr(layer, ROWS_ATTRIBUTE, None) is not None:
-        verdict = PARALLELIZED
     if verdict not in (DENSE, SPARSE):
         stay_exact(verdict)
     return sparsity if verdict == SPARSE else None
@@ -115,6 +110,23 @@ def _tensors_of(stream: Stream) -> list[Tensor]:
 def _with_key_mask(streams: list[Stream], mask: Tensor) -> list[Stream]:
     parts = mask[:, 0, 0].expand(streams[0].k.shape[0], -1).split([each.k.shape[1] for each in streams], 1)
     return [part_of(each, slice(None), part) for each, part in zip(streams, parts, strict=True)]
+
+
+def sparse_rows(
+    sparsity: Sparsity | None, rows: JointRows, streams: list[Stream], text: int | None = None
+) -> SparseRows | None:
+    """For a layer whose rows are divided among ranks. ``text`` is as for `sparse_streams`."""
+    if sparsity is None:
+        return None
+    place: int | TextRows | None = sparsity.text_rows if len(rows.sequences) == 1 else text
+    if text is None and "text" in rows.sequences:
+        place = rows.sequences.index("text")
+    tensors = [x for stream in streams for x in _tensors_of(stream)]
+    knows_text = place is not None or not sparsity.needs_text_rows
+    if reason := reason_to_be_exact(tensors, takes_mask=True, knows_text=knows_text):
+        stay_exact(reason)
+        return None
+    return SparseRows(sparsity.share, place)
 
 
 def sparse_streams(
