@@ -9,7 +9,7 @@ installed and there is a GPU, its Sol-Attn and Spark-Attn are judged too.
 import argparse
 import importlib.util
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,8 +41,15 @@ def denoise(model: Any, video: Tensor, steps: range, attend: Attend = braid.atte
     return tiny_video.denoise(model, video, steps)
 
 
-def methods(share: float, device: str) -> dict[str, Attend]:
+def as_on_ranks(q: Tensor, k: Tensor, v: Tensor, *, ranks: int, sparse: float) -> Tensor:
+    """What Ulysses computes: each rank meets the share over its own heads."""
+    parts = zip(*(x.tensor_split(ranks, 2) for x in (q, k, v)), strict=True)
+    return torch.cat([braid.attention(*part, sparse=sparse) for part in parts], 2)
+
+
+def methods(share: float, device: str, ranks: Sequence[int] = ()) -> dict[str, Attend]:
     found: dict[str, Attend] = {"Braid": partial(braid.attention, sparse=share)}
+    found |= {f"Braid, as on {n} ranks": partial(as_on_ranks, ranks=n, sparse=share) for n in ranks}
     if device == "cuda":
         if torch.cuda.get_device_capability() == (9, 0):
             found["Braid, 8 bits"] = partial(braid.attention, sparse=share, precision="8bit")
@@ -52,7 +59,9 @@ def methods(share: float, device: str) -> dict[str, Attend]:
     return found
 
 
-def judge(model: Any, shares: list[float], seeds: range) -> dict[tuple[str, float], list[float]]:
+def judge(
+    model: Any, shares: list[float], seeds: range, ranks: Sequence[int] = ()
+) -> dict[tuple[str, float], list[float]]:
     """Each method's PSNR at each share, for each seed."""
     scores: dict[tuple[str, float], list[float]] = {}
     rest = range(EXACT_STEPS, tiny_video.STEPS)
@@ -60,7 +69,7 @@ def judge(model: Any, shares: list[float], seeds: range) -> dict[tuple[str, floa
         start = denoise(model, tiny_video.noise(seed).to(model.device), range(EXACT_STEPS))
         exact = denoise(model, start, rest)
         for share in shares:
-            for name, attend in methods(share, model.device.type).items():
+            for name, attend in methods(share, model.device.type, ranks).items():
                 psnr = tiny_video.psnr(denoise(model, start, rest, attend), exact)
                 print(f"seed {seed}, {name} at {share}: {psnr:.2f} dB", flush=True)
                 scores.setdefault((name, share), []).append(psnr)
@@ -72,9 +81,10 @@ def main() -> None:
     parser.add_argument("weights", type=Path)
     parser.add_argument("--shares", type=float, nargs="+", default=[0.1, 0.2])
     parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[], help="also as Ulysses on so many ranks")
     options = parser.parse_args()
     model = tiny_video.load(options.weights).to(tiny_video.DEVICE).bfloat16()
-    for (name, share), scores in judge(model, options.shares, range(options.seeds)).items():
+    for (name, share), scores in judge(model, options.shares, range(options.seeds), options.ranks).items():
         print(f"{name} at {share}: {statistics.mean(scores):.1f} dB, and at least {min(scores):.1f}")
 
 

@@ -96,9 +96,9 @@ def test_the_judge_of_sparse_attention(monkeypatch, tmp_path):
     judge = importlib.import_module("judge")
     for name, size in {"FRAMES": 2, "HEIGHT": 8, "WIDTH": 8, "STEPS": judge.EXACT_STEPS + 1}.items():
         monkeypatch.setattr(judge.tiny_video, name, size)
-    methods = {**judge.methods(0.1, "cpu"), "crude": lambda _q, _k, v: v}
+    methods = {**judge.methods(0.1, "cpu", [3]), "crude": lambda _q, _k, v: v}
     monkeypatch.setattr(judge, "methods", lambda *_: methods)
     judge.tiny_video.save(judge.tiny_video.build().state_dict(), tmp_path / "weights")
     scores = judge.judge(judge.tiny_video.load(tmp_path / "weights"), [0.1], range(1))
-    assert scores["Braid", 0.1] == [torch.inf]
+    assert scores["Braid", 0.1] == scores["Braid, as on 3 ranks", 0.1] == [torch.inf]
     assert 0 < scores["crude", 0.1][0] < 60
