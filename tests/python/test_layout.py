@@ -22,7 +22,13 @@ PYTHON_NAMES = {
     "_value2member_map_",
     "_value_",
 }
-DIFFUSERS_NAMES = {"_AttentionBackendRegistry", "_backends", "_diffusers_hook", "_parallel_config"}
+DIFFUSERS_NAMES = {
+    "_AttentionBackendRegistry",
+    "_backends",
+    "_cp_plan",
+    "_diffusers_hook",
+    "_parallel_config",
+}
 TRANSFORMERS_NAMES = {"_attn_implementation"}
 
 

@@ -269,8 +269,8 @@ def check_custom_plan():
     want = model(tokens, mask)
     braid.diffusers.register_plan(Custom, CUSTOM_PLAN)
     braid.diffusers.parallelize(model, ring=3)
-    with pytest.raises(NotImplementedError, match=r"attention_mask: is torch\.float32"):
-        model(tokens, mask.float())
+    with pytest.raises(NotImplementedError, match=r"attention_mask: is torch\.int64"):
+        model(tokens, mask.long())
     assert error(model(tokens, mask), want) < 1e-5
 
     class Forgetful(Processor):
@@ -318,10 +318,6 @@ def test_ranks_that_disagree_all_raise():
 @pytest.mark.parametrize(
     ("apply", "text"),
     [
-        (
-            lambda model: diffusers.apply_first_block_cache(model, diffusers.FirstBlockCacheConfig()),
-            "FirstBlockCache",
-        ),
         (
             lambda model: _apply_smoothed_energy_guidance_hook(
                 model, diffusers.SmoothedEnergyGuidanceConfig([0]), 1.0

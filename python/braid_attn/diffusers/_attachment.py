@@ -17,7 +17,8 @@ from torch.nn import Module
 from ..distributed._eager import never_compiled
 from ..distributed._header import shared_errors
 from ._coverage_check import CoverageCheck
-from ._dispatcher import refuse_hooks_that_need_all_rows, register_backend
+from ._dispatcher import diffusers_hooks_in, refuse_hooks_that_need_all_rows, register_backend
+from ._first_block_cache import SharedDecisions
 from ._fused_registry import fused_processor_for
 from ._hook_set import HookSet
 from ._hooks import Arguments, AttentionHooks, InputHook, OutputHook, require_parallel_processor
@@ -32,8 +33,7 @@ from ._paths import (
     receiver_of,
     signature_of,
 )
-from ._plan import Plan, Split
-from ._plans import is_built_in
+from ._plan import Plan, Split, StockPlan
 from ._processor import require_one_device
 from ._sharding import ROWS_ATTRIBUTE, JointRows, Sharding
 
@@ -83,7 +83,10 @@ class Targets:
                 require_one_device(layer.processor)
                 if fused_processor_for(layer.processor) is None:
                     require_parallel_processor(layer, path)
-                targets.attention[layer] = tuple(sequences), path
+                targets.attention[layer] = (
+                    sequences if isinstance(sequences, tuple) else tuple(sequences),
+                    path,
+                )
         targets.callers = paths.visited | targets.attention.keys()
         for pattern, rules in plan.inputs.items():
             for module, path in _once_each(paths.at(pattern)):
@@ -115,6 +118,7 @@ class Attachment:
         self._layers: weakref.WeakSet[Module] = weakref.WeakSet()
         self._hooks = HookSet()
         self._coverage: CoverageCheck | None = None
+        self._decisions = SharedDecisions((), sharding.mesh)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy attaches itself to the modules of its own model, in that model's first call."""
@@ -139,9 +143,11 @@ class Attachment:
             )
         with shared_errors(self._sharding.mesh):
             tree, outside = ModuleTree([model]), held_outside_the_tree(model)
-            refuse_hooks_that_need_all_rows(tree.states + list(map(vars, outside)))
+            hooks = diffusers_hooks_in(tree.states + list(map(vars, outside)))
+            refuse_hooks_that_need_all_rows(hooks)
             if _references_to(tree.modules + outside) != self._modules:
                 self._attach(model, Targets.of(model, self._plan, self._sharding))
+            self._decisions = SharedDecisions(hooks, self._sharding.mesh)
         arguments = self._check(tree, args, kwargs)
         assert self._coverage is not None
         self._coverage.begin()
@@ -152,6 +158,7 @@ class Attachment:
     def _after_call(self, model: Module, args: tuple[Any, ...], output: Any) -> None:
         """If the model raised, ``output`` is None."""
         self._sharding.is_running = False
+        self._decisions.end()
         if self._coverage is not None:
             self._coverage.end()
             if output is not None:
@@ -179,7 +186,7 @@ class Attachment:
             layers,
             targets.callers,
             targets.external_blocks,
-            runs_every_layer=is_built_in(self._plan),
+            runs_every_layer=isinstance(self._plan, StockPlan),
         )
         self._coverage.watch_others(model, layers, targets.external_blocks, self._hooks)
         self._modules = _references_to(ModuleTree([model]).modules + held_outside_the_tree(model))

@@ -1,6 +1,6 @@
 """Divides processors that Braid does not know among ranks, as a backend of diffusers' dispatcher.
 
-diffusers has no public way to add a backend. Every private name of diffusers that Braid uses is in this file.
+diffusers has no public way to add a backend. This file has the private names of its dispatcher and hooks.
 """
 
 from __future__ import annotations
@@ -42,22 +42,25 @@ def uses_diffusers_parallelism(processor: Any) -> bool:
 
 # diffusers' hooks that would go wrong without an error.
 _NEED_ALL_ROWS = {
-    "FBCHeadBlockHook": "a FirstBlockCache, which would skip blocks on some ranks only",
     "SmoothedEnergyGuidanceHook": "smoothed-energy guidance, which would blur each rank's queries apart",
 }
 
 
-def refuse_hooks_that_need_all_rows(states: Iterable[dict[str, Any]]) -> None:
+def diffusers_hooks_in(states: Iterable[dict[str, Any]]) -> list[Any]:
     """``states`` are the ``vars`` of modules."""
-    for registry in [state["_diffusers_hook"] for state in states if "_diffusers_hook" in state]:
-        for hook in registry.hooks.values():
-            if getattr(hook, "skip_attention_scores", False):
-                raise NotImplementedError(
-                    "model: has perturbed-attention guidance, which works only on torch's own attention; "
-                    "remove it"
-                )
-            if reason := _NEED_ALL_ROWS.get(type(hook).__name__):
-                raise NotImplementedError(f"model: has {reason}; remove it")
+    registries = [state["_diffusers_hook"] for state in states if "_diffusers_hook" in state]
+    return [hook for registry in registries for hook in registry.hooks.values()]
+
+
+def refuse_hooks_that_need_all_rows(hooks: Iterable[Any]) -> None:
+    for hook in hooks:
+        if getattr(hook, "skip_attention_scores", False):
+            raise NotImplementedError(
+                "model: has perturbed-attention guidance, which works only on torch's own attention; "
+                "remove it"
+            )
+        if reason := _NEED_ALL_ROWS.get(type(hook).__name__):
+            raise NotImplementedError(f"model: has {reason}; remove it")
 
 
 def refuse_interception(reason: str) -> NoReturn:

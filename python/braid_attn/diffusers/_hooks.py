@@ -100,6 +100,11 @@ class AttentionHooks:
         if self.override is not None:
             override, self.override = self.override, None
             override.end()
+            if not override.was_used and type(layer.processor).__name__ == "LTX2PerturbedAttnProcessor":
+                self.rows.has_exchanged = (
+                    True  # Its guidance passes the values on, which needs no other rank.
+                )
+                return
             has_run = self.rows.has_projected or "forward" not in vars(layer)
             if output is not None and has_run and not override.was_used:
                 raise _unsupported_processor_error(layer.processor, self.path)

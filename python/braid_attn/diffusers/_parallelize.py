@@ -70,7 +70,7 @@ def parallelize(
     if not planned:
         raise NotImplementedError(
             f"model: {type(model).__name__} has no plan; expected one of {', '.join(planned_classes())}, "
-            "or a class given to register_plan"
+            "a model with a _cp_plan, or a class given to register_plan"
         )
     found = {  # No model changes until it is known that all can.
         each: Targets.of(each, plan)

@@ -28,15 +28,28 @@ class Split(_Rule):
         sequence: Any name for these rows, such as ``"image"``. All tensors of a sequence are split alike.
         dim: The axis of the rows.
         optional: Lets the argument be missing from the module's signature, or lack that axis.
+        ndim: Leaves a tensor whole unless it has this many axes.
     """
 
     _: KW_ONLY
     optional: bool = False
+    ndim: int | None = None
 
 
 @dataclass(frozen=True)
 class Gather(_Rule):
     """Every rank gets all the rows of a sequence, along ``dim``."""
+
+
+OutputRules = Split | Gather | tuple[Split | Gather | None, ...]
+
+
+class AnyOrder(tuple[str, ...]):
+    """The sequences of a layer that joins them in an order which is not known."""
+
+
+class KeysOnly(tuple[str, ...]):
+    """The one sequence of a layer's keys. Its queries are other rows, which are whole on every rank."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +60,7 @@ class Plan:
 
     Attributes:
         attention: The layers that attend over divided rows, with their sequences in the order that they are
-            joined. Other layers attend on each rank alone.
+            joined. Other layers attend on each rank alone. ``sparse`` leaves one named ``"text"`` exact.
         inputs: A `Split` for some of a module's arguments, by name.
         outputs: A `Split` or `Gather` for all that a module returns, or a tuple with one, or ``None``, for
             each of its results.
@@ -55,7 +68,7 @@ class Plan:
 
     attention: Mapping[str, tuple[str, ...]]
     inputs: Mapping[str, Mapping[str, Split]] = field(default_factory=dict)
-    outputs: Mapping[str, Split | Gather | tuple[Split | Gather | None, ...]] = field(default_factory=dict)
+    outputs: Mapping[str, OutputRules] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in ("attention", "inputs", "outputs"):
@@ -81,3 +94,7 @@ class Plan:
             raise ValueError(
                 f"plan: uses {unknown}, which nothing splits; expected some of {sorted(split_ones)}"
             )
+
+
+class StockPlan(Plan):
+    """diffusers' own code for its model runs every layer that it lists, in every call."""

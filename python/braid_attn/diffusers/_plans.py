@@ -1,14 +1,18 @@
-"""The registry of plans, and those that come with Braid."""
+"""The registry of plans, and those that come with Braid.
+
+diffusers has plans for FLUX.1 and Qwen-Image too, but they leave a ControlNet's hints whole.
+"""
 
 from __future__ import annotations
 
 from .._checks import require
-from ._plan import Gather, Plan, Split
+from ._diffusers_plan import plan_from_diffusers
+from ._plan import Gather, Plan, Split, StockPlan
 
 _IMAGE, _TEXT = Split("image"), Split("text")
 _IMAGE_TABLE = Split("image", 0)
 
-_FLUX = Plan(
+_FLUX = StockPlan(
     inputs={
         "": {
             "hidden_states": _IMAGE,
@@ -27,7 +31,7 @@ _FLUX = Plan(
 )
 
 # The model makes its tables for as many rows as it sees, so the split waits for the first block.
-_QWEN_IMAGE = Plan(
+_QWEN_IMAGE = StockPlan(
     inputs={
         "": {"controlnet_block_samples": _IMAGE},
         "transformer_blocks.0": {"hidden_states": _IMAGE, "encoder_hidden_states": _TEXT},
@@ -43,7 +47,7 @@ _QWEN_IMAGE = Plan(
 # A ControlNet borrows the refiners, and adds its hints between them. So each refiner takes and gives whole
 # rows, which serves the model with and without one.
 _JOINED = Split("joined")
-_Z_IMAGE = Plan(
+_Z_IMAGE = StockPlan(
     inputs={
         "": {"controlnet_block_samples": _JOINED},
         "noise_refiner.*": {"x": _IMAGE, "freqs_cis": _IMAGE, "noise_mask": _IMAGE},
@@ -65,7 +69,7 @@ _Z_IMAGE = Plan(
 )
 
 # Nunchaku 1.2 overrides `forward` with that of diffusers 0.36, which has no hints and no noise masks.
-_NUNCHAKU_Z_IMAGE = Plan(
+_NUNCHAKU_Z_IMAGE = StockPlan(
     inputs={
         "noise_refiner.*": {"x": _IMAGE, "freqs_cis": _IMAGE},
         "context_refiner.*": {"x": _TEXT, "freqs_cis": _TEXT},
@@ -77,22 +81,15 @@ _NUNCHAKU_Z_IMAGE = Plan(
 )
 
 # Each layer stacks its hint on those before it.
-_Z_IMAGE_CONTROLNET = Plan(
+_Z_IMAGE_CONTROLNET = StockPlan(
     inputs={"control_layers.0": {"c": _JOINED, "x": _JOINED}, "control_layers.*": {"freqs_cis": _JOINED}},
     attention={"control_layers.*.attention": ("joined",)},
     outputs={"control_layers.-1": Gather("joined", -2)},
 )
 
-# Cross-attention needs nothing from other ranks. Some models have a timestep for each row.
-_WAN = Plan(
-    inputs={"": {"timestep": Split("image", optional=True)}, "blocks.0": {"hidden_states": _IMAGE}},
-    attention={"blocks.*.attn1": ("image",)},
-    outputs={"rope": _IMAGE, "proj_out": Gather("image")},
-)
-
 # In HunyuanVideo's image-to-video blocks, the first frame has a timestep of its own.
 _FIRST_FRAME = {"num_tokens": Split("image", optional=True)}
-_HUNYUAN = Plan(
+_HUNYUAN = StockPlan(
     inputs={
         "transformer_blocks.0": {"hidden_states": _IMAGE, "encoder_hidden_states": _TEXT},
         "transformer_blocks.*": _FIRST_FRAME,
@@ -105,15 +102,13 @@ _HUNYUAN = Plan(
     outputs={"rope": _IMAGE_TABLE, "proj_out": Gather("image")},
 )
 
-_JOINED_TABLE = Split("joined", 0)
-_MINIMAX_H3 = Plan(
+_HUNYUAN_VIDEO_15 = StockPlan(
     inputs={
-        "transformer_blocks.0": {"hidden_states": _JOINED},
-        "transformer_blocks.*": {"adaln_indices": _JOINED_TABLE},
-        "norm_out": {"timestep_indices": _JOINED_TABLE},
+        "transformer_blocks.0": {"hidden_states": _IMAGE, "encoder_hidden_states": _TEXT},
+        "transformer_blocks.*": {"attention_mask": _TEXT},
     },
-    attention={"transformer_blocks.*.attn": ("joined",)},
-    outputs={"rope": _JOINED_TABLE, "proj_out": Gather("joined"), "audio_proj_out": Gather("joined")},
+    attention={"transformer_blocks.*.attn": ("image", "text")},
+    outputs=_HUNYUAN.outputs,
 )
 
 # Nunchaku's models are subclasses of these, with the same paths.
@@ -122,17 +117,10 @@ _PLANS: dict[type | str, Plan] = {
     "QwenImageTransformer2DModel": _QWEN_IMAGE,
     "ZImageTransformer2DModel": _Z_IMAGE,
     "ZImageControlNetModel": _Z_IMAGE_CONTROLNET,
-    "WanTransformer3DModel": _WAN,
     "HunyuanVideoTransformer3DModel": _HUNYUAN,
     "HunyuanImageTransformer2DModel": _HUNYUAN,
-    "MiniMaxH3Transformer3DModel": _MINIMAX_H3,
+    "HunyuanVideo15Transformer3DModel": _HUNYUAN_VIDEO_15,
 }
-_BUILT_IN = (*_PLANS.values(), _NUNCHAKU_Z_IMAGE)
-
-
-def is_built_in(plan: Plan) -> bool:
-    """diffusers' own code for these models runs every layer that their plans list, in every call."""
-    return plan in _BUILT_IN
 
 
 def register_plan(model_class: type | str, plan: Plan) -> None:
@@ -147,7 +135,7 @@ def register_plan(model_class: type | str, plan: Plan) -> None:
 
 def plan_for(model: object) -> Plan | None:
     keys = (key for base in type(model).__mro__ for key in (base, base.__name__))
-    plan = next((_PLANS[key] for key in keys if key in _PLANS), None)
+    plan = next((_PLANS[key] for key in keys if key in _PLANS), None) or plan_from_diffusers(model)
     return _NUNCHAKU_Z_IMAGE if plan is _Z_IMAGE and hasattr(model, "register_rope_hook") else plan
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -19,7 +20,8 @@ from ..distributed._eager import never_compiled
 from ..distributed._header import agree, agree_on_backward, shared_errors
 from ..distributed._request import Request
 from ..distributed._rows import cut_mask, cut_rope, divide, gather, gather_backward, rows_of
-from ._plan import Gather, Split
+from ._additive_mask import visible_keys
+from ._plan import AnyOrder, Gather, KeysOnly, Split
 from ._text_rows import TextRows
 
 # A parallelized model has its Sharding under this name.
@@ -105,6 +107,8 @@ class Sharding:
             return self.own_count(rule.sequence, value)
         if not isinstance(value, Tensor):
             raise TypeError(f"{name}: got {type(value).__name__}, but the plan expects a tensor")
+        if isinstance(rule, Split) and rule.ndim not in (None, value.dim()):
+            return value
         if not -value.dim() <= rule.dim < value.dim():
             if isinstance(rule, Split) and rule.optional:
                 return value
@@ -172,21 +176,24 @@ class JointRows:
         self.has_exchanged = sharding.is_sharded = True
         rows = [sharding.own_rows(sequence) for sequence in self.sequences]
         counts = [own.stop - own.start for own in rows]
-        found = [stream.q.shape[1] for stream in streams]
-        if found not in (counts, [sum(counts)]) or found != [stream.k.shape[1] for stream in streams]:
+        queries, keys = ([getattr(stream, name).shape[1] for stream in streams] for name in "qk")
+        is_cross = isinstance(self.sequences, KeysOnly)
+        if keys not in (counts, [sum(counts)]) or (queries != keys and not is_cross):
             raise ValueError(
-                f"plan: a layer has {found} queries and {[stream.k.shape[1] for stream in streams]} keys, "
-                f"but this rank holds {counts} rows of {list(self.sequences)}"
+                f"plan: a layer has {queries} queries and {keys} keys, but this rank holds {counts} rows of "
+                f"{list(self.sequences)}"
             )
 
         if mask is not None:
-            masks = self._own_key_mask(mask, rows, sum(counts)).split(found, 1)
-            streams = [part_of(stream, slice(None), own) for stream, own in zip(streams, masks, strict=True)]
+            streams = self._masked(streams, mask, rows)
         is_whole = [sharding.shards_of(sequence) is None for sequence in self.sequences]
         parts = streams
-        if found != counts and (
-            sparse is not None or any(is_whole)
-        ):  # Otherwise their order does not matter.
+        if is_cross:
+            [stream] = streams
+            parts = [Stream(stream.q, stream.k[:, :0], stream.v[:, :0]), replace(stream, q=stream.q[:, :0])]
+            is_whole = [True, *is_whole]
+        elif keys != counts and (sparse is not None or any(is_whole)):  # Otherwise order does not matter.
+            self._require_order("has a sequence with fewer rows than there are ranks")
             parts = [part_of(streams[0], rows_of(index, counts)) for index in range(len(counts))]
         if sparse is not None and isinstance(sparse.text, TextRows):
             parts, is_whole = self._apart_from_text(parts[0], sparse.text), 2 * is_whole
@@ -208,6 +215,13 @@ class JointRows:
         outs = attend(sharding.mesh, request, None)
         return outs if len(parts) == len(streams) else [torch.cat(outs, 1)]
 
+    def _require_order(self, reason: str) -> None:
+        if isinstance(self.sequences, AnyOrder):
+            raise NotImplementedError(
+                f"model: {reason}, and its _cp_plan does not say whether its layers put the text first; "
+                "expected a plan given to register_plan"
+            )
+
     def _apart_from_text(self, stream: Stream, text: TextRows) -> list[Stream]:
         """This rank's rows before and after the edge of the text. Either may be empty."""
         [sequence] = self.sequences
@@ -218,19 +232,27 @@ class JointRows:
             part_of(stream, slice(edge, None), dense=not text.is_first),
         ]
 
-    def _own_key_mask(self, mask: Tensor, rows: list[slice], own_count: int) -> Tensor:
-        if mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[1] != 1 or mask.shape[2] != 1:
+    def _masked(self, streams: list[Stream], mask: Tensor, rows: list[slice]) -> list[Stream]:
+        is_additive = mask.is_floating_point()
+        if not (is_additive or mask.dtype == torch.bool) or mask.dim() != 4 or mask.shape[1:3] != (1, 1):
             raise NotImplementedError(
                 f"attention_mask: is {mask.dtype} of shape {list(mask.shape)}; context parallelism "
-                "takes bool [B, 1, 1, Sk]"
+                "takes a bool or additive [B, 1, 1, Sk]"
             )
-        keys = mask[:, 0, 0]
-        if keys.shape[1] == own_count:
-            return keys
+        visible, counts = mask[:, 0, 0], [stream.k.shape[1] for stream in streams]
         totals = [self.sharding.length_of(sequence) for sequence in self.sequences]
-        if keys.shape[1] != sum(totals):
-            raise ValueError(f"attention_mask: has {keys.shape[1]} keys; expected {sum(totals)}")
-        return torch.cat([part[:, own] for part, own in zip(keys.split(totals, 1), rows, strict=True)], 1)
+        if visible.shape[1] not in (sum(counts), sum(totals)):
+            raise ValueError(f"attention_mask: has {visible.shape[1]} keys; expected {sum(totals)}")
+        if is_additive:  # Through the values, a bad mask makes NaN on all ranks.
+            with nullcontext() if torch.compiler.is_compiling() else shared_errors(self.sharding.mesh):
+                visible, factor = visible_keys(visible, has_all_keys=visible.shape[1] == sum(totals))
+            streams = [replace(stream, v=stream.v * factor) for stream in streams]
+        if visible.shape[1] != sum(counts):
+            self._require_order("has an attention_mask for all keys")
+            parts = zip(visible.split(totals, 1), rows, strict=True)
+            visible = torch.cat([part[:, own] for part, own in parts], 1)
+        masks = visible.split(counts, 1)
+        return [part_of(stream, slice(None), own) for stream, own in zip(streams, masks, strict=True)]
 
 
 def part_of(stream: Stream, rows: slice, key_mask: Tensor | None = None, *, dense: bool = False) -> Stream:

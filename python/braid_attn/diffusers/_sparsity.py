@@ -17,6 +17,7 @@ from .._stream import Stream
 from ..compat._sdpa_support import is_causal_bias, needs_gradient
 from ._exact import is_held_exact
 from ._model_call import ModelCall
+from ._plan import AnyOrder
 from ._schedule import DENSE, SPARSE
 from ._sharding import JointRows, SparseRows, part_of
 from ._text_rows import TextRows
@@ -119,6 +120,9 @@ def sparse_rows(
     if sparsity is None:
         return None
     place: int | TextRows | None = sparsity.text_rows if len(rows.sequences) == 1 else text
+    if isinstance(rows.sequences, AnyOrder):
+        stay_exact(UNKNOWN_TEXT)
+        return None
     if text is None and "text" in rows.sequences:
         place = rows.sequences.index("text")
     tensors = [x for stream in streams for x in _tensors_of(stream)]
