@@ -262,6 +262,51 @@ def test_the_ring_sends_before_it_computes_and_holds_two_shards(bf16, monkeypatc
     assert len(buffers) == 2 * 5
 
 
+def pairs_in_each_round(case, ring, monkeypatch):
+    """The visible pairs of the rows that each rank's kernels were given, as `[rank, round]`."""
+    visible = reference.bias_of(case.streams, **case.options)[0, 0].cpu() == 0
+    attend_round, local = _ring._native.attend_round, threading.local()
+
+    def counted_round(problem, outs, lses, placement, round_, first):
+        queries, keys = (torch.cat([torch.arange(*run) for run in runs]) for runs in placement[2:])
+        local.pairs.append(int(visible[queries][:, keys].sum()))
+        attend_round(problem, outs, lses, placement, round_, first)
+
+    def work(shard, groups):
+        local.pairs = []
+        return case.attend(case.streams, shard, groups), local.pairs
+
+    monkeypatch.setattr(_ring._native, "attend_round", counted_round)
+    outs, pairs = zip(*as_threads(ring, case.shards // ring, work), strict=True)
+    reference.assert_close(
+        case.joined(outs), case.exact(gradients.map_inputs(case.streams, torch.Tensor.double))
+    )
+    assert sum(map(sum, pairs)) == visible.sum() * case.shards // ring
+    return torch.tensor(pairs).double()
+
+
+@pytest.mark.parametrize(
+    ("ring", "lengths", "options"),
+    [
+        (8, even(1000, 8), {"causal": True}),
+        (8, [0, 400, *even(600, 6)], {"causal": True}),
+        (4, even(1000, 8), {"causal": True}),
+        (8, even(1000, 8), {"mask": braid.RangeMask.block_causal([7] + [200] * 5)}),
+        (8, even(1000, 8), {"mask": braid.RangeMask.block_causal([7] + [50] * 20)}),
+    ],
+)
+def test_a_ring_is_balanced_in_every_round_under_a_causal_mask(bf16, monkeypatch, ring, lengths, options):
+    streams = [braid.Stream(*bf16.qkv(1, rows, rows, 8 // ring, 16)) for rows in (7, 1000)]
+    pairs = pairs_in_each_round(Case(streams, [None, lengths], 8, options), ring, monkeypatch)
+    assert pairs.amax(0).sum() <= 1.15 * pairs.sum(1).mean()  # A round lasts as long as its busiest rank.
+
+
+def test_rows_stay_where_they_are_under_a_mask_that_is_balanced(bf16, monkeypatch):
+    options = {"mask": braid.RangeMask.sliding_window(400, 9, 9)}
+    case = Case([braid.Stream(*bf16.qkv(1, 400, 400, 1, 16))], [even(400, 4)], 4, options)
+    assert not pairs_in_each_round(case, 4, monkeypatch)[:, 2].any()
+
+
 @pytest.mark.usefixtures("heads")
 @pytest.mark.parametrize(("ring", "ulysses"), [(1, 3), (2, 2)])
 @pytest.mark.parametrize("layout", ["interleaved", "half"])

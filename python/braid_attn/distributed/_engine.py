@@ -30,6 +30,7 @@ from ._ring import Ring
 from ._rows import cut_mask, cut_rope, divide, gather, gather_backward, gather_within, rows_of
 from ._segments import Lengths
 from ._store import kept_pieces
+from ._striping import Stripes, needs_stripes
 from ._ulysses import Fields, Gather, Payload, Scatter, Source, new_buffer, own_buffer
 
 
@@ -45,11 +46,38 @@ class _Pass:
     ring: Ring
     replicated: list[bool]
     agreement: Agreement
+    stripes: tuple[Stripes, Stripes, Stripes] | None  # Of q, k and v.
 
     def forward(
         self, fields: Fields, replicated_kvs: ReplicatedKVs, keeps_lse: bool
     ) -> tuple[list[Tensor], Buffers]:
-        """``fields`` are q, k and v. Each stage's transfers overlap the attention of the others."""
+        """``fields`` are q, k and v."""
+        if self.stripes is not None:
+            pairs = zip(self.stripes, fields, strict=True)
+            waits = [stripes.deal([_applied(each).x for each in field]) for stripes, field in pairs]
+            fields = [[Source(wait())] for wait in waits]
+        outs, buffers = self._attend(fields, replicated_kvs, keeps_lse)
+        if self.stripes is not None:
+            outs = self.stripes[0].collect(*outs)
+        return self.nan_on_mismatch(self._if_replicated(gather, outs)), buffers
+
+    def backward(
+        self, saved: Buffers, replicated_kvs: ReplicatedKVs, gradients: Sequence[Tensor]
+    ) -> list[Tensor]:
+        agree_on_backward(self.mesh, self.agreement.number)
+        gradients = self._if_replicated(gather_backward, gradients)
+        if self.stripes is not None:
+            gradients = [self.stripes[0].deal(gradients)()]
+        fields, of_replicated = self._differentiate(saved, replicated_kvs, gradients)
+        if self.stripes is not None:
+            pairs = zip(self.stripes, fields, strict=True)
+            fields = [list(map(Source, stripes.collect(striped.x))) for stripes, [striped] in pairs]
+        return self.nan_on_mismatch(_flattened([each for field in fields for each in field], of_replicated))
+
+    def _attend(
+        self, fields: Fields, replicated_kvs: ReplicatedKVs, keeps_lse: bool
+    ) -> tuple[list[Tensor], Buffers]:
+        """Each stage's transfers overlap the attention of the others."""
         layout, comm = self.ring.layout, self.mesh.ulysses
         device = fields[0][0].x.device
         own_queries = own_buffer(comm, layout.queries, fields[0])
@@ -72,14 +100,13 @@ class _Pass:
             way_out.send(stage)
         if own_out is None:
             way_out.finish()
-        return self.nan_on_mismatch(self._if_replicated(gather, [each.x for each in outs])), buffers
+        return [each.x for each in outs], buffers
 
-    def backward(
+    def _differentiate(
         self, saved: Buffers, replicated_kvs: ReplicatedKVs, gradients: Sequence[Tensor]
-    ) -> list[Tensor]:
+    ) -> tuple[Fields, ReplicatedKVs]:
         layout, comm, device = self.ring.layout, self.mesh.ulysses, saved.out.device
-        agree_on_backward(self.mesh, self.agreement.number)
-        gradients, blocks = self._if_replicated(gather_backward, gradients), range(layout.stages[-1].stop)
+        blocks = range(layout.stages[-1].stop)
         payload = Payload(layout.outs, [list(map(Source, gradients))])
         [out_gradient] = Scatter(comm, [payload], [blocks], device).wait(blocks)
         *buffers, of_replicated = self.ring.differentiate(saved, out_gradient, replicated_kvs)
@@ -90,13 +117,13 @@ class _Pass:
             shapes = [(geometry.samples, rows[geometry.shard], heads, head_dim) for rows in lengths]
             return [Source(gradients[0].new_empty(shape)) for shape in shapes]
 
-        q = new_field(geometry.query_lengths, geometry.heads, geometry.head_dim)
-        k = new_field(geometry.key_lengths, geometry.key_heads, geometry.head_dim)
-        v = new_field(geometry.key_lengths, geometry.key_heads, geometry.value_dim)
+        q = new_field(layout.query_lengths, geometry.heads, geometry.head_dim)
+        k = new_field(layout.key_lengths, geometry.key_heads, geometry.head_dim)
+        v = new_field(layout.key_lengths, geometry.key_heads, geometry.value_dim)
         way_out = Gather(comm, [Payload(layout.queries, [q]), Payload(layout.keys, [k, v])], buffers)
         way_out.send(blocks)
         way_out.finish()
-        return self.nan_on_mismatch(_flattened(q + k + v, of_replicated))
+        return [q, k, v], of_replicated
 
     def nan_on_mismatch(self, results: list[Tensor]) -> list[Tensor]:
         if self.agreement.mismatch is not None:
@@ -148,12 +175,16 @@ class _Differentiated(torch.autograd.Function):
         return None, None, None, *ctx.run.backward(saved, replicated_kvs, gradients)
 
 
-def _joined_masks(sources: Sequence[Source], masks: Sequence[Tensor | None]) -> Tensor:
+def _joined_masks(
+    sources: Sequence[Source], masks: Sequence[Tensor | None], stripes: Stripes | None
+) -> Tensor:
     """The row masks of all this rank's streams, as one uint8 ``[S, B]`` tensor."""
     parts = [
         x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask.bool().expand(x.shape[:2])
         for (x, _, _), mask in zip(sources, masks, strict=True)
     ]
+    if stripes is not None:
+        return stripes.deal([part.to(torch.uint8) for part in parts])().T
     return torch.cat(parts, 1).T.to(torch.uint8)
 
 
@@ -173,7 +204,9 @@ def _layout_for(request: Request, mesh: Mesh, info: ShardInfo) -> Layout:
         queries.append(tuple(rows for rows, _ in pairs))
         keys.append(tuple(rows for _, rows in pairs))
         replicated_kvs.append(None if shards else stream.k.shape[1])
-    first = request.streams[0]
+    first, past = request.streams[0], tuple(piece.k.shape[1] for piece in request.past)
+    key_count = sum(map(sum, keys)) + sum(filter(None, replicated_kvs)) + sum(past)
+    check_mask(request, sum(map(sum, queries)), key_count)
     samples, _, heads, head_dim = first.q.shape
     geometry = Geometry(
         dtype=first.q.dtype,
@@ -188,10 +221,11 @@ def _layout_for(request: Request, mesh: Mesh, info: ShardInfo) -> Layout:
         ulysses_size=mesh.ulysses.size,
         shard=mesh.shard,
         is_compressed=request.transport == "8bit",
-        past_keys=tuple(piece.k.shape[1] for piece in request.past),
+        past_keys=past,
         stores=bool(request.kept_streams()),
         sparse=request.sparse,
         has_block_mask=request.block_mask is not None,
+        is_striped=needs_stripes(request.ranges, request.causal, tuple(queries), key_count, mesh.ring.size),
         groups=requested_groups(),
     )
     return layout_of(geometry)
@@ -232,12 +266,17 @@ def run(
     """The outputs, and the pieces to store."""
     info, replicated_kvs = ShardInfo.joined(agreement.parts), operands.replicated_kvs
     layout = _layout_for(request, mesh, info)
-    check_mask(request, layout.query_count, layout.key_count)
+    of_queries, of_keys = (
+        Stripes(mesh.ring, lengths, mesh.shard) if layout.geometry.is_striped else None
+        for lengths in (layout.geometry.query_lengths, layout.geometry.key_lengths)
+    )
     q, k, v, query_masks, key_masks = zip(*operands.sent, strict=True)
 
     # Masks take only a byte for each row, so they are gathered at once, before the keys.
-    key_mask = gather(mesh, _joined_masks(k, key_masks), 0, layout.key_rows).T if info.masked_keys else None
-    query_mask = _joined_masks(q, query_masks) if info.masks_queries else None
+    key_mask = None
+    if info.masked_keys:
+        key_mask = gather(mesh, _joined_masks(k, key_masks, of_keys), 0, layout.key_rows).T
+    query_mask = _joined_masks(q, query_masks, of_queries) if info.masks_queries else None
     problems = Problems(
         layout,
         scale=request.scale,
@@ -250,7 +289,8 @@ def run(
         dense=[stream.dense for stream in request.streams],
         past=request.past,
     )
-    whole = _Pass(mesh, Ring(mesh.ring, layout, problems), request.replicated, agreement)
+    stripes = (of_queries, of_keys, of_keys) if of_queries and of_keys else None
+    whole = _Pass(mesh, Ring(mesh.ring, layout, problems), request.replicated, agreement, stripes)
     if operands.differentiates:
         # All transfers are in one node, so a rank takes part in them whichever of its outputs it used.
         keys: list[Tensor] = []

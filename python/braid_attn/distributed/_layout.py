@@ -11,7 +11,15 @@ from .._checks import MIN_SPARSE_KEYS
 from ._all_to_all import EIGHT_BIT, EXACT, AllToAllLayout, Format, cut_view
 from ._head_groups import count_groups, in_groups
 from ._heads import Block, keep_heads_whole, share_heads
-from ._segments import Lengths, Segment, in_order, segments_of, starts_of
+from ._segments import (
+    Lengths,
+    Segment,
+    in_order,
+    segments_of,
+    starts_of,
+    striped_lengths,
+    striped_segments_of,
+)
 
 if TYPE_CHECKING:
     from .._native import Placement, Route, View
@@ -34,6 +42,7 @@ class Geometry(NamedTuple):
     stores: bool
     sparse: float | None
     has_block_mask: bool
+    is_striped: bool
     groups: int | None  # Of heads, if the user has chosen their number.
 
 
@@ -88,8 +97,14 @@ class Layout:
         self.geometry = geometry
         size = geometry.ulysses_size
         self._ring_rank, self._rank = divmod(geometry.shard, size)
-        self.query_rows = [sum(rows) for rows in zip(*geometry.query_lengths, strict=True)]
-        self.key_rows = [sum(rows) for rows in zip(*geometry.key_lengths, strict=True)]
+        ring_size = self._ring_size = len(geometry.query_lengths[0]) // size
+        # Of the tensors that are packed.
+        self.query_lengths, self.key_lengths = (
+            striped_lengths(lengths, ring_size) if geometry.is_striped else lengths
+            for lengths in (geometry.query_lengths, geometry.key_lengths)
+        )
+        self.query_rows = [sum(rows) for rows in zip(*self.query_lengths, strict=True)]
+        self.key_rows = [sum(rows) for rows in zip(*self.key_lengths, strict=True)]
         self._query_starts = starts_of(map(sum, geometry.query_lengths))
         streams = zip(geometry.key_lengths, geometry.replicated_keys, strict=True)
         self._key_starts = starts_of(
@@ -99,7 +114,6 @@ class Layout:
         self.sparse = geometry.sparse if self.key_count >= MIN_SPARSE_KEYS else None
         self._is_in_order = self.sparse is not None or geometry.has_block_mask
 
-        ring_size = len(self.query_rows) // size
         self.group = geometry.heads // max(geometry.key_heads, 1)  # The query heads of a key head.
         shares, self.stages = self._assign_heads(ring_size)
         self.blocks = shares[self._rank]
@@ -113,9 +127,9 @@ class Layout:
             head_dims=(geometry.head_dim, geometry.value_dim),
             codings=(EXACT, EXACT if geometry.stores else coding),
         )
-        self.queries = self._buffer_layouts(query_format, shares, geometry.query_lengths)
-        self.outs = self._buffer_layouts(out_format, shares, geometry.query_lengths)
-        self.keys = self._buffer_layouts(key_format, self._key_shares, geometry.key_lengths)
+        self.queries = self._buffer_layouts(query_format, shares, self.query_lengths)
+        self.outs = self._buffer_layouts(out_format, shares, self.query_lengths)
+        self.keys = self._buffer_layouts(key_format, self._key_shares, self.key_lengths)
         blocks = range(len(self.blocks))
         self.query_views, self.out_views = (
             [each.working.head_sharded_view(block, 0) for block in blocks]
@@ -159,14 +173,19 @@ class Layout:
             wire, working, [[wire.seq_sharded_routes(field, row) for row in first_rows] for field in fields]
         )
 
+    def _segments(self, lengths: Lengths, stream_starts: list[int], shards: range) -> list[Segment]:
+        if self.geometry.is_striped:
+            return striped_segments_of(lengths, stream_starts, shards, self._ring_size)
+        return segments_of(lengths, stream_starts, shards)
+
     def _query_segments(self, block: int) -> list[Segment]:
         sources = self.blocks[block].sources
         shards = self.shards_of(self._ring_rank)[sources.start : sources.stop]
-        segments = segments_of(self.geometry.query_lengths, self._query_starts, shards)
+        segments = self._segments(self.geometry.query_lengths, self._query_starts, shards)
         return in_order(segments) if self._is_in_order else segments
 
     def _key_segments(self, ring_rank: int) -> list[Segment]:
-        return segments_of(self.geometry.key_lengths, self._key_starts, self.shards_of(ring_rank))
+        return self._segments(self.geometry.key_lengths, self._key_starts, self.shards_of(ring_rank))
 
     def _as_pieces(self, segments: list[Segment]) -> list[Segment]:
         if self._is_in_order and segments:

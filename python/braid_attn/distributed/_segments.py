@@ -39,6 +39,36 @@ def segments_of(lengths: Lengths, stream_starts: list[int], shards: range) -> li
     return segments
 
 
+def stripe_of(rows: int, ring: int, source: int, target: int) -> slice:
+    """The rows of a shard that go to ``target``. Every other shard is dealt backwards, to even them out."""
+    index = ring - 1 - target if source % 2 else target
+    return slice(rows * index // ring, rows * (index + 1) // ring)
+
+
+def striped_segments_of(
+    lengths: Lengths, stream_starts: list[int], shards: range, ring: int
+) -> list[Segment]:
+    """As `segments_of`, for shards that hold a stripe of each shard of their ring."""
+    segments, offset, size = [], 0, len(lengths[0]) // ring
+    starts = [starts_of(stream, start) for stream, start in zip(lengths, stream_starts, strict=False)]
+    for shard in shards:
+        target, first = divmod(shard, size)
+        for source, origin in enumerate(range(first, ring * size, size)):
+            for index, stream in enumerate(lengths):
+                rows = stripe_of(stream[origin], ring, source, target)
+                if length := rows.stop - rows.start:
+                    segments.append(Segment(index, starts[index][origin] + rows.start, offset, length))
+                    offset += length
+    return segments
+
+
+def striped_lengths(lengths: Lengths, ring: int) -> Lengths:
+    """The rows of each shard after striping, which joins the streams."""
+    starts, shards = [0] * len(lengths), range(len(lengths[0]))
+    segments = (striped_segments_of(lengths, starts, range(shard, shard + 1), ring) for shard in shards)
+    return (tuple(sum(segment.length for segment in each) for each in segments),)
+
+
 def in_order(segments: list[Segment]) -> list[Segment]:
     """In the order of one device, and joined where a stream goes on in the buffer."""
     joined: list[Segment] = []
