@@ -30,6 +30,7 @@ DIFFUSERS_NAMES = {
     "_parallel_config",
 }
 TRANSFORMERS_NAMES = {"_attn_implementation"}
+VLLM_OMNI_NAMES = {"_sp_group"}
 
 
 def named_in_import(path, node):
@@ -99,6 +100,7 @@ def foreign_private_names(trees):
         PYTHON_NAMES
         | DIFFUSERS_NAMES
         | TRANSFORMERS_NAMES
+        | VLLM_OMNI_NAMES
         | {name for tree in others.values() for name in own_attributes(tree)}
     )
     return {

@@ -11,6 +11,7 @@ import torch
 import reference
 from braid_attn.compat._vllm_omni_plugin import register
 from reference import assert_close
+from sharding import as_threads
 
 
 @dataclasses.dataclass
@@ -38,6 +39,14 @@ def omni(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "vllm_omni.diffusion", SimpleNamespace(forward_context=context))
     monkeypatch.setitem(sys.modules, "vllm_omni.diffusion.attention.backends", backends)
+
+    class Ring(SimpleNamespace):
+        def run_attention(self, *_):
+            return "its own ring"
+
+    state.ring = Ring
+    parallel = SimpleNamespace(RingParallelAttention=Ring)
+    monkeypatch.setitem(sys.modules, "vllm_omni.diffusion.attention.parallel.ring", parallel)
     backend = importlib.import_module("braid_attn.compat.vllm_omni").BraidBackend
     state.attend, state.attend_causally = (
         backend.get_impl_cls()(
@@ -143,3 +152,49 @@ def test_the_plugin_does_nothing_unless_asked(omni, monkeypatch):
     monkeypatch.setenv("BRAID_VLLM_OMNI_BACKEND", "torch_sdpa")
     register()
     assert omni.registered == {"its slot": "braid_attn.compat.vllm_omni.BraidBackend"}
+
+
+@pytest.fixture
+def ring_of(omni, monkeypatch):
+    monkeypatch.setenv("BRAID_VLLM_OMNI_BACKEND", "torch_sdpa")
+    for _ in range(2):
+        register()
+    return lambda group, name="BRAID": omni.ring(
+        _sp_group=SimpleNamespace(ring_group=group), attn_backend_pref=name
+    )
+
+
+@pytest.mark.parametrize("side", [None, "front", "rear"])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("valid", [None, 14])
+def test_its_ring_equals_one_device(ring_of, bf16, side, causal, valid):
+    image, text = bf16.qkv(2, 30, 30, 2, 64), bf16.qkv(2, *[5 * bool(side)] * 2, 2, 64)
+    live = [torch.arange(30) < (valid or 30), torch.arange(text[0].shape[1]) != 2]
+
+    def joined(of_image, of_text, dim=1):
+        return torch.cat([of_image, of_text] if side == "rear" else [of_text, of_image], dim)
+
+    def work(shard, groups):
+        q, k, v = (x[:, 10 * shard : 10 * shard + 10] for x in image)
+        metadata = Metadata()
+        if side:
+            metadata = joint(text, joint_strategy=side, joint_attn_mask=live[1].to(bf16.device).expand(2, -1))
+        metadata.extra["valid_kv_length"] = valid
+        return ring_of(groups["ring_group"]).run_attention(joined(q, text[0]), k, v, metadata, 0.2, causal)
+
+    visible = joined(*live, 0).expand(30 + len(live[1]), -1)
+    want = exact(*map(joined, image, text), visible.tril() if causal else visible)
+    of_image, of_text = (want[:, :30], want[:, 30:]) if side == "rear" else (want[:, -30:], want[:, :-30])
+    for out, own in zip(as_threads(3, 1, work), of_image.split(10, 1), strict=True):
+        assert_close(out, joined(own, of_text))
+
+
+def test_a_layer_with_another_backend_keeps_its_ring(ring_of, bf16):
+    tensors = bf16.qkv(1, 4, 4, 2, 64)
+    assert ring_of(None, "FLASH_ATTN").run_attention(*tensors, None) == "its own ring"
+    for name in (None, "TORCH_SDPA"):
+        assert_close(ring_of(None, name).run_attention(*tensors, None, softmax_scale=0.2), exact(*tensors))
+    with pytest.raises(ValueError, match="valid_kv_length: got 5"):
+        ring_of(None).run_attention(*tensors, Metadata(extra={"valid_kv_length": 5}))
+    with pytest.raises(NotImplementedError, match="attn_mask: came with"):
+        ring_of(None).run_attention(*tensors, Metadata(torch.ones(1, 4)))
