@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from diffusers import WanTransformer3DModel
 
 import ranks
-from braid_attn._bench import projection, workloads
+from braid_attn._bench import models, projection, workloads
 from braid_attn._bench.replay import Transfer
 from braid_attn._cli.main import main
 
@@ -78,15 +79,40 @@ def test_projection_counts_the_bytes_sent(bf16, capsys, monkeypatch):
     assert rows["Ulysses 4"][5] == f"{4 * megabytes / 4 * 3 / 4:.1f}"
 
 
-def test_only_the_rings_transfers_hide_behind_the_work():
+def test_projection_of_a_sparse_step(bf16, capsys, monkeypatch):
+    def build(size, device, dtype):
+        sizes = {"num_attention_heads": size.heads, "num_layers": 1, "ffn_dim": 8, "text_dim": 8}
+        inputs = {
+            "hidden_states": bf16.randn(1, 16, 2, 20, 20),
+            "encoder_hidden_states": bf16.randn(1, 3, 8),
+            "timestep": bf16.randn(1),
+        }
+        return models.Step(torch.nn.Module.to(WanTransformer3DModel(**sizes), device, dtype), inputs)
+
+    size = models.Size(heads=4, blocks=1, text_rows=3, side=10, frames=2)
+    step = workloads.SparseStep(build, size, precision="exact", device_type=bf16.device)
+    monkeypatch.setitem(workloads.WORKLOADS, "wan-720p-step-sparse", step)
+    monkeypatch.setenv("BRAID_ULYSSES_GROUPS", "2")
+    assert main(["projection", "wan-720p-step-sparse", "--ranks", "2", *QUICK]) == 0
+    rows = rows_of(capsys.readouterr().out)
+    assert [*rows] == ["Ulysses 2", "Ulysses 2, 8-bit"]
+    assert float(rows["Ulysses 2"][4]) < 4e-3
+    assert rows["Ulysses 2"][5] == f"{4 * 100 * 2 * 128 * torch.bfloat16.itemsize / 1e6:.1f}"
+
+
+def test_which_transfers_hide_behind_the_work():
     link, transfer = (
         projection.Link("a link", gigabytes_per_s=1, latency_ms=0),
         Transfer([], 10**6, 2 * 10**6),
     )
-    assert projection.projected_ms(9, [transfer] * 2, [], link) == 9
-    assert projection.projected_ms(3, [transfer] * 2, [], link) == 5
-    assert projection.projected_ms(9, [], [transfer] * 2, link) == 13
+    assert projection.projected_ms(9, 9, [transfer] * 2, [], link) == 9
+    assert projection.projected_ms(3, 3, [transfer] * 2, [], link) == 5
+
+    # A group of heads takes 4 ms to come in, and 2 to go out. The middle one of three overlaps both.
+    assert projection.projected_ms(9, 9, [], [transfer] * 3, link) == 9 + 6
+    assert projection.projected_ms(18, 18, [], [transfer] * 9, link) == 18 + 6
+    assert projection.projected_ms(18, 9, [], [transfer] * 9, link) == 18 + 6 + 1 + 3
 
     # Beside the work, 4 SMs move 120 MB in a millisecond. The rest then has the whole link.
     fast = projection.Link("a fast link", gigabytes_per_s=300, latency_ms=0)
-    assert projection.projected_ms(2, [Transfer([], 420 * 10**6, 0)], [], fast) == 3
+    assert projection.projected_ms(2, 2, [Transfer([], 420 * 10**6, 0)], [], fast) == 3

@@ -9,10 +9,9 @@ import torch
 import torch.distributed as dist
 
 from .. import _info
-from .._attention import attention
 from ..distributed._communicator import Mesh, new_mesh
 from .dense_workloads import Dense
-from .sharded import TOLERANCES, Scheme, Sharded
+from .sharded import Scheme, Sharded
 from .timing import mean_ms
 
 
@@ -38,9 +37,8 @@ def _measure(name: str, workload: Dense, device: torch.device, rounds: int, bloc
     say: Callable[[str], None] = partial(print, flush=True) if everyone.shard == 0 else lambda _: None
     timed = partial(_slowest_ms, everyone=everyone, device=device, rounds=rounds, block_ms=block_ms)
     problem = Sharded(workload, device)
-    whole = partial(attention, *problem.inputs)
-    whole()
-    one_device = timed(whole)
+    problem.whole()
+    one_device = timed(problem.whole)
     say(f"{name}: {workload.describe()}, on {everyone.size} ranks of {_info.device_name(device)}")
     say(f"  {'':<24}{'ms':>10}{'speed-up':>10}{'error':>10}\n  {'one device':<24}{one_device:>10.3f}")
 
@@ -49,7 +47,7 @@ def _measure(name: str, workload: Dense, device: torch.device, rounds: int, bloc
         mesh = new_mesh(scheme.ring, scheme.ulysses)
         call = problem.call(mesh, scheme)
         errors = everyone.all_gather_object(problem.error(mesh, call()))
-        is_right &= all(error <= TOLERANCES[scheme.transport] for error in errors)
+        is_right &= all(error <= problem.tolerance(scheme) for error in errors)
         ms = timed(call)
         say(f"  {scheme!s:<24}{ms:>10.3f}{one_device / ms:>9.2f}x{max(errors):>10.1e}")
     if not is_right:

@@ -70,12 +70,20 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(f"--{name}", nargs="+", type=_count, default=default, help=purpose)
     _add_timing(command)
 
-    for name, purpose in (
-        ("scaling", "under torchrun, time ring, Ulysses and hybrid attention on all its ranks"),
-        ("projection", "on one device, time one rank's share of those, and project the time of many"),
+    for name, workloads, purpose in (
+        (
+            "scaling",
+            self_attention_workloads(),
+            "under torchrun, time ring, Ulysses and hybrid attention on all its ranks",
+        ),
+        (
+            "projection",
+            projection.projectable_workloads(),
+            "on one device, time one rank's share of those, and project the time of many",
+        ),
     ):
         command = commands.add_parser(name, help=purpose)
-        command.add_argument("workload", nargs="?", choices=self_attention_workloads(), default="wan")
+        command.add_argument("workload", nargs="?", choices=workloads, default="wan")
         _add_timing(command)
     command.add_argument(
         "--ranks",
@@ -99,10 +107,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return bench.run(options.workloads, options.rounds, options.block_ms, options.json)
             if options.command == "sweep":
                 return sweep.run(options.rows, options.heads, options.rounds, options.block_ms)
-            workload = options.workload, self_attention_workloads()[options.workload]
+            name, timing = options.workload, (options.rounds, options.block_ms)
             if options.command == "scaling":
-                return scaling.run(*workload, options.rounds, options.block_ms)
-            return projection.run(*workload, options.ranks, options.rounds, options.block_ms)
+                return scaling.run(name, self_attention_workloads()[name], *timing)
+            return projection.run(name, projection.projectable_workloads()[name], options.ranks, *timing)
     except (NotImplementedError, ModuleNotFoundError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
