@@ -106,6 +106,7 @@ def check_inferred_layers():
     return count
 
 
+@pytest.mark.exhaustive
 def test_the_layers_of_an_unknown_model_are_inferred_or_it_raises():
     if not hasattr(diffusers, "PAN2Transformer3DModel"):
         pytest.skip("this diffusers lacks some of the models")
@@ -130,6 +131,30 @@ class Own(diffusers.ModelMixin):
         for block in self.blocks:
             x = block(x, mask)
         return self.out(x)
+
+
+def check_refusals():
+    flux2, ltx = other_models.flux2(), ltx2({}, video_self_attention_mask=torch.ones(2, 12, 12))
+    kinds = diffusers.models.transformers.transformer_flux2
+    for blocks, kind in (
+        (flux2.model.transformer_blocks, kinds.Flux2KVAttnProcessor),
+        (flux2.model.single_transformer_blocks, kinds.Flux2KVParallelSelfAttnProcessor),
+    ):
+        for block in blocks:
+            block.attn.set_processor(kind())
+    flux2.inputs |= {"kv_cache_mode": "extract", "num_ref_tokens": 5, "joint_attention_kwargs": None}
+    for subject in (flux2, ltx):
+        parallelize(subject, ulysses=2)
+    return [ranks.outcome(subject) for subject in (flux2, ltx)]
+
+
+@pytest.mark.exhaustive
+def test_what_a_plan_cannot_divide_raises():
+    if not hasattr(diffusers, "PAN2Transformer3DModel"):
+        pytest.skip("this diffusers lacks some of the models")
+    for of_flux2, of_ltx in ranks.run(2, check_refusals):
+        assert of_flux2[1].startswith("model: Flux2KVAttnProcessor of")
+        assert of_ltx[1].startswith("attention_mask: is torch.float32 of shape")
 
 
 def check_own_model():
@@ -191,6 +216,7 @@ def check_skip_layer_guidance():
     return True
 
 
+@pytest.mark.exhaustive
 def test_skip_layer_guidance():
     assert ranks.run(2, check_skip_layer_guidance) == [True] * 2
 

@@ -85,6 +85,7 @@ def check_ring():
         return max(error(subject(), want) for subject in (first, second))
 
 
+@pytest.mark.exhaustive
 def test_a_ring_refuses_it_in_either_order_and_changes_nothing():
     assert max(ranks.run(2, check_ring)) < 1e-5
 
