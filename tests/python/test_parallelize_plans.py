@@ -154,7 +154,8 @@ def test_what_a_plan_cannot_divide_raises():
         pytest.skip("this diffusers lacks some of the models")
     for of_flux2, of_ltx in ranks.run(2, check_refusals):
         assert of_flux2[1].startswith("model: Flux2KVAttnProcessor of")
-        assert of_ltx[1].startswith("attention_mask: is torch.float32 of shape")
+        assert of_ltx[0] is NotImplementedError
+        assert "mask" in of_ltx[1]
 
 
 def check_own_model():

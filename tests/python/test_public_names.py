@@ -54,7 +54,7 @@ MEMBERS = {
     "Gather": "sequence dim",
     "Plan": "attention inputs outputs",
     "Report": "fused plain untouched",
-    "Split": "sequence dim optional",
+    "Split": "sequence dim ndim optional",
 }
 
 

@@ -97,14 +97,13 @@ class AttentionHooks:
 
     def after(self, layer: Any, args: tuple[Any, ...], output: Any) -> None:
         """If the layer raised, ``output`` is None. A cache in its ``forward`` may have skipped it."""
+        # For its guidance, LTX-2 may pass the values on, which needs no other rank.
+        may_not_attend = type(layer.processor).__name__.startswith("LTX2Perturbed")
+        if may_not_attend:
+            self.rows.has_projected = False
         if self.override is not None:
             override, self.override = self.override, None
             override.end()
-            if not override.was_used and type(layer.processor).__name__ == "LTX2PerturbedAttnProcessor":
-                self.rows.has_exchanged = (
-                    True  # Its guidance passes the values on, which needs no other rank.
-                )
-                return
             has_run = self.rows.has_projected or "forward" not in vars(layer)
-            if output is not None and has_run and not override.was_used:
+            if output is not None and has_run and not (override.was_used or may_not_attend):
                 raise _unsupported_processor_error(layer.processor, self.path)

@@ -189,9 +189,7 @@ class JointRows:
         is_whole = [sharding.shards_of(sequence) is None for sequence in self.sequences]
         parts = streams
         if is_cross:
-            [stream] = streams
-            parts = [Stream(stream.q, stream.k[:, :0], stream.v[:, :0]), replace(stream, q=stream.q[:, :0])]
-            is_whole = [True, *is_whole]
+            parts, is_whole = _queries_and_keys(*streams), [True, *is_whole]
         elif keys != counts and (sparse is not None or any(is_whole)):  # Otherwise order does not matter.
             self._require_order("has a sequence with fewer rows than there are ranks")
             parts = [part_of(streams[0], rows_of(index, counts)) for index in range(len(counts))]
@@ -253,6 +251,15 @@ class JointRows:
             visible = torch.cat([part[:, own] for part, own in parts], 1)
         masks = visible.split(counts, 1)
         return [part_of(stream, slice(None), own) for stream, own in zip(streams, masks, strict=True)]
+
+
+def _queries_and_keys(stream: Stream) -> list[Stream]:
+    """A stream of its queries alone, and one of its keys."""
+    q_rope, k_rope = ropes_of(stream)
+    return [
+        replace(stream, k=stream.k[:, :0], v=stream.v[:, :0], rope=(q_rope, None), key_mask=None),
+        replace(stream, q=stream.q[:, :0], rope=(None, k_rope), query_mask=None),
+    ]
 
 
 def part_of(stream: Stream, rows: slice, key_mask: Tensor | None = None, *, dense: bool = False) -> Stream:
