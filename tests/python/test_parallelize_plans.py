@@ -84,6 +84,21 @@ def test_outputs_and_gradients(ring, ulysses):
     assert min(ranks.run(ring * ulysses, check_models, models(), ring, ulysses, {})) >= 7
 
 
+@torch.no_grad()
+def largest_error_on(device, makes):
+    errors = []
+    for make in makes:
+        subject = seeded(make).to(device, torch.float32)
+        want = subject()
+        parallelize(subject, ulysses=2)
+        errors.append(error(subject(), want))
+    return max(errors)
+
+
+def test_outputs_over_nccl(gpu):
+    assert max(ranks.run(2, largest_error_on, gpu.device, models(), device=gpu.device)) < 1e-3
+
+
 def check_inferred_layers():
     """As if Braid had never heard of these models."""
     _diffusers_plan._AMENDMENTS.clear()
