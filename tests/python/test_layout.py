@@ -22,8 +22,15 @@ PYTHON_NAMES = {
     "_value2member_map_",
     "_value_",
 }
-DIFFUSERS_NAMES = {"_AttentionBackendRegistry", "_backends", "_diffusers_hook", "_parallel_config"}
+DIFFUSERS_NAMES = {
+    "_AttentionBackendRegistry",
+    "_backends",
+    "_cp_plan",
+    "_diffusers_hook",
+    "_parallel_config",
+}
 TRANSFORMERS_NAMES = {"_attn_implementation"}
+VLLM_OMNI_NAMES = {"_sp_group"}
 
 
 def named_in_import(path, node):
@@ -93,6 +100,7 @@ def foreign_private_names(trees):
         PYTHON_NAMES
         | DIFFUSERS_NAMES
         | TRANSFORMERS_NAMES
+        | VLLM_OMNI_NAMES
         | {name for tree in others.values() for name in own_attributes(tree)}
     )
     return {

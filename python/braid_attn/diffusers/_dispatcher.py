@@ -1,6 +1,6 @@
 """Divides processors that Braid does not know among ranks, as a backend of diffusers' dispatcher.
 
-diffusers has no public way to add a backend. Every private name of diffusers that Braid uses is in this file.
+diffusers has no public way to add a backend. This file has the private names of its dispatcher and hooks.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from .._attention import attention
 from .._interception import intercepting_tensor
 from .._stream import Stream
 from ._sharding import JointRows
+from ._sparsity import Sparsity, sparse_rows
 
 _SETTINGS = ("_attention_backend", "_parallel_config")
 
@@ -41,22 +42,25 @@ def uses_diffusers_parallelism(processor: Any) -> bool:
 
 # diffusers' hooks that would go wrong without an error.
 _NEED_ALL_ROWS = {
-    "FBCHeadBlockHook": "a FirstBlockCache, which would skip blocks on some ranks only",
     "SmoothedEnergyGuidanceHook": "smoothed-energy guidance, which would blur each rank's queries apart",
 }
 
 
-def refuse_hooks_that_need_all_rows(states: Iterable[dict[str, Any]]) -> None:
+def diffusers_hooks_in(states: Iterable[dict[str, Any]]) -> list[Any]:
     """``states`` are the ``vars`` of modules."""
-    for registry in [state["_diffusers_hook"] for state in states if "_diffusers_hook" in state]:
-        for hook in registry.hooks.values():
-            if getattr(hook, "skip_attention_scores", False):
-                raise NotImplementedError(
-                    "model: has perturbed-attention guidance, which works only on torch's own attention; "
-                    "remove it"
-                )
-            if reason := _NEED_ALL_ROWS.get(type(hook).__name__):
-                raise NotImplementedError(f"model: has {reason}; remove it")
+    registries = [state["_diffusers_hook"] for state in states if "_diffusers_hook" in state]
+    return [hook for registry in registries for hook in registry.hooks.values()]
+
+
+def refuse_hooks_that_need_all_rows(hooks: Iterable[Any]) -> None:
+    for hook in hooks:
+        if getattr(hook, "skip_attention_scores", False):
+            raise NotImplementedError(
+                "model: has perturbed-attention guidance, which works only on torch's own attention; "
+                "remove it"
+            )
+        if reason := _NEED_ALL_ROWS.get(type(hook).__name__):
+            raise NotImplementedError(f"model: has {reason}; remove it")
 
 
 def refuse_interception(reason: str) -> NoReturn:
@@ -114,14 +118,21 @@ class BackendOverride:
     rows: JointRows
     processor: Any
     precision: str
+    sparsity: Sparsity | None
     saved: dict[str, Any]
     was_used: bool = False
 
     @classmethod
-    def begin(cls, rows: JointRows, processor: Any, precision: str) -> BackendOverride:
+    def begin(
+        cls, rows: JointRows, processor: Any, precision: str, sparsity: Sparsity | None
+    ) -> BackendOverride:
         settings = vars(processor)
         override = cls(
-            rows, processor, precision, {name: settings[name] for name in _SETTINGS if name in settings}
+            rows,
+            processor,
+            precision,
+            sparsity,
+            {name: settings[name] for name in _SETTINGS if name in settings},
         )
         settings.update(zip(_SETTINGS, (_BACKEND, override), strict=True))
         return override
@@ -160,9 +171,9 @@ def _attend(
     if _parallel_config is None or _parallel_config.is_past_joint_attention():  # Every rank has these keys.
         return attention(query, key, value, mask=attn_mask, scale=scale, precision=precision)
     _parallel_config.was_used = True
-    return _parallel_config.rows.attend(
-        [Stream(query, key, value)], attn_mask, scale=scale, precision=precision
-    )[0]
+    rows, streams = _parallel_config.rows, [Stream(query, key, value)]
+    sparse = sparse_rows(_parallel_config.sparsity, rows, streams)
+    return rows.attend(streams, attn_mask, scale=scale, precision=precision, sparse=sparse)[0]
 
 
 def _new_backend_name() -> Any:

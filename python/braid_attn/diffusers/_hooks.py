@@ -19,6 +19,7 @@ from ._plan import Gather, Split
 from ._precision import precision_of
 from ._processor import FusedProcessor, require_one_device
 from ._sharding import JointRows, Sharding
+from ._sparsity import sparsity_now
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -86,7 +87,9 @@ class AttentionHooks:
             require_one_device(layer.processor)
             if reason := interceptor_of_sdpa():
                 refuse_interception(reason)
-            self.override = BackendOverride.begin(self.rows, layer.processor, precision_of(layer))
+            self.override = BackendOverride.begin(
+                self.rows, layer.processor, precision_of(layer), sparsity_now(layer)
+            )
 
     def before_values(self, projection: torch.nn.Module, args: tuple[Any, ...]) -> None:
         """Values are projected only to be attended to, so this tells a bypassed layer from a skipped one."""
@@ -94,9 +97,13 @@ class AttentionHooks:
 
     def after(self, layer: Any, args: tuple[Any, ...], output: Any) -> None:
         """If the layer raised, ``output`` is None. A cache in its ``forward`` may have skipped it."""
+        # For its guidance, LTX-2 may pass the values on, which needs no other rank.
+        may_not_attend = type(layer.processor).__name__.startswith("LTX2Perturbed")
+        if may_not_attend:
+            self.rows.has_projected = False
         if self.override is not None:
             override, self.override = self.override, None
             override.end()
             has_run = self.rows.has_projected or "forward" not in vars(layer)
-            if output is not None and has_run and not override.was_used:
+            if output is not None and has_run and not (override.was_used or may_not_attend):
                 raise _unsupported_processor_error(layer.processor, self.path)

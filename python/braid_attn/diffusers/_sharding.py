@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,9 @@ from ..distributed._eager import never_compiled
 from ..distributed._header import agree, agree_on_backward, shared_errors
 from ..distributed._request import Request
 from ..distributed._rows import cut_mask, cut_rope, divide, gather, gather_backward, rows_of
-from ._plan import Gather, Split
+from ._additive_mask import visible_keys
+from ._plan import AnyOrder, Gather, KeysOnly, Split
+from ._text_rows import TextRows
 
 # A parallelized model has its Sharding under this name.
 SHARDING_ATTRIBUTE = "_braid_sharding"
@@ -87,6 +90,11 @@ class Sharding:
         shards = self.shards_of(sequence)
         return slice(0, self.length_of(sequence)) if shards is None else rows_of(self.mesh.shard, shards)
 
+    def own_count(self, sequence: str, leading: Any) -> Any:
+        """How many of a sequence's ``leading`` rows this rank holds."""
+        rows = self.own_rows(sequence)
+        return max(min(leading, rows.stop) - rows.start, 0)
+
     def apply(self, rule: Split | Gather | None, value: Any, name: str) -> Any:
         if rule is None or value is None:
             return value
@@ -96,10 +104,11 @@ class Sharding:
             items = [self.apply(rule, item, name) for item in value]
             return items if isinstance(value, list) else tuple(items)
         if isinstance(rule, Split) and isinstance(value, (int, torch.SymInt)):
-            rows = self.own_rows(rule.sequence)
-            return max(min(value, rows.stop) - rows.start, 0)
+            return self.own_count(rule.sequence, value)
         if not isinstance(value, Tensor):
             raise TypeError(f"{name}: got {type(value).__name__}, but the plan expects a tensor")
+        if isinstance(rule, Split) and rule.ndim not in (None, value.dim()):
+            return value
         if not -value.dim() <= rule.dim < value.dim():
             if isinstance(rule, Split) and rule.optional:
                 return value
@@ -133,6 +142,13 @@ class Sharding:
         return apply(x, self, rule, agree(self.mesh, f"the gathering of {name}", metadata).number)
 
 
+class SparseRows(NamedTuple):
+    """The sparsity of one call of a layer whose rows are divided among ranks."""
+
+    share: float
+    text: int | TextRows | None  # The index of a sequence, or some rows of the layer's only one.
+
+
 @dataclass
 class JointRows:
     """The sequences that one attention layer joins, and what it has done in this call of the model."""
@@ -146,61 +162,104 @@ class JointRows:
         """A copy is None, since a copied layer is not sharded until a model's hooks find it."""
         return type(None), ()
 
-    def attend(self, streams: list[Stream], mask: Tensor | None, **options: Any) -> list[Tensor]:
+    def attend(
+        self,
+        streams: list[Stream],
+        mask: Tensor | None,
+        *,
+        scale: float | None = None,
+        precision: str,
+        sparse: SparseRows | None,
+    ) -> list[Tensor]:
         """Takes a stream for each sequence, or one for all. ``mask`` covers this rank's keys, or all."""
         sharding = self.sharding
         self.has_exchanged = sharding.is_sharded = True
         rows = [sharding.own_rows(sequence) for sequence in self.sequences]
         counts = [own.stop - own.start for own in rows]
-        found = [stream.q.shape[1] for stream in streams]
-        if found not in (counts, [sum(counts)]) or found != [stream.k.shape[1] for stream in streams]:
+        queries, keys = ([getattr(stream, name).shape[1] for stream in streams] for name in "qk")
+        is_cross = isinstance(self.sequences, KeysOnly)
+        if keys not in (counts, [sum(counts)]) or (queries != keys and not is_cross):
             raise ValueError(
-                f"plan: a layer has {found} queries and {[stream.k.shape[1] for stream in streams]} keys, "
-                f"but this rank holds {counts} rows of {list(self.sequences)}"
+                f"plan: a layer has {queries} queries and {keys} keys, but this rank holds {counts} rows of "
+                f"{list(self.sequences)}"
             )
 
-        key_mask = None if mask is None else self._own_key_mask(mask, rows, sum(counts))
-        lengths = [sharding.shards_of(sequence) for sequence in self.sequences]
-        sharded = [shards for shards in lengths if shards is not None]
-        if len(streams) == len(counts):
-            return self._attend(streams, key_mask, lengths, options)
-        if len(sharded) == len(lengths):  # No mask depends on the order of rows, so they form one stream.
-            return self._attend(
-                streams, key_mask, [[sum(shard) for shard in zip(*sharded, strict=True)]], options
-            )
-        parts = [part_of(streams[0], rows_of(index, counts)) for index in range(len(counts))]
-        return [torch.cat(self._attend(parts, key_mask, lengths, options), 1)]
+        if mask is not None:
+            streams = self._masked(streams, mask, rows)
+        is_whole = [sharding.shards_of(sequence) is None for sequence in self.sequences]
+        parts = streams
+        if is_cross:
+            parts, is_whole = _queries_and_keys(*streams), [True, *is_whole]
+        elif keys != counts and (sparse is not None or any(is_whole)):  # Otherwise order does not matter.
+            self._require_order("has a sequence with fewer rows than there are ranks")
+            parts = [part_of(streams[0], rows_of(index, counts)) for index in range(len(counts))]
+        if sparse is not None and isinstance(sparse.text, TextRows):
+            parts, is_whole = self._apart_from_text(parts[0], sparse.text), 2 * is_whole
+        elif sparse is not None:
+            parts = [part_of(x, slice(None), dense=index == sparse.text) for index, x in enumerate(parts)]
 
-    def _own_key_mask(self, mask: Tensor, rows: list[slice], own_count: int) -> Tensor:
-        if mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[1] != 1 or mask.shape[2] != 1:
-            raise NotImplementedError(
-                f"attention_mask: is {mask.dtype} of shape {list(mask.shape)}; context parallelism "
-                "takes bool [B, 1, 1, Sk]"
-            )
-        keys = mask[:, 0, 0]
-        if keys.shape[1] == own_count:
-            return keys
-        totals = [self.sharding.length_of(sequence) for sequence in self.sequences]
-        if keys.shape[1] != sum(totals):
-            raise ValueError(f"attention_mask: has {keys.shape[1]} keys; expected {sum(totals)}")
-        return torch.cat([part[:, own] for part, own in zip(keys.split(totals, 1), rows, strict=True)], 1)
-
-    def _attend(
-        self,
-        streams: list[Stream],
-        key_mask: Tensor | None,
-        lengths: list[list[int] | None],
-        options: dict[str, Any],
-    ) -> list[Tensor]:
-        if key_mask is not None:
-            masks = key_mask.split([stream.k.shape[1] for stream in streams], 1)
-            streams = [part_of(stream, slice(None), own) for stream, own in zip(streams, masks, strict=True)]
-        replicated = [index for index, shards in enumerate(lengths) if shards is None]
         # The ranks have already compared the model's inputs and weights. Replicated rows may still differ in
         # their last bits, if they were projected together with a shard.
-        arguments = streams, replicated, None, False, options.get("scale"), self.sharding.transport
-        request = partial(Request.of, *arguments, options["precision"], compares_values=False)
-        return attend(self.sharding.mesh, request, None)
+        request = partial(
+            Request.of,
+            parts,
+            [index for index, flag in enumerate(is_whole) if flag],
+            scale=scale,
+            transport=sharding.transport,
+            precision=precision,
+            sparse=None if sparse is None else sparse.share,
+            compares_values=False,
+        )
+        outs = attend(sharding.mesh, request, None)
+        return outs if len(parts) == len(streams) else [torch.cat(outs, 1)]
+
+    def _require_order(self, reason: str) -> None:
+        if isinstance(self.sequences, AnyOrder):
+            raise NotImplementedError(
+                f"model: {reason}, and its _cp_plan does not say whether its layers put the text first; "
+                "expected a plan given to register_plan"
+            )
+
+    def _apart_from_text(self, stream: Stream, text: TextRows) -> list[Stream]:
+        """This rank's rows before and after the edge of the text. Either may be empty."""
+        [sequence] = self.sequences
+        rows = text.among(self.sharding.length_of(sequence))
+        edge = self.sharding.own_count(sequence, rows.stop if text.is_first else rows.start)
+        return [
+            part_of(stream, slice(edge), dense=text.is_first),
+            part_of(stream, slice(edge, None), dense=not text.is_first),
+        ]
+
+    def _masked(self, streams: list[Stream], mask: Tensor, rows: list[slice]) -> list[Stream]:
+        is_additive = mask.is_floating_point()
+        if not (is_additive or mask.dtype == torch.bool) or mask.dim() != 4 or mask.shape[1:3] != (1, 1):
+            raise NotImplementedError(
+                f"attention_mask: is {mask.dtype} of shape {list(mask.shape)}; context parallelism "
+                "takes a bool or additive [B, 1, 1, Sk]"
+            )
+        visible, counts = mask[:, 0, 0], [stream.k.shape[1] for stream in streams]
+        totals = [self.sharding.length_of(sequence) for sequence in self.sequences]
+        if visible.shape[1] not in (sum(counts), sum(totals)):
+            raise ValueError(f"attention_mask: has {visible.shape[1]} keys; expected {sum(totals)}")
+        if is_additive:  # Through the values, a bad mask makes NaN on all ranks.
+            with nullcontext() if torch.compiler.is_compiling() else shared_errors(self.sharding.mesh):
+                visible, factor = visible_keys(visible, has_all_keys=visible.shape[1] == sum(totals))
+            streams = [replace(stream, v=stream.v * factor) for stream in streams]
+        if visible.shape[1] != sum(counts):
+            self._require_order("has an attention_mask for all keys")
+            parts = zip(visible.split(totals, 1), rows, strict=True)
+            visible = torch.cat([part[:, own] for part, own in parts], 1)
+        masks = visible.split(counts, 1)
+        return [part_of(stream, slice(None), own) for stream, own in zip(streams, masks, strict=True)]
+
+
+def _queries_and_keys(stream: Stream) -> list[Stream]:
+    """A stream of its queries alone, and one of its keys."""
+    q_rope, k_rope = ropes_of(stream)
+    return [
+        replace(stream, k=stream.k[:, :0], v=stream.v[:, :0], rope=(q_rope, None), key_mask=None),
+        replace(stream, q=stream.q[:, :0], rope=(None, k_rope), query_mask=None),
+    ]
 
 
 def part_of(stream: Stream, rows: slice, key_mask: Tensor | None = None, *, dense: bool = False) -> Stream:
