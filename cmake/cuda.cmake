@@ -73,6 +73,7 @@ braid_bundle(braid_small small.cu
   src/cuda/attention/block_prepass.cu
   src/cuda/attention/plan_prepass.cu
   src/cuda/rowwise/verify.cu
+  src/cuda/rowwise/activate.cu
   src/cuda/rowwise/merge.cu
   src/cuda/rowwise/modulate.cu
   src/cuda/rowwise/modulate_backward.cu

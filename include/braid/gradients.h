@@ -63,21 +63,39 @@ struct ModulateGradients {
   std::optional<MutableView> shift{};
   std::optional<MutableView> scale{};
   NormGradients norm{};
+
+  /// Only with a norm: what reached `x` by a residual connection. It is added to the gradient of `x`.
+  std::optional<TensorView> bypass{};
 };
 
-void modulate_backward(const TensorView& x, const TensorView& shift, const TensorView& scale,
-                       const std::optional<TensorView>& index, const std::optional<Norm>& norm,
-                       const ModulateGradients& gradients, const Context& context = {});
+void modulate_backward(const TensorView& x, const std::optional<TensorView>& shift,
+                       const std::optional<TensorView>& scale, const std::optional<TensorView>& index,
+                       const std::optional<Norm>& norm, const ModulateGradients& gradients,
+                       const Context& context = {});
 
 /// The gradient of the residual is that of `out`.
 struct GatedResidualGradients {
   TensorView out{};
   std::optional<MutableView> update{};
   std::optional<MutableView> gate{};
+  NormGradients norm{};  ///< Of an Update's norm.
 };
 
 void gated_residual_backward(const TensorView& update, const TensorView& gate,
                              const std::optional<TensorView>& index, const GatedResidualGradients& gradients,
                              const Context& context = {});
+
+/// The backward pass of `residual_modulate` is `modulate_backward` of its sum, and then this.
+void update_backward(const Update& update, const std::optional<TensorView>& index,
+                     const GatedResidualGradients& gradients, const Context& context = {});
+
+struct ActivateGradients {
+  TensorView out{};
+  std::optional<MutableView> x{};
+  std::optional<MutableView> factor{};
+};
+
+void activate_backward(Activation function, const TensorView& x, const std::optional<TensorView>& factor,
+                       const ActivateGradients& gradients, const Context& context = {});
 
 }  // namespace braid

@@ -157,4 +157,21 @@ struct Partial {
   TensorView lse{};  ///< [B,H,S] in fp32.
 };
 
+/// What a residual connection adds: norm(rows) * gate.
+struct Update {
+  TensorView rows{};
+  std::optional<Norm> norm{};
+  std::optional<TensorView> gate{};  ///< 1 if left out.
+};
+
+/// What follows a residual connection: out = norm(sum) * (1 + scale) + shift.
+struct NextNorm {
+  Norm norm{};
+  std::optional<TensorView> shift{};
+  std::optional<TensorView> scale{};
+  MutableView out{};
+};
+
+enum class Activation : std::uint8_t { kGelu, kGeluTanh, kSilu };
+
 }  // namespace braid

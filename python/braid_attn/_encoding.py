@@ -15,6 +15,7 @@ import torch
 
 from ._transforms import LayerNorm, Norm, RMSNorm, Rope
 
+TRANSFORM_SCHEMA = "Tensor?[] tables, int[] kinds, float[] eps"
 TABLES_EACH = 4
 KINDS_EACH = 2
 

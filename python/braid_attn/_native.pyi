@@ -18,9 +18,11 @@ Transforms: TypeAlias = tuple[Optionals, Sequence[int], Sequence[float]]
 
 # Gradients that are None are not wanted.
 NormGradients: TypeAlias = tuple[Tensor | None, Tensor | None]  # weight, bias
-# out, x, shift, scale
-ModulateGradients: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, NormGradients]
-GatedGradients: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]  # out, update, gate
+# out, x, shift, scale, norm, bypass
+ModulateGradients: TypeAlias = tuple[
+    Tensor, Tensor | None, Tensor | None, Tensor | None, NormGradients, Tensor | None
+]
+UpdateGradients: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None, NormGradients]  # out, update, gate
 
 # One rank's work under context parallelism.
 Runs: TypeAlias = Sequence[tuple[int, int]]  # start, stop
@@ -46,11 +48,27 @@ def attention(problem: Problem, outs: Operands, lses: Optionals, kept: Operands,
 def norm_rope(x: Tensor, transform: Transforms, out: Tensor, /) -> None: ...
 def merge(outs: Operands, lses: Operands, out: Tensor, lse: Tensor, /) -> None: ...
 def modulate(
-    x: Tensor, shift: Tensor, scale: Tensor, index: Tensor | None, norm: Transforms, out: Tensor, /
+    x: Tensor,
+    shift: Tensor | None,
+    scale: Tensor | None,
+    index: Tensor | None,
+    norm: Transforms,
+    out: Tensor,
+    /,
 ) -> None: ...
-def gated_residual(
-    residual: Tensor, update: Tensor, gate: Tensor, index: Tensor | None, out: Tensor, /
+def residual_modulate(
+    residual: Tensor,
+    update: Tensor,
+    gate: Tensor | None,
+    shift: Tensor | None,
+    scale: Tensor | None,
+    index: Tensor | None,
+    norms: Transforms,
+    total: Tensor,
+    out: Tensor | None,
+    /,
 ) -> None: ...
+def activate(function: int, x: Tensor, factor: Tensor | None, out: Tensor, /) -> None: ...
 def attention_backward(
     problem: Problem, outs: Operands, lses: Optionals, gradients: ProblemGradients, /
 ) -> None: ...
@@ -67,15 +85,23 @@ def merge_backward(
 ) -> None: ...
 def modulate_backward(
     x: Tensor,
-    shift: Tensor,
-    scale: Tensor,
+    shift: Tensor | None,
+    scale: Tensor | None,
     index: Tensor | None,
     norm: Transforms,
     gradients: ModulateGradients,
     /,
 ) -> None: ...
-def gated_residual_backward(
-    update: Tensor, gate: Tensor, index: Tensor | None, gradients: GatedGradients, /
+def update_backward(
+    update: Tensor, gate: Tensor | None, index: Tensor | None, norm: Transforms, gradients: UpdateGradients, /
+) -> None: ...
+def activate_backward(
+    function: int,
+    x: Tensor,
+    factor: Tensor | None,
+    out_gradient: Tensor,
+    gradients: tuple[Tensor | None, Tensor | None],
+    /,
 ) -> None: ...
 def check_attention(problem: Problem, outs: Operands, /) -> None: ...
 def carry_bytes(q: View, v: View, precision: str, first: Tensor, /) -> int: ...

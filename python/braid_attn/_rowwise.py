@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ._checks import require_activations, require_optional, require_some, require_strided
 from ._encoding import encode
-from ._ops import rowwise
+from ._ops import modulation, rowwise
 from ._transforms import Norm, Rope, require_norm, require_rope
 
 
@@ -57,7 +57,7 @@ def modulate(
     require_norm("norm", norm)
     if x.dim() == 2:
         return modulate(x[None], shift, scale, index, norm)[0]
-    out: Tensor = rowwise.modulate(x, shift, scale, index, *encode([(norm, None)]))
+    out: Tensor = modulation.modulate(x, shift, scale, index, *encode([(norm, None)]))
     return out
 
 
@@ -71,5 +71,5 @@ def gated_residual(residual: Tensor, update: Tensor, gate: Tensor, index: Tensor
     require_optional("index", index)
     if residual.dim() == update.dim() == 2:
         return gated_residual(residual[None], update[None], gate, index)[0]
-    out: Tensor = rowwise.gated_residual(residual, update, gate, index)
+    out: Tensor = modulation.gated_residual(residual, update, gate, index)
     return out

@@ -7,8 +7,8 @@ namespace braid {
 namespace gradients {
 
 using PyGradients = nb::handle;  // A ProblemGradients of _ops/problem.py.
-using PyModulateGradients = std::tuple<PyOperand, PyOperand, PyOperand, PyOperand, PyPair>;
-using PyGatedGradients = std::tuple<PyOperand, PyOperand, PyOperand>;
+using PyModulateGradients = std::tuple<PyOperand, PyOperand, PyOperand, PyOperand, PyPair, PyOperand>;
+using PyUpdateGradients = std::tuple<PyOperand, PyOperand, PyOperand, PyPair>;
 
 inline NormGradients to_norm_gradients(const Call& call, const PyPair& norm) {
   return {call.optional_output("weight", std::get<0>(norm)), call.optional_output("bias", std::get<1>(norm))};
@@ -73,28 +73,38 @@ inline void py_modulate(PyOperand py_x, PyOperand py_shift, PyOperand py_scale, 
                         const PyTransforms& transforms, const PyModulateGradients& py_gradients) {
   Call call(py_x);
   const TensorView x = call.input("x", py_x);
-  const TensorView shift = call.input("shift", py_shift);
-  const TensorView scale = call.input("scale", py_scale);
+  const std::optional<TensorView> shift = call.optional_input("shift", py_shift);
+  const std::optional<TensorView> scale = call.optional_input("scale", py_scale);
   const std::optional<Norm> norm = to_transform(call, "norm", transforms).norm;
-  const auto& [of_out, of_x, of_shift, of_scale, of_norm] = py_gradients;
-  const ModulateGradients gradients{call.input("gradient of out", of_out), call.optional_output("x", of_x),
-                                    call.optional_output("shift", of_shift),
-                                    call.optional_output("scale", of_scale),
-                                    to_norm_gradients(call, of_norm)};
+  const auto& [of_out, of_x, of_shift, of_scale, of_norm, bypass] = py_gradients;
+  const ModulateGradients gradients{
+      call.input("gradient of out", of_out),   call.optional_output("x", of_x),
+      call.optional_output("shift", of_shift), call.optional_output("scale", of_scale),
+      to_norm_gradients(call, of_norm),        call.optional_input("bypass", bypass)};
   call.run(modulate_backward, x, shift, scale, call.optional_input("index", index), norm, gradients);
 }
 
-inline void py_gated_residual(PyOperand py_update, PyOperand py_gate, PyOperand py_index,
-                              const PyGatedGradients& py_gradients) {
-  Call call(py_update);
-  const TensorView update = call.input("update", py_update);
-  const TensorView gate = call.input("gate", py_gate);
-  const std::optional<TensorView> index = call.optional_input("index", py_index);
-  const auto& [of_out, of_update, of_gate] = py_gradients;
-  const GatedResidualGradients gradients{call.input("gradient of out", of_out),
-                                         call.optional_output("update", of_update),
-                                         call.optional_output("gate", of_gate)};
-  call.run(gated_residual_backward, update, gate, index, gradients);
+inline void py_update(PyOperand rows, PyOperand gate, PyOperand index, const PyTransforms& transforms,
+                      const PyUpdateGradients& py_gradients) {
+  Call call(rows);
+  const Update update{call.input("update", rows), to_transform(call, "norm", transforms).norm,
+                      call.optional_input("gate", gate)};
+  const auto& [of_out, of_update, of_gate, of_norm] = py_gradients;
+  const GatedResidualGradients gradients{
+      call.input("gradient of out", of_out), call.optional_output("update", of_update),
+      call.optional_output("gate", of_gate), to_norm_gradients(call, of_norm)};
+  call.run(update_backward, update, call.optional_input("index", index), gradients);
+}
+
+inline void py_activate(std::uint8_t function, PyOperand py_x, PyOperand factor, PyOperand of_out,
+                        const PyPair& of_inputs) {
+  Call call(py_x);
+  const TensorView x = call.input("x", py_x);
+  const auto& [of_x, of_factor] = of_inputs;
+  const ActivateGradients gradients{call.input("gradient of out", of_out), call.optional_output("x", of_x),
+                                    call.optional_output("factor", of_factor)};
+  call.run(activate_backward, static_cast<Activation>(function), x, call.optional_input("factor", factor),
+           gradients);
 }
 
 }  // namespace gradients
@@ -103,10 +113,12 @@ inline void bind_gradients(nb::module_& module) {
   module.def("attention_backward", gradients::py_attention);
   module.def("norm_rope_backward", gradients::py_norm_rope);
   module.def("merge_backward", gradients::py_merge);
-  module.def("modulate_backward", gradients::py_modulate, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg(), nb::arg());
-  module.def("gated_residual_backward", gradients::py_gated_residual, nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg());
+  const auto required = nb::arg();
+  const auto optional = nb::arg().none();
+  module.def("modulate_backward", gradients::py_modulate, required, optional, optional, optional, required,
+             required);
+  module.def("update_backward", gradients::py_update, required, optional, optional, required, required);
+  module.def("activate_backward", gradients::py_activate, required, required, optional, required, required);
 }
 
 }  // namespace braid

@@ -31,19 +31,34 @@ void py_modulate(PyOperand py_x, PyOperand py_shift, PyOperand py_scale, PyOpera
                  const PyTransforms& transforms, PyOperand out) {
   Call call(py_x);
   const TensorView x = call.input("x", py_x);
-  const TensorView shift = call.input("shift", py_shift);
-  const TensorView scale = call.input("scale", py_scale);
+  const std::optional<TensorView> shift = call.optional_input("shift", py_shift);
+  const std::optional<TensorView> scale = call.optional_input("scale", py_scale);
   const std::optional<Norm> norm = to_transform(call, "norm", transforms).norm;
   call.run(modulate, x, shift, scale, call.optional_input("index", py_index), norm, call.output("out", out));
 }
 
-void py_gated_residual(PyOperand py_residual, PyOperand py_update, PyOperand py_gate, PyOperand py_index,
-                       PyOperand out) {
+/// `transforms` has the update's norm, and then the next norm, which is present if `out` is.
+void py_residual_modulate(PyOperand py_residual, PyOperand py_update, PyOperand gate, PyOperand shift,
+                          PyOperand scale, PyOperand index, const PyTransforms& py_transforms, PyOperand sum,
+                          PyOperand out) {
   Call call(py_residual);
+  const auto transforms = std::make_from_tuple<Transforms>(py_transforms);
   const TensorView residual = call.input("residual", py_residual);
-  const TensorView update = call.input("update", py_update);
-  const TensorView gate = call.input("gate", py_gate);
-  call.run(gated_residual, residual, update, gate, call.optional_input("index", py_index),
+  const Update update{call.input("update", py_update), to_transform(call, "norm", transforms, 0).norm,
+                      call.optional_input("gate", gate)};
+  std::optional<NextNorm> next;
+  if (const std::optional<Norm> norm = to_transform(call, "norm", transforms, 1).norm) {
+    next = {*norm, call.optional_input("shift", shift), call.optional_input("scale", scale),
+            call.output("out", out)};
+  }
+  call.run(residual_modulate, residual, update, call.optional_input("index", index), call.output("out", sum),
+           next);
+}
+
+void py_activate(std::uint8_t function, PyOperand py_x, PyOperand factor, PyOperand out) {
+  Call call(py_x);
+  const TensorView x = call.input("x", py_x);
+  call.run(activate, static_cast<Activation>(function), x, call.optional_input("factor", factor),
            call.output("out", out));
 }
 
@@ -82,10 +97,12 @@ NB_MODULE(_native, module) {
   module.def("attention", braid::py_attention);
   module.def("norm_rope", braid::py_norm_rope);
   module.def("merge", braid::py_merge);
-  module.def("modulate", braid::py_modulate, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
-             nb::arg());
-  module.def("gated_residual", braid::py_gated_residual, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg());
+  const auto required = nb::arg();
+  const auto optional = nb::arg().none();
+  module.def("modulate", braid::py_modulate, required, optional, optional, optional, required, required);
+  module.def("residual_modulate", braid::py_residual_modulate, required, required, optional, optional,
+             optional, optional, required, required, optional);
+  module.def("activate", braid::py_activate, required, required, optional, required);
   braid::bind_gradients(module);
   braid::bind_range_mask(module);
   braid::bind_shard(module);

@@ -11,12 +11,16 @@
 namespace braid {
 namespace {
 
-void run(const Modulation& job, const Context& context) {
+void run_chain(std::initializer_list<Modulation> chain, const Context& context) {
   throw_device_error();
-  if (job.extent.elements() == 0) return;
+  if (chain.begin()->extent.elements() == 0) return;
   const auto backend = open_backend(context);
-  backend->check_before({&job.index, 1});
-  backend->modulate(job);
+  for (const Modulation& job : chain) backend->check_before({&job.index, 1});
+  backend->modulate(chain);
+}
+
+void run(const Activate& job, const Context& context) {
+  if (job.extent.elements() > 0) open_backend(context)->activate(job);
 }
 
 void run(const ModulationBackward& job, const Context& context) {
@@ -52,15 +56,29 @@ void merge(std::span<const Partial> parts, const MutableView& out, const Mutable
   if (job.extent.positions() * job.extent.heads > 0) open_backend(context)->merge(job);
 }
 
-void modulate(const TensorView& x, const TensorView& shift, const TensorView& scale,
-              const std::optional<TensorView>& index, const std::optional<Norm>& norm, const MutableView& out,
-              const Context& context) {
-  run(lower_modulate(x, shift, scale, index, norm, out), context);
+void modulate(const TensorView& x, const std::optional<TensorView>& shift,
+              const std::optional<TensorView>& scale, const std::optional<TensorView>& index,
+              const std::optional<Norm>& norm, const MutableView& out, const Context& context) {
+  run_chain({lower_modulate(x, shift, scale, index, norm, out)}, context);
 }
 
 void gated_residual(const TensorView& residual, const TensorView& update, const TensorView& gate,
                     const std::optional<TensorView>& index, const MutableView& out, const Context& context) {
-  run(lower_gated_residual(residual, update, gate, index, out), context);
+  residual_modulate(residual, {.rows = update, .gate = gate}, index, out, std::nullopt, context);
+}
+
+void residual_modulate(const TensorView& residual, const Update& update,
+                       const std::optional<TensorView>& index, const MutableView& sum,
+                       const std::optional<NextNorm>& next, const Context& context) {
+  const Modulation first = lower_residual(residual, update, index, sum);
+  if (!next) return run_chain({first}, context);
+  run_chain({first, lower_modulate(sum, next->shift, next->scale, index, next->norm, next->out)}, context);
+}
+
+void activate(Activation function, const TensorView& x, const std::optional<TensorView>& factor,
+              const MutableView& out, const Context& context) {
+  throw_device_error();
+  run(lower_activate(function, x, factor, out), context);
 }
 
 void attention_backward(const Problem& problem, const AttentionGradients& gradients, const Context& context) {
@@ -85,16 +103,27 @@ void merge_backward(std::span<const Partial> parts, const Partial& result_gradie
   if (job.extent.positions() * job.extent.heads > 0) open_backend(context)->merge_backward(job);
 }
 
-void modulate_backward(const TensorView& x, const TensorView& shift, const TensorView& scale,
-                       const std::optional<TensorView>& index, const std::optional<Norm>& norm,
-                       const ModulateGradients& gradients, const Context& context) {
+void modulate_backward(const TensorView& x, const std::optional<TensorView>& shift,
+                       const std::optional<TensorView>& scale, const std::optional<TensorView>& index,
+                       const std::optional<Norm>& norm, const ModulateGradients& gradients,
+                       const Context& context) {
   run(lower_modulate_backward(x, shift, scale, index, norm, gradients), context);
 }
 
 void gated_residual_backward(const TensorView& update, const TensorView& gate,
                              const std::optional<TensorView>& index, const GatedResidualGradients& gradients,
                              const Context& context) {
-  run(lower_gated_residual_backward(update, gate, index, gradients), context);
+  update_backward({.rows = update, .gate = gate}, index, gradients, context);
+}
+
+void update_backward(const Update& update, const std::optional<TensorView>& index,
+                     const GatedResidualGradients& gradients, const Context& context) {
+  run(lower_update_backward(update, index, gradients), context);
+}
+
+void activate_backward(Activation function, const TensorView& x, const std::optional<TensorView>& factor,
+                       const ActivateGradients& gradients, const Context& context) {
+  for (const Activate& job : lower_activate_backward(function, x, factor, gradients)) run(job, context);
 }
 
 std::string describe_kernel(Device device, DType dtype, int head_dim, Pass pass) {

@@ -73,17 +73,25 @@ Merge lower_merge(std::span<const Partial> parts, const MutableView& out, const 
 MergeBackward lower_merge_backward(std::span<const Partial> parts, const Partial& result_gradients,
                                    std::span<const PartialGradients> part_gradients);
 
-Modulation lower_modulate(const TensorView& x, const TensorView& shift, const TensorView& scale,
-                          const std::optional<TensorView>& index, const std::optional<Norm>& norm,
-                          const MutableView& out);
-Modulation lower_gated_residual(const TensorView& residual, const TensorView& update, const TensorView& gate,
-                                const std::optional<TensorView>& index, const MutableView& out);
-ModulationBackward lower_modulate_backward(const TensorView& x, const TensorView& shift,
-                                           const TensorView& scale, const std::optional<TensorView>& index,
+Modulation lower_modulate(const TensorView& x, const std::optional<TensorView>& shift,
+                          const std::optional<TensorView>& scale, const std::optional<TensorView>& index,
+                          const std::optional<Norm>& norm, const MutableView& out);
+Modulation lower_residual(const TensorView& residual, const Update& update,
+                          const std::optional<TensorView>& index, const MutableView& out);
+ModulationBackward lower_modulate_backward(const TensorView& x, const std::optional<TensorView>& shift,
+                                           const std::optional<TensorView>& scale,
+                                           const std::optional<TensorView>& index,
                                            const std::optional<Norm>& norm,
                                            const ModulateGradients& gradients);
-ModulationBackward lower_gated_residual_backward(const TensorView& update, const TensorView& gate,
-                                                 const std::optional<TensorView>& index,
-                                                 const GatedResidualGradients& gradients);
+ModulationBackward lower_update_backward(const Update& update, const std::optional<TensorView>& index,
+                                         const GatedResidualGradients& gradients);
+
+Activate lower_activate(Activation function, const TensorView& x, const std::optional<TensorView>& factor,
+                        const MutableView& out);
+
+/// A job for each gradient that is wanted.
+std::vector<Activate> lower_activate_backward(Activation function, const TensorView& x,
+                                              const std::optional<TensorView>& factor,
+                                              const ActivateGradients& gradients);
 
 }  // namespace braid

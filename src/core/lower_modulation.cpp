@@ -35,14 +35,22 @@ class Lowering {
     return strided_rows(view);
   }
 
-  [[nodiscard]] Input rows_of(const TensorView& view, const Argument& argument) const {
+  [[nodiscard]] Input like_first(const std::optional<TensorView>& view, const Argument& argument) const {
+    return view ? like_first(*view, argument) : Input{};
+  }
+
+  /// As `like_first`, in any dtype.
+  template <typename Void>
+  [[nodiscard]] BasicStrided<Void> rows_of(const BasicView<Void>& view, const Argument& argument) const {
     check_activation_dtype(view, argument);
     check_matches(view, argument, view.dtype, {samples(), rows(), channels()});
     return strided_rows(view);
   }
 
   /// Also narrows the index's valid range to the table's rows.
-  [[nodiscard]] RowTable table_of(const TensorView& table, const Argument& argument) {
+  [[nodiscard]] RowTable table_of(const std::optional<TensorView>& given, const Argument& argument) {
+    if (!given) return {};
+    const TensorView& table = *given;
     check_activation_dtype(table, argument);
     const auto broadcasts = [&](int axis, std::int64_t size) {
       return table.shape[axis] == 1 || table.shape[axis] == size;
@@ -71,11 +79,13 @@ class Lowering {
   }
 
   /// `table` has been checked.
-  [[nodiscard]] TableGradient gradient_of(const TensorView& table, const std::optional<MutableView>& gradient,
+  [[nodiscard]] TableGradient gradient_of(const std::optional<TensorView>& table,
+                                          const std::optional<MutableView>& gradient,
                                           const Argument& argument) const {
     using enum TableGradient::Entries;
     if (!gradient) return {};
-    check_matches(*gradient, argument, table);
+    if (!table) throw InvalidArgument(message(argument, ": is asked for, but there is no such table"));
+    check_matches(*gradient, argument, *table);
     const auto [data, dtype, rank, shape, strides] = *gradient;
     const int first_axis = static_cast<int>(shape[0]);
     if (indexed_) return {{data, dtype, 0, strides[0], 0, strides[1]}, kByIndex, first_axis};
@@ -133,64 +143,110 @@ class Lowering {
   bool indexed_ = false;
 };
 
-Lowering lower_operands(const TensorView& x, const TensorView& shift, const TensorView& scale,
-                        const std::optional<TensorView>& index, const std::optional<Norm>& norm) {
+Lowering lower_operands(const TensorView& x, const std::optional<TensorView>& shift,
+                        const std::optional<TensorView>& scale, const std::optional<TensorView>& index,
+                        const std::optional<Norm>& norm) {
   Lowering lowering(x, {"x"}, index);
   if (norm) lowering.lower_norm(*norm);
   lowering.job.source = strided_rows(x);
   lowering.job.factor = lowering.table_of(scale, {"scale"});
-  lowering.job.factor_offset = 1;
   lowering.job.addend = lowering.table_of(shift, {"shift"});
   return lowering;
 }
 
+void lower_update(const Update& update, Lowering& lowering) {
+  if (update.norm) lowering.lower_norm(*update.norm);
+  lowering.job.source = lowering.rows_of(update.rows, {"update"});
+  lowering.job.factor = lowering.table_of(update.gate, {"gate"});
+  if (update.gate) lowering.job.factor_offset = 0;
+}
+
+void lower_norm_gradients(const std::optional<Norm>& norm, const NormGradients& gradients,
+                          ModulationBackward& job) {
+  const Norm affine = norm.value_or(Norm{});
+  job.tables[ModulationBackward::kWeight] = {
+      lower_affine_gradient(gradients.weight, affine.weight, 0, {"gradient of the weight"})};
+  job.tables[ModulationBackward::kBias] = {
+      lower_affine_gradient(gradients.bias, affine.bias, 0, {"gradient of the bias"})};
+}
+
 }  // namespace
 
-Modulation lower_modulate(const TensorView& x, const TensorView& shift, const TensorView& scale,
-                          const std::optional<TensorView>& index, const std::optional<Norm>& norm,
-                          const MutableView& out) {
+Modulation lower_modulate(const TensorView& x, const std::optional<TensorView>& shift,
+                          const std::optional<TensorView>& scale, const std::optional<TensorView>& index,
+                          const std::optional<Norm>& norm, const MutableView& out) {
   Lowering lowering = lower_operands(x, shift, scale, index, norm);
-  lowering.job.out = lowering.like_first(out, {"out"});
+  lowering.job.out = lowering.rows_of(out, {"out"});
   return lowering.job;
 }
 
-Modulation lower_gated_residual(const TensorView& residual, const TensorView& update, const TensorView& gate,
-                                const std::optional<TensorView>& index, const MutableView& out) {
+Modulation lower_residual(const TensorView& residual, const Update& update,
+                          const std::optional<TensorView>& index, const MutableView& out) {
   Lowering lowering(residual, {"residual"}, index);
   lowering.job.out = lowering.like_first(out, {"out"});
-  lowering.job.source = lowering.rows_of(update, {"update"});
-  lowering.job.factor = lowering.table_of(gate, {"gate"});
+  lower_update(update, lowering);
   lowering.job.addend = {strided_rows(residual)};
   return lowering.job;
 }
 
-ModulationBackward lower_modulate_backward(const TensorView& x, const TensorView& shift,
-                                           const TensorView& scale, const std::optional<TensorView>& index,
+ModulationBackward lower_modulate_backward(const TensorView& x, const std::optional<TensorView>& shift,
+                                           const std::optional<TensorView>& scale,
+                                           const std::optional<TensorView>& index,
                                            const std::optional<Norm>& norm,
                                            const ModulateGradients& gradients) {
   const Lowering lowering = lower_operands(x, shift, scale, index, norm);
-  const Norm affine = norm.value_or(Norm{});
-  return {
+  if (gradients.bypass && !norm) throw InvalidArgument("bypass: is given without a norm; expected both");
+  ModulationBackward job{
       .forward = lowering.job,
-      .out_gradient = lowering.like_first(gradients.out, {"gradient of out"}),
+      .out_gradient = lowering.rows_of(gradients.out, {"gradient of out"}),
       .source_gradient = gradients.x ? lowering.like_first(*gradients.x, {"gradient of x"}) : Output{},
       .tables = {lowering.gradient_of(scale, gradients.scale, {"gradient of scale"}),
-                 lowering.gradient_of(shift, gradients.shift, {"gradient of shift"}),
-                 {lower_affine_gradient(gradients.norm.weight, affine.weight, 0, {"gradient of the weight"})},
-                 {lower_affine_gradient(gradients.norm.bias, affine.bias, 0, {"gradient of the bias"})}}};
+                 lowering.gradient_of(shift, gradients.shift, {"gradient of shift"})},
+      .bypass_gradient = lowering.like_first(gradients.bypass, {"bypass"})};
+  lower_norm_gradients(norm, gradients.norm, job);
+  return job;
 }
 
-ModulationBackward lower_gated_residual_backward(const TensorView& update, const TensorView& gate,
-                                                 const std::optional<TensorView>& index,
-                                                 const GatedResidualGradients& gradients) {
-  Lowering lowering(update, {"update"}, index);
-  lowering.job.source = strided_rows(update);
-  lowering.job.factor = lowering.table_of(gate, {"gate"});
-  return {.forward = lowering.job,
-          .out_gradient = lowering.rows_of(gradients.out, {"gradient of out"}),
-          .source_gradient =
-              gradients.update ? lowering.like_first(*gradients.update, {"gradient of update"}) : Output{},
-          .tables = {lowering.gradient_of(gate, gradients.gate, {"gradient of gate"})}};
+ModulationBackward lower_update_backward(const Update& update, const std::optional<TensorView>& index,
+                                         const GatedResidualGradients& gradients) {
+  Lowering lowering(update.rows, {"update"}, index);
+  lower_update(update, lowering);
+  ModulationBackward job{
+      .forward = lowering.job,
+      .out_gradient = lowering.rows_of(gradients.out, {"gradient of out"}),
+      .source_gradient =
+          gradients.update ? lowering.like_first(*gradients.update, {"gradient of update"}) : Output{},
+      .tables = {lowering.gradient_of(update.gate, gradients.gate, {"gradient of gate"})}};
+  lower_norm_gradients(update.norm, gradients.norm, job);
+  return job;
+}
+
+Activate lower_activate(Activation function, const TensorView& x, const std::optional<TensorView>& factor,
+                        const MutableView& out) {
+  const Lowering lowering(x, {"x"}, std::nullopt);
+  if (function > Activation::kSilu) throw InvalidArgument("function: is no member of Activation");
+  return {.extent = lowering.job.extent,
+          .function = function,
+          .source = strided_rows(x),
+          .factors = {lowering.like_first(factor, {"factor"})},
+          .out = lowering.like_first(out, {"out"})};
+}
+
+std::vector<Activate> lower_activate_backward(Activation function, const TensorView& x,
+                                              const std::optional<TensorView>& factor,
+                                              const ActivateGradients& gradients) {
+  const Input out_gradient = Lowering(x, {"x"}, std::nullopt).like_first(gradients.out, {"gradient of out"});
+  std::vector<Activate> jobs;
+  if (gradients.x) {
+    Activate& job = jobs.emplace_back(lower_activate(function, x, factor, *gradients.x));
+    job.form = Activate::Form::kDerivative;
+    job.factors[1] = out_gradient;
+  }
+  if (gradients.factor) {
+    if (!factor) throw InvalidArgument("gradient of factor: is asked for, but there is no factor");
+    jobs.push_back(lower_activate(function, x, gradients.out, *gradients.factor));
+  }
+  return jobs;
 }
 
 }  // namespace braid

@@ -101,7 +101,8 @@ class CpuBackend final : public Backend {
   }
 
   void merge(const Merge& job) override { cpu::merge(job, threads_); }
-  void modulate(const Modulation& job) override { cpu::modulate(job, threads_); }
+  void modulate(std::span<const Modulation> chain) override { cpu::modulate(chain, threads_); }
+  void activate(const Activate& job) override { cpu::activate(job, threads_); }
 
   void pack(std::span<const PackJob> jobs) override {
     for (const PackJob& job : jobs) cpu::pack(job, threads_);

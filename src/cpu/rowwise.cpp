@@ -106,18 +106,41 @@ void modulate_position(const Modulation& job, Site site) {
                               .bias = job.norm.bias.from_channel(first)};
       normalize(part, site, moments, channels, row.data());
     }
-    Row factor;
-    Row addend;
-    load_row(job.factor.rows.from_channel(first), job.factor.site_for(site, index), channels, factor.data());
-    load_row(job.addend.rows.from_channel(first), job.addend.site_for(site, index), channels, addend.data());
-    for (int channel = 0; channel < channels; ++channel) {
-      row[channel] = row[channel] * (job.factor_offset + factor[channel]) + addend[channel];
-    }
+    multiply(row, job.factor.rows.from_channel(first), job.factor.site_for(site, index), channels,
+             job.factor_offset);
+    add_to(row, job.addend.rows.from_channel(first), job.addend.site_for(site, index), channels);
+    store_row(job.out.from_channel(first), site, channels, row.data());
+  }
+}
+
+void activate_position(const Activate& job, Site site) {
+  for (int first = 0; first < job.extent.channels; first += kMaxHeadDim) {
+    const int channels = std::min(kMaxHeadDim, job.extent.channels - first);
+    Row row;
+    load_row(job.source.from_channel(first), site, channels, row.data());
+    visit_function(job, [&](auto function) {
+      std::transform(row.begin(), row.begin() + channels, row.begin(), function);
+    });
+    for (const Input& factor : job.factors) multiply(row, factor.from_channel(first), site, channels);
     store_row(job.out.from_channel(first), site, channels, row.data());
   }
 }
 
 }  // namespace
+
+void multiply(Row& row, const Input& table, Site site, int channels, float offset) {
+  if (!table.present()) return;
+  Row factors;
+  load_row(table, site, channels, factors.data());
+  for (int channel = 0; channel < channels; ++channel) row[channel] *= offset + factors[channel];
+}
+
+void add_to(Row& row, const Input& table, Site site, int channels) {
+  if (!table.present()) return;
+  Row addends;
+  load_row(table, site, channels, addends.data());
+  for (int channel = 0; channel < channels; ++channel) row[channel] += addends[channel];
+}
 
 MergeWeights::MergeWeights(std::span<const MergePart> parts, Site site)
     : site_(site), max_(std::numeric_limits<float>::lowest()) {
@@ -179,8 +202,14 @@ void merge(const Merge& job, int threads) {
   });
 }
 
-void modulate(const Modulation& job, int threads) {
-  for_each_position(job.extent, threads, [&](Site site) { modulate_position(job, site); });
+void modulate(std::span<const Modulation> chain, int threads) {
+  for_each_position(chain.front().extent, threads, [&](Site site) {
+    for (const Modulation& job : chain) modulate_position(job, site);
+  });
+}
+
+void activate(const Activate& job, int threads) {
+  for_each_position(job.extent, threads, [&](Site site) { activate_position(job, site); });
 }
 
 }  // namespace braid::cpu

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "ir/activation.h"
 #include "ir/operands.h"
 
 namespace braid::cpu {
@@ -36,6 +37,10 @@ class MergeWeights {
   double sum_ = 0;
 };
 
+/// row *= offset + table, and row += table. A table that is absent changes nothing.
+void multiply(Row& row, const Input& table, Site site, int channels, float offset = 0);
+void add_to(Row& row, const Input& table, Site site, int channels);
+
 /// The joint moments of `heads` heads, from the site's on. They may have any number of channels.
 Moments measure_heads(const Input& tensor, Site site, int heads, int channels, const RowTransform& norm);
 
@@ -51,6 +56,7 @@ void rotate_back(const RowTransform& transform, Site site, float* row);
 
 void rewrite(const Rewrite& job, int threads);
 void merge(const Merge& job, int threads);
-void modulate(const Modulation& job, int threads);
+void modulate(std::span<const Modulation> chain, int threads);
+void activate(const Activate& job, int threads);
 
 }  // namespace braid::cpu

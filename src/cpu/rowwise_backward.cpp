@@ -33,13 +33,6 @@ class SlopeSums {
   double products_ = 0;
 };
 
-void multiply(Row& row, const Input& table, Site site, int channels, float offset = 0) {
-  if (!table.present()) return;
-  Row factors;
-  load_row(table, site, channels, factors.data());
-  for (int channel = 0; channel < channels; ++channel) row[channel] *= offset + factors[channel];
-}
-
 void store_sums(const Output& target, Site site, int channels, const double* sums) {
   Row row;
   std::transform(sums, sums + channels, row.begin(), [](double sum) { return static_cast<float>(sum); });
@@ -180,6 +173,7 @@ class ModulationColumn {
       part.normalized[channel] = slope->backward(part.normalized[channel], part.source[channel]);
       terms[channel] = part.affine[channel] * part.source[channel];
     }
+    add_to(part.normalized, job_.bypass_gradient.from_channel(first_), site, channels_);
     if (job_.source_gradient.present())
       store_row(job_.source_gradient.from_channel(first_), site, channels_, part.normalized.data());
     add_terms(kWeight, site, terms);

@@ -120,7 +120,8 @@ class CudaBackend final : public Backend {
   void digest(std::span<const Digest> jobs) override { cuda::digest(jobs, queue_); }
   void rewrite(std::span<const Rewrite> jobs) override { cuda::rewrite(jobs, queue_); }
   void merge(const Merge& job) override { cuda::merge(job, queue_); }
-  void modulate(const Modulation& job) override { cuda::modulate(job, queue_); }
+  void modulate(std::span<const Modulation> chain) override { cuda::modulate(chain, queue_); }
+  void activate(const Activate& job) override { cuda::activate(job, queue_); }
 
   void pack(std::span<const PackJob> jobs) override { cuda::pack(jobs, queue_); }
   void unpack(std::span<const PackJob> jobs) override { cuda::unpack(jobs, queue_); }

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 
+#include "ir/activation.h"
 #include "ir/backward.h"
 #include "ir/digest.h"
 #include "ir/operands.h"
@@ -79,8 +80,11 @@ class Backend {
   /// Merges the batch's two partial results into the rows of the output.
   virtual void combine(const sparse::Sample& sample, const sparse::QueryBatch& batch) = 0;
 
-  /// A bad index makes its row NaN and records a device error.
-  virtual void modulate(const Modulation& job) = 0;
+  /// Runs up to kMaxChain jobs that share an index. The source of each later one is the `out` of the one
+  /// before, and it has a norm. A bad index makes its row NaN and records a device error.
+  virtual void modulate(std::span<const Modulation> chain) = 0;
+
+  virtual void activate(const Activate& job) = 0;
 
   // The jobs share a dtype, and none is empty.
   virtual void pack(std::span<const PackJob> jobs) = 0;

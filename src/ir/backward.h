@@ -104,6 +104,7 @@ struct ModulationBackward {
   Input out_gradient{};
   Output source_gradient{};
   TableGradient tables[kTables]{};
+  Input bypass_gradient{};  ///< Only with a norm. It is added to the gradient of the source.
 };
 
 }  // namespace braid

@@ -200,14 +200,18 @@ struct RowTable {
   }
 };
 
-/// out = norm(source) * (factor_offset + factor) + addend, over rows with one head.
+/// The most modulations that one pass runs: a residual connection, and the norm that follows it.
+inline constexpr int kMaxChain = 2;
+
+/// out = norm(source) * (factor_offset + factor) + addend, over rows with one head. A table that is absent is
+/// 0.
 struct Modulation {
   Extent extent{};
   Input source{};
   RowTransform norm{};
   ValueCheck index{};  ///< Its values are absent if there is no index.
   RowTable factor{};
-  float factor_offset = 0;
+  float factor_offset = 1;  ///< 1 if there is no factor.
   RowTable addend{};
   Output out{};
 

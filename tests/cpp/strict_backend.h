@@ -123,7 +123,8 @@ class StrictBackend final : public Backend {
 
   void digest(std::span<const Digest> jobs) override { cpu_->digest(jobs); }
   void merge(const Merge& job) override { cpu_->merge(job); }
-  void modulate(const Modulation& job) override { cpu_->modulate(job); }
+  void modulate(std::span<const Modulation> chain) override { cpu_->modulate(chain); }
+  void activate(const Activate& job) override { cpu_->activate(job); }
   void pack(std::span<const PackJob> jobs) override { cpu_->pack(jobs); }
   void unpack(std::span<const PackJob> jobs) override { cpu_->unpack(jobs); }
   void rewrite_backward(std::span<const RewriteBackward> jobs) override { cpu_->rewrite_backward(jobs); }

@@ -119,10 +119,11 @@ def test_one_gradient_alone_equals_it_among_all(bf16, wanted):
     assert torch.equal(torch.autograd.grad(braid.modulate(*inputs), leaves[wanted], seeds)[0], want[wanted])
 
 
-def test_the_residual_is_not_held_for_the_backward_pass(bf16):
+@pytest.mark.parametrize("trains_gate", [False, True])
+def test_the_residual_is_never_held_for_the_backward_pass_and_the_update_only_for_the_gate(bf16, trains_gate):
     residual, update = (bf16.randn(1, 5, 64).requires_grad_() for _ in range(2))
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.data_ptr()) or x, lambda x: x):
-        braid.gated_residual(residual, update, bf16.randn(1, 64))
-    assert update.data_ptr() in saved
+        braid.gated_residual(residual, update, bf16.randn(1, 64).requires_grad_(trains_gate))
+    assert (update.data_ptr() in saved) == trains_gate
     assert residual.data_ptr() not in saved

@@ -4,4 +4,4 @@ Their names and schemas are stored in exported programs. An op may gain trailing
 may change in no other way.
 """
 
-from . import flops, format1, require, rowwise  # noqa: F401 (importing them registers their ops)
+from . import activation, flops, format1, modulation, require, rowwise  # noqa: F401 (registers their ops)

@@ -74,9 +74,9 @@ class Derivative(NamedTuple):
     unread: tuple[str, ...] = ()  # The arguments that the backward rule does not need.
 
 
-def _saveable(x: Tensor | None) -> Tensor | None:
+def saveable(x: Tensor) -> Tensor:
     """Autograd refuses a tensor that was made in inference mode, as cached tables often are."""
-    if x is None or not x.is_inference():
+    if not x.is_inference():
         return x
     return x[tuple(slice(1 if stride == 0 else None) for stride in x.stride())].clone().expand(x.shape)
 
@@ -89,10 +89,10 @@ class _Differentiated(torch.autograd.Function):
         ctx.spec = _ArgumentSpec(arguments)
         unread = ctx.derivative.unread
         saved = [
-            None if ctx.names[number] in unread else x
+            None if ctx.names[number] in unread else saveable(x)
             for (number, _), x in zip(ctx.spec.places, tensors, strict=True)
         ]
-        ctx.save_for_backward(*map(_saveable, saved), *extras)
+        ctx.save_for_backward(*saved, *extras)
         ctx.set_materialize_grads(False)
         return tuple(results) if isinstance(results, list) else results
 

@@ -1,4 +1,4 @@
-"""The ops that treat each row alone, and their backward ops.
+"""The ops on rows of heads, and their backward ops.
 
 ``transform`` stands for an op's last three arguments: the tables, kinds and eps of _encoding.py.
 """
@@ -8,14 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from .. import _native
-from .._encoding import affine_wanted
+from .._encoding import TRANSFORM_SCHEMA, affine_wanted
 from .autograd import Derivative, Saved, new_gradients, or_zeros, with_nones
 from .call import new_like, new_lse
 from .registration import define_op
-
-_TRANSFORM = "Tensor?[] tables, int[] kinds, float[] eps"
-_MODULATE = f"Tensor x, Tensor shift, Tensor scale, Tensor? index, {_TRANSFORM}"
-_GATE = "Tensor update, Tensor gate, Tensor? index"
 
 
 def _allocate_like(first: Tensor, *_: object) -> Tensor:
@@ -45,13 +41,13 @@ def _norm_rope_rule(saved: Saved) -> dict[str, Any]:
 
 
 norm_rope = define_op(
-    f"norm_rope(Tensor x, {_TRANSFORM}) -> Tensor",
+    f"norm_rope(Tensor x, {TRANSFORM_SCHEMA}) -> Tensor",
     _run_norm_rope,
     _allocate_like,
     Derivative(_norm_rope_rule),
 )
 _norm_rope_backward = define_op(
-    f"norm_rope_backward(Tensor gradient, bool[] wanted_tables, Tensor x, {_TRANSFORM}) -> Tensor[]",
+    f"norm_rope_backward(Tensor gradient, bool[] wanted_tables, Tensor x, {TRANSFORM_SCHEMA}) -> Tensor[]",
     _run_norm_rope_backward,
     _allocate_norm_rope_backward,
 )
@@ -96,77 +92,4 @@ _merge_backward = define_op(
     "merge_backward(Tensor out_gradient, Tensor lse_gradient, Tensor[] outs, Tensor[] lses) -> Tensor[]",
     _run_merge_backward,
     _allocate_merge_backward,
-)
-
-
-def _run_modulate(x: Tensor, shift: Tensor, scale: Tensor, index: Tensor | None, *transform: Any) -> Tensor:
-    _native.modulate(x, shift, scale, index, transform, out := new_like(x))
-    return out
-
-
-def _allocate_modulate_backward(_: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-    x, shift, scale, _index, tables, *_rest = arguments
-    return new_gradients([x, shift, scale, *tables], wanted)
-
-
-def _run_modulate_backward(gradient: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-    x, shift, scale, index = arguments[:4]
-    results = _allocate_modulate_backward(gradient, wanted, *arguments)
-    of_x, of_shift, of_scale, of_weight, of_bias, *_ = with_nones(iter(results), wanted)
-    gradients = gradient, of_x, of_shift, of_scale, (of_weight, of_bias)
-    _native.modulate_backward(x, shift, scale, index, arguments[4:], gradients)
-    return results
-
-
-def _modulate_rule(saved: Saved) -> dict[str, Any]:
-    wanted = [
-        *(saved.wanted[name] for name in ("x", "shift", "scale")),
-        *affine_wanted(saved.wanted["tables"]),
-    ]
-    results = _modulate_backward(saved.gradients[0], wanted, *saved.arguments)
-    of_x, of_shift, of_scale, *of_tables = with_nones(iter(results), wanted)
-    return {"x": of_x, "shift": of_shift, "scale": of_scale, "tables": of_tables}
-
-
-modulate = define_op(
-    f"modulate({_MODULATE}) -> Tensor", _run_modulate, _allocate_like, Derivative(_modulate_rule)
-)
-_modulate_backward = define_op(
-    f"modulate_backward(Tensor gradient, bool[] wanted, {_MODULATE}) -> Tensor[]",
-    _run_modulate_backward,
-    _allocate_modulate_backward,
-)
-
-
-def _run_gated_residual(residual: Tensor, update: Tensor, gate: Tensor, index: Tensor | None) -> Tensor:
-    _native.gated_residual(residual, update, gate, index, out := new_like(residual))
-    return out
-
-
-def _run_gated_residual_backward(
-    gradient: Tensor, wanted: list[bool], update: Tensor, gate: Tensor, index: Tensor | None
-) -> list[Tensor]:
-    results = new_gradients([update, gate], wanted)
-    of_update, of_gate = with_nones(iter(results), wanted)
-    _native.gated_residual_backward(update, gate, index, (gradient, of_update, of_gate))
-    return results
-
-
-def _gated_residual_rule(saved: Saved) -> dict[str, Any]:
-    gradient, wanted = saved.gradients[0], [saved.wanted["update"], saved.wanted["gate"]]
-    results = _gated_residual_backward(gradient, wanted, *saved.arguments[1:]) if any(wanted) else []
-    of_update, of_gate = with_nones(iter(results), wanted)
-    return {"residual": gradient, "update": of_update, "gate": of_gate}
-
-
-gated_residual = define_op(
-    f"gated_residual(Tensor residual, {_GATE}) -> Tensor",
-    _run_gated_residual,
-    _allocate_like,
-    Derivative(_gated_residual_rule, unread=("residual",)),
-)
-_gated_residual_backward = define_op(
-    f"gated_residual_backward(Tensor gradient, bool[] wanted, {_GATE}) -> Tensor[]",
-    _run_gated_residual_backward,
-    lambda _, wanted, update, gate, _index: new_gradients([update, gate], wanted),
 )

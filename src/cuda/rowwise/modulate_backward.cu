@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(kMaxRowWarps* kWarpSize)
   RowShare<Config> gradient(forward.extent.channels);
   row.prefetch(forward.source, site, forward.extent.rows, params.rows_ahead);
   row.prefetch(job.out_gradient, site, forward.extent.rows, params.rows_ahead);
+  if (job.bypass_gradient.present()) row.prefetch(job.bypass_gradient, site, forward.extent.rows, 0);
   row.take_in(forward.source, site, replace);
   if (job.source_gradient.present()) gradient.take_in(job.out_gradient, site, replace);
   NormSlope slope{row.normalize(forward.norm)};
@@ -50,8 +51,10 @@ __global__ void __launch_bounds__(kMaxRowWarps* kWarpSize)
 
   const TableIndex index = forward.index_at(site);
   const float offset = forward.factor_offset + index.zero_or_nan();
-  gradient.take_in(forward.factor.rows, forward.factor.site_for(site, index),
-                   [&](float value, float factor) { return value * (offset + factor); });
+  if (forward.factor.rows.present()) {
+    gradient.take_in(forward.factor.rows, forward.factor.site_for(site, index),
+                     [&](float value, float factor) { return value * (offset + factor); });
+  }
   if (forward.norm.weight.present())
     gradient.take_in(forward.norm.weight, {}, [](float value, float weight) { return value * weight; });
   gradient.take_in(row, [&](float value, float normalized) {
@@ -63,6 +66,8 @@ __global__ void __launch_bounds__(kMaxRowWarps* kWarpSize)
   slope.offset = forward.norm.kind == NormKind::kLayer ? block_sum(slope.offset, sums[0]) * share : 0;
   slope.slope = block_sum(slope.slope, sums[1]) * share;
   gradient.take_in(row, [&](float value, float normalized) { return slope.backward(value, normalized); });
+  if (job.bypass_gradient.present())
+    gradient.take_in(job.bypass_gradient, site, [](float value, float bypass) { return value + bypass; });
   gradient.store(job.source_gradient, site);
 }
 
@@ -305,8 +310,8 @@ void launch(const ModulationBackward& job, Queue& queue) {
     params.moments = queue.allocate_array<Moments>(positions);
     const Modulation& forward = job.forward;
     params.rows_ahead = rows_ahead(forward) / 2;
-    const auto operands = {forward.source, job.out_gradient, job.source_gradient.as_input(),
-                           forward.factor.rows, forward.norm.weight};
+    const auto operands = {forward.source,      job.out_gradient,    job.source_gradient.as_input(),
+                           job.bypass_gradient, forward.factor.rows, forward.norm.weight};
     visit_row_config(extent.channels, operands, [&]<typename Config>(Config) {
       launch_early(row_kernel<Config>, {dim3(positions), dim3(warps_for_row(extent.channels) * kWarpSize)},
                    queue, params);

@@ -6,6 +6,7 @@
 
 #include "cuda/ptx/warp.cuh"
 #include "cuda/rowwise/run.cuh"
+#include "cuda/runtime/launch.cuh"
 #include "ir/operands.h"
 
 namespace braid::cuda {
@@ -16,6 +17,13 @@ inline constexpr int kRuns = 4;
 constexpr int warps_for_row(int channels) { return ceil_div(channels, kRuns * kRunChannels * kWarpSize); }
 
 inline constexpr int kMaxRowWarps = warps_for_row(kMaxNormChannels);
+
+/// A thread block for each position, or several equal ones if a row needs more than `most_warps`.
+inline Grid row_grid(const Extent& extent, int most_warps) {
+  const int warps = warps_for_row(extent.channels);
+  const int parts = ceil_div(warps, most_warps);
+  return {.blocks = dim3(extent.positions(), parts), .threads = dim3(ceil_div(warps, parts) * kWarpSize)};
+}
 
 /// `Common` is the element type of all operands, or void if they differ. Knowing it halves the instructions.
 template <RunAccess kAccessKind, typename Common = void>
@@ -126,6 +134,14 @@ class RowShare {
     const float inverse_deviation = rsqrtf(block_sum(squares, sums[1]) * share + norm.eps);
     for_each_value([&](float& value, int /*channel*/) { value *= inverse_deviation; });
     return {mean, inverse_deviation};
+  }
+
+  /// Leaves the values that storing in `dtype` and loading again would give.
+  __device__ void round_to(DType dtype) {
+    Config::visit_type(dtype, [&]<typename Element>(Element) {
+#pragma unroll
+      for (float2& pair : pairs_) pair = ElementPair<Element>::rounded(pair).widened();
+    });
   }
 
   __device__ void store(const Output& tensor, Site site) {

@@ -4,12 +4,14 @@
 #include <span>
 
 #include "cuda/runtime/queue.h"
+#include "ir/activation.h"
 #include "ir/backward.h"
 
 namespace braid::cuda {
 
 void merge(const Merge& job, Queue& queue);
-void modulate(const Modulation& job, Queue& queue);
+void modulate(std::span<const Modulation> chain, Queue& queue);
+void activate(const Activate& job, Queue& queue);
 
 void merge_backward(const MergeBackward& job, Queue& queue);
 void modulate_backward(const ModulationBackward& job, Queue& queue);
