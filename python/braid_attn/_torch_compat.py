@@ -291,6 +291,21 @@ def has_hooks(module: Module) -> bool:
     )
 
 
+def has_global_hooks() -> bool:
+    hooks = torch.nn.modules.module
+    return bool(
+        hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+    )
+
+
+def is_compiled(module: Module) -> bool:
+    """By ``module.compile()``."""
+    return module._compiled_call_impl is not None
+
+
 # Process groups.
 
 

@@ -209,7 +209,8 @@ def _residual_modulate_rule(saved: Saved) -> dict[str, Any]:
     update_norm, sum_norm = _split_norms(*saved.arguments[6:9])
     wanted, has_update = saved.wanted, saved.wanted["update"] is not None
     of_sum = saved.gradients[0] if has_update else None
-    of_shift, of_scale, *of_sum_norm = of_update, of_gate, *of_update_norm = [None] * (2 + TABLES_EACH)
+    absent: list[Tensor | None] = [None] * (2 + TABLES_EACH)
+    of_shift, of_scale, *of_sum_norm = of_update, of_gate, *of_update_norm = absent
     if len(saved.gradients) > has_update:
         flags = [has_update or wanted["x"], wanted["shift"], wanted["scale"], *wanted["tables"][TABLES_EACH:]]
         of_out = or_zeros(saved.gradients[-1], saved.extras[0])

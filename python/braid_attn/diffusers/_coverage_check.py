@@ -44,7 +44,7 @@ def _run_stock_code(modules: Iterable[Module]) -> bool:
     return not any(map(has_own_forward, unwrapped)) and all(
         kind.__module__.partition(".")[0] in _TRUSTED_PACKAGES
         and is_defined_in(kind.forward, *_TRUSTED_PACKAGES)
-        for kind in {type(module) for module in unwrapped}
+        for kind in set(map(stock_class_of, unwrapped))
     )
 
 

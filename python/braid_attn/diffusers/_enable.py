@@ -7,6 +7,7 @@ from typing import Any
 from torch.nn import Module
 
 from .._pipeline import named_models
+from ._blocks._choice import fuse_blocks
 from ._denoiser import Denoiser
 from ._detection import AttentionFinder
 from ._fused_registry import fused_processor_for
@@ -84,6 +85,8 @@ def enable(
 ) -> Report:
     """Makes the attention layers in ``model`` attend through Braid, and reports what became of each.
 
+    The row-wise work of the blocks around them is fused too, where Braid knows those blocks.
+
     ``model`` is a diffusers model or pipeline. No weight and no other model is touched. The layers stay on
     Braid when they are given other processors, until `disable`.
 
@@ -126,6 +129,7 @@ def enable(
     for layer, choice in precisions.items():
         set_precision(layer, choice)
     sparse_choice.apply()
+    fuse_blocks(model, report)
     for path, layer in layers.items():
         notes = report.fused if path in report.fused else report.plain
         notes[path] += sparsity_note(layer) + ("; in 8 bits" if chosen_precision(layer) == "8bit" else "")
@@ -133,7 +137,7 @@ def enable(
 
 
 def disable(model: Any) -> None:
-    """Gives each layer of ``model`` its class back, and the very processor that Braid's stands in for."""
+    """Gives each layer and block of ``model`` its class back, and each layer its very processor."""
     for module in list(_modules_of(model)):
         release(module)
         set_precision(module, "exact")

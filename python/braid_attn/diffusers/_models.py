@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._stream import Stream, ropes_of
 from .._transforms import Rope
+from ._blocks._call import join_activated
 from ._processor import IMAGE, TEXT, FusedProcessor, or_stock, project_out
 from ._sharding import ROWS_ATTRIBUTE
 
@@ -77,7 +78,7 @@ class Flux2SingleProcessor(FusedProcessor):
         [out] = self.attend(
             attn, [self.stream_of(attn, qkv, (attn.norm_q, attn.norm_k), rope)], attention_mask
         )
-        result: Tensor = attn.to_out(torch.cat([out, attn.mlp_act_fn(hidden)], dim=-1))
+        result: Tensor = attn.to_out(join_activated(out, attn.mlp_act_fn, hidden))
         return result
 
 

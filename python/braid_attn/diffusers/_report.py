@@ -27,15 +27,26 @@ class Report:
         fused: Braid runs their norm, RoPE, joining of streams and attention.
         plain: They keep their own steps, and Braid runs the attention.
         untouched: Nothing in them has changed.
+        blocks: Braid runs the norms, modulation, gates, residual connections and activations of these blocks.
+            The summary leaves them out.
+        stock: Such blocks, or modules within them, that run their stock code instead.
     """
 
     fused: dict[str, str] = field(default_factory=dict)
     plain: dict[str, str] = field(default_factory=dict)
     untouched: dict[str, str] = field(default_factory=dict)
+    blocks: dict[str, str] = field(default_factory=dict)
+    stock: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = []
-        for title, layers in (("Fused", self.fused), ("Plain", self.plain), ("Left alone", self.untouched)):
+        sections = {
+            "Fused": self.fused,
+            "Plain": self.plain,
+            "Left alone": self.untouched,
+            "Row-wise work left as stock": self.stock,
+        }
+        for title, layers in sections.items():
             if layers:
                 lines += [f"{title}: {len(layers)}", *_summary(layers)]
         return "\n".join(lines)

@@ -1,0 +1,32 @@
+"""Gives a block a class whose ``forward`` is fused."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_compiling
+from torch.nn import Module
+
+from .._alias import alias_of
+from .._layer import EnabledLayer
+from ._call import run_block
+
+
+def _fused_forward(stock: type[Module]) -> Callable[..., Any]:
+    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
+        if is_compiling() or not self._braid_enabled:  # The compiler fuses row-wise work by itself.
+            return stock.forward(self, *arguments, **options)
+        return run_block(stock, self, *arguments, **options)
+
+    forward.__code__ = (
+        forward.__code__.replace()
+    )  # The compiler limits the recompilations of each code object.
+    return functools.wraps(stock.forward)(forward)  # Caches read its signature.
+
+
+class FusedBlock(EnabledLayer):
+    """Its classes equal the stock ones, which diffusers' caches and guiders look up in tables."""
+
+    @classmethod
+    def _braid_subclass(cls, stock: type, members: dict[str, Any]) -> type:
+        return alias_of(stock, stock.__name__, (cls, stock), members | {"forward": _fused_forward(stock)})

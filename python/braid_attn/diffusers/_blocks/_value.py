@@ -1,0 +1,83 @@
+"""A tensor of a block, which may not have been computed yet."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Self = TypeVar("Self", bound="Value")
+
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
+NATIVE_DTYPES = torch.bfloat16, torch.float32, torch.float16
+
+
+class Expression(ABC):
+    """How to compute a value from others, which are its fields."""
+
+    @abstractmethod
+    def compute(self, dtype: torch.dtype) -> Tensor: ...
+
+    def view(self) -> Tensor | None:
+        """The result in memory that exists already, if there is any."""
+        return None
+
+    def operands(self) -> list[Value]:
+        return [field for field in vars(self).values() if isinstance(field, Value)]
+
+
+class Value:
+    """Holds a tensor, or else an expression.
+
+    Attributes:
+        is_native: Whether Braid's kernels can read it.
+        readers: The values whose expressions read it. Views of one tensor share the list.
+    """
+
+    __slots__ = "__weakref__", "_tensor", "device", "dtype", "expression", "is_native", "readers", "shape"
+
+    def __init__(self, tensor: Tensor, readers: list[weakref.ref[Value]] | None = None) -> None:
+        self._tensor: Tensor | None = tensor
+        self.expression: Expression | None = None
+        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        self.is_native = type(tensor) in _PLAIN_TYPES and self.dtype in NATIVE_DTYPES and 0 not in self.shape
+        self.readers = [] if readers is None else readers
+
+    def derive(
+        self: Self, expression: Expression, dtype: torch.dtype, shape: torch.Size | None = None
+    ) -> Self:
+        """A deferred value on the same device, and by default of the same shape."""
+        value = object.__new__(type(self))
+        value._tensor, value.expression, value.is_native, value.readers = None, expression, True, []
+        value.shape, value.dtype, value.device = shape or self.shape, dtype, self.device
+        reader: weakref.ref[Value] = weakref.ref(value)
+        for operand in expression.operands():
+            operand.readers.append(reader)
+        return value
+
+    def settle(self, tensor: Tensor) -> None:
+        """Takes the result of its expression, and lets go of the operands."""
+        self._tensor, self.expression = tensor, None
+
+    def tensor(self) -> Tensor:
+        if self.expression is not None:
+            self.settle(self.expression.compute(self.dtype))
+        assert self._tensor is not None
+        return self._tensor
+
+    def readable(self) -> Tensor:
+        """For a kernel, which only reads it, and is fast only if its channels are adjacent."""
+        view = None if self.expression is None else self.expression.view()
+        tensor = self.tensor() if view is None else view
+        return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+    def writable(self) -> Tensor:
+        """For code that may write to it in place. Whatever still has to read it does so first."""
+        tensor = self.tensor()
+        while self.readers:
+            if (reader := self.readers.pop()()) is not None:
+                reader.tensor()
+        return tensor
