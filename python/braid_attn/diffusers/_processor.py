@@ -16,7 +16,7 @@ from .._torch_compat import has_hooks
 from .._transforms import RMSNorm, Rope
 from ._alias import alias_of
 from ._dispatcher import HasDispatcherSettings, broadcastable, refuse_interception, uses_diffusers_parallelism
-from ._patches import interceptor_of
+from ._patches import interceptor_of, is_defined_in
 from ._precision import precision_of
 from ._sharding import ROWS_ATTRIBUTE
 from ._sparsity import sparse_streams, sparsity_now
@@ -52,6 +52,7 @@ def _is_fusable_rms_norm(module: torch.nn.Module) -> bool:
     """Whether reading the module's weight is as good as calling it. Offloading, for one, works by hooks."""
     return (
         type(module) in (torch.nn.RMSNorm, DiffusersRMSNorm)
+        and is_defined_in(type(module).forward, "torch", "diffusers")
         and module.eps is not None
         and getattr(module, "bias", None) is None
         and not (has_hooks(module) or "forward" in module.__dict__)

@@ -13,9 +13,13 @@ from ._call import run_block
 
 
 def _fused_forward(stock: type[Module]) -> Callable[..., Any]:
-    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
-        if is_compiling() or not self._braid_enabled:  # The compiler fuses row-wise work by itself.
-            return stock.forward(self, *arguments, **options)
+    # Dynamo cannot read the attributes of a class that is allowed in its graphs, as diffusers' blocks are.
+    heir: Any = type(stock.__name__, (stock,), {})
+
+    def forward(self: Module, *arguments: Any, **options: Any) -> Any:
+        # The compiler fuses row-wise work by itself. A hook may hold on to this method after `disable`.
+        if is_compiling() or not getattr(self, "_braid_enabled", False):
+            return heir.forward(self, *arguments, **options)
         return run_block(stock, self, *arguments, **options)
 
     forward.__code__ = (

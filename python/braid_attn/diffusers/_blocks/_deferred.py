@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ._rules import FUNCTIONS, METHODS
 from ._value import Value
+
+Read = Callable[[Value], Tensor]
 
 _BINARY = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
 _OTHERS = "matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge", "neg", "invert", "getitem", "len", "bool"
@@ -21,56 +23,60 @@ _OPERATORS = [
     *(f"__{name}__" for name in (*_BINARY, *_OTHERS)),
     *(f"__r{name}__" for name in _BINARY),
 ]
+_CONTAINERS = tuple, list, dict
 
 
 def defer(value: Any, readers: list[weakref.ref[Value]] | None = None) -> Any:
     """With a stand-in for each tensor, also within a tuple."""
-    if isinstance(value, Tensor):
-        return Deferred(value, readers)
-    return tuple([defer(item, readers) for item in value]) if type(value) is tuple else value
+    if type(value) is tuple:
+        return tuple([defer(item, readers) for item in value])
+    return Deferred(value, readers) if isinstance(value, Tensor) else value
 
 
-def computed(value: Any, read: Callable[[Value], Tensor] = Value.tensor) -> Any:
+def _computed_items(items: Iterable[Any], read: Read) -> list[Any]:
+    return [
+        read(x) if type(x) is Deferred else computed(x, read) if type(x) in _CONTAINERS else x for x in items
+    ]
+
+
+def computed(value: Any, read: Read = Value.tensor) -> Any:
     """With a tensor for each stand-in. A container that holds none stays the same object."""
     kind = type(value)
-    if kind is Deferred:
-        return read(value)
-    if kind is tuple or kind is list:
-        items = [computed(item, read) for item in value]
-        return value if all(map(operator.is_, items, value)) else kind(items)
-    if kind is dict and value:
-        items = [computed(item, read) for item in value.values()]
-        return (
-            value if all(map(operator.is_, items, value.values())) else dict(zip(value, items, strict=True))
-        )
-    return value
+    if kind not in _CONTAINERS:
+        return read(value) if kind is Deferred else value
+    before = value.values() if kind is dict else value
+    items = _computed_items(before, read)
+    if all(map(operator.is_, items, before)):
+        return value
+    return dict(zip(value, items, strict=True)) if kind is dict else kind(items)
+
+
+def _call(function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any], read: Read) -> Any:
+    return function(*_computed_items(arguments, read), **(options and computed(options, read)))
 
 
 def call_with_tensors(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """Calls code of which nothing is known."""
-    return defer(function(*computed(arguments, Value.writable), **computed(options, Value.writable)))
+    return defer(_call(function, arguments, options, Value.writable))
 
 
-def _run(
-    name: str, function: Callable[..., Any], arguments: Sequence[Any], options: Mapping[str, Any]
-) -> Any:
+def _run(name: str, function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]) -> Any:
     """Runs an operation of torch's, whose results may be views of its first argument."""
-    writes = (
-        name in _IN_PLACE
-        or (name[-1] == "_" and name[0] != "_")
-        or "out" in options
-        or options.get("inplace")
-    )
-    read = Value.writable if writes else Value.tensor
-    result = function(*computed(arguments, read), **computed(options, read))
+    is_in_place = name in _IN_PLACE or (name[-1] == "_" and name[0] != "_")
+    writes = is_in_place or "out" in options or options.get("inplace")
+    result = _call(function, arguments, options, Value.writable if writes else Value.tensor)
     return defer(result, arguments[0].readers if arguments and type(arguments[0]) is Deferred else None)
 
 
-def _call_method(name: str, self: Deferred, /, *arguments: Any, **options: Any) -> Any:
+def _method(name: str) -> Callable[..., Any]:
     rule = METHODS.get(name)
-    if rule is not None and (result := rule(self, *defer(arguments), **options)) is not None:
-        return result
-    return _run(name, getattr(type(self.tensor()), name), (self, *arguments), options)
+
+    def method(self: Deferred, /, *arguments: Any, **options: Any) -> Any:
+        if rule is not None and (result := rule(self, *map(defer, arguments), **options)) is not None:
+            return result
+        return _run(name, getattr(type(self.tensor()), name), (self, *arguments), options)
+
+    return method
 
 
 class Deferred(Value):
@@ -90,7 +96,7 @@ class Deferred(Value):
 
     def __getattr__(self, name: str) -> Any:
         if callable(getattr(Tensor, name, None)):
-            return partial(_call_method, name, self)
+            return partial(_method(name), self)
         return defer(getattr(self.tensor(), name), self.readers)
 
     def __iter__(self) -> Any:
@@ -102,15 +108,12 @@ class Deferred(Value):
     ) -> Any:
         rule, options = FUNCTIONS.get(function), options or {}
         if rule is not None and arguments:
-            result = rule(*defer(arguments), **{name: defer(each) for name, each in options.items()})
+            result = rule(*map(defer, arguments), **{name: defer(each) for name, each in options.items()})
             if result is not None:
                 return result
         return _run(function.__name__, function, arguments, options)
 
 
-def _operator(name: str) -> Callable[..., Any]:
-    return lambda self, *arguments: _call_method(name, self, *arguments)
-
-
-for _name in _OPERATORS:
-    setattr(Deferred, _name, _operator(_name))
+# Python looks operators up on the class. The others are frequent, and found sooner there.
+for _name in {*_OPERATORS, *METHODS, "chunk", "unsqueeze"}:
+    setattr(Deferred, _name, _method(_name))

@@ -103,6 +103,9 @@ class Modulated(Expression):
     scale: Value | None = None
     shift: Value | None = None
 
+    def with_tables(self, scale: Value | None, shift: Value | None) -> Modulated:
+        return Modulated(self.source, self.kind, self.eps, self.weight, self.bias, scale, shift)
+
     def is_bare_norm(self) -> bool:
         return self.scale is None and self.shift is None
 

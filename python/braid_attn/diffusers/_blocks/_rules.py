@@ -5,7 +5,6 @@ A rule takes the operation's arguments, with values for tensors. It returns None
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -38,6 +37,10 @@ def _is_table_for(rows: Value, table: Value) -> bool:
         return False
     samples, length, channels = (1, 1, *table.shape)[-3:]
     return channels == rows.shape[2] and length in (1, rows.shape[1]) and samples in (1, rows.shape[0])
+
+
+def _promoted(a: Value, b: Value) -> torch.dtype:
+    return a.dtype if a.dtype == b.dtype else torch.float32
 
 
 def _narrow(x: Value) -> Value:
@@ -143,13 +146,13 @@ def _rank_as_multiplicand(x: Value) -> int:
 def _multiply(a: Any, b: Any, **options: object) -> Value | None:
     if options or (operands := _rows_and_table(a, b, _rank_as_multiplicand)) is None:
         return None
-    (rows, table), dtype = operands, torch.promote_types(a.dtype, b.dtype)
+    (rows, table), dtype = operands, _promoted(a, b)
     pending = rows.expression
     if isinstance(table.expression, OnePlus):
         norm = _bare_norm(rows) or Modulated(_narrow(rows))
-        return rows.derive(replace(norm, scale=table.expression.table), dtype)
+        return rows.derive(norm.with_tables(table.expression.table, None), dtype)
     if isinstance(pending, Activated) and pending.factor is None and (a.shape, a.dtype) == (b.shape, b.dtype):
-        return rows.derive(replace(pending, factor=table), dtype)
+        return rows.derive(Activated(pending.function, pending.source, table), dtype)
     return rows.derive(Gated(_narrow(rows), _narrow(table)), dtype)
 
 
@@ -173,10 +176,10 @@ def _add(a: Any, b: Any, **options: object) -> Value | None:
     # Of two that have no expression, the first is taken for the residual.
     if options or (operands := _rows_and_table(b, a, _rank_as_summand)) is None:
         return None
-    (rows, other), dtype = operands, torch.promote_types(a.dtype, b.dtype)
+    (rows, other), dtype = operands, _promoted(a, b)
     pending, is_full = rows.expression, other.shape == rows.shape
     if isinstance(pending, Modulated) and pending.shift is None and not (is_full and pending.scale is None):
-        return rows.derive(replace(pending, shift=_narrow(other)), dtype)
+        return rows.derive(pending.with_tables(pending.scale, _narrow(other)), dtype)
     return _add_update(other, rows, dtype) if is_full else None
 
 
@@ -192,7 +195,8 @@ def _subscript(x: Value, key: object) -> Value | None:
 
 
 def _index_select(table: Value, dim: object = None, index: Any = None, **options: object) -> Value | None:
-    if options or not (table.is_native and len(table.shape) == 2 and dim == 0 and len(index.shape) == 1):
+    is_lookup = table.is_native and len(table.shape) == 2 and dim == 0 and isinstance(index, Value)
+    if options or not is_lookup or len(index.shape) != 1 or index.shape[0] == 0:
         return None
     return table.derive(Gathered(table, index), table.dtype, index.shape + table.shape[1:])
 

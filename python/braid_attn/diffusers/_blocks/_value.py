@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from abc import ABC, abstractmethod
 from typing import TypeVar
 
 import torch
@@ -15,11 +14,11 @@ _PLAIN_TYPES = Tensor, torch.nn.Parameter
 NATIVE_DTYPES = torch.bfloat16, torch.float32, torch.float16
 
 
-class Expression(ABC):
+class Expression:
     """How to compute a value from others, which are its fields."""
 
-    @abstractmethod
-    def compute(self, dtype: torch.dtype) -> Tensor: ...
+    def compute(self, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
 
     def view(self) -> Tensor | None:
         """The result in memory that exists already, if there is any."""
