@@ -90,6 +90,16 @@ def test_indexed_tables_and_each_norm(backend, channels, kind):
     assert_both(*backend.randn(2, 2, 23, channels), *tables, index, norm_of(backend, kind, channels))
 
 
+@pytest.mark.parametrize(("channels", "rows"), [(64, 30_001), (3072, 4001), (5376, 2003), (8192, 2003)])
+@pytest.mark.parametrize("kind", ["rms", "layer"])
+@pytest.mark.parametrize("span", [None, 3, 101])
+def test_enough_rows_for_the_gpu_to_sum_them_in_tiles(gpu, channels, rows, kind, span):
+    index = span and torch.arange(rows, device=gpu.device) // span % 5
+    shift, scale = gpu.randn(2, 5 if span else 2, channels)
+    inputs = gpu.randn(2, rows, channels), shift, scale.float(), index, norm_of(gpu, kind, channels)
+    assert_gradients(braid.modulate, reference.modulate, inputs)
+
+
 @given(st.data())
 def test_any_shapes_and_dtypes_of_tables(bf16, data):
     torch.manual_seed(0)

@@ -67,6 +67,11 @@ def test_a_residual_and_the_next_norm(backend, channels, norms):
     assert_gradients(fused, exact, inputs)
 
 
+def test_gradients_of_as_many_rows_as_a_model_has(gpu):
+    norms = norm_of(gpu, "rms", 3072), norm_of(gpu, "layer", 3072)
+    assert_gradients(fused, exact, (*gpu.randn(2, 2, 4001, 3072), *gpu.randn(3, 2, 3072), None, *norms))
+
+
 @given(st.data())
 def test_any_part_may_be_absent_or_in_another_dtype(bf16, data):
     torch.manual_seed(0)

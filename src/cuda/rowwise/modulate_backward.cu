@@ -1,5 +1,6 @@
 // The gradients of modulate and gated_residual. The norm's gradient reduces over channels and a table's
-// reduces over rows, so there is a row kernel and a column kernel. Often only one of them is needed.
+// reduces over rows, so there is a row kernel and a column kernel. Often only one of them is needed. If
+// both are, the row kernel also sums over tiles of rows, so that the column kernel need not read them again.
 #include <algorithm>
 #include <vector>
 
@@ -18,6 +19,20 @@ using Entries = TableGradient::Entries;
 constexpr int kColumnThreads = 128;
 constexpr int kColumnBlocksPerSm = 4;
 constexpr int kRowsAtOnce = 4;
+constexpr int kMaxTileWarps = 8;
+constexpr int kTileWarpsPerSm = 16;
+
+/// The sums over each tile of `rows` positions, as fp32 rows of C channels, where x is the normalised source.
+struct TileSums {
+  int rows = 0;        ///< 0 if there are no tiles.
+  Output gradients{};  ///< sum(dy)
+  Output products{};   ///< sum(dy * x)
+};
+
+/// A warp's part of them: for each of a thread's channels, sum(dy) and sum(dy * x).
+struct WarpSums {
+  float2 sums[kRuns * kRunChannels][kWarpSize];
+};
 
 struct ModulateBackwardParams {
   ModulationBackward job;
@@ -25,18 +40,18 @@ struct ModulateBackwardParams {
   float* partials[kTables];  ///< [copy][entry][C], of the tables that are summed. They start at 0.
   int run_length;            ///< A thread takes its channels through this many positions.
   int rows_ahead;
+  TileSums tiles;
   bool tables_vary_by_row;
 };
 
-/// One thread block computes the norm's backward pass for one row.
-template <typename Config>
-__global__ void __launch_bounds__(kMaxRowWarps* kWarpSize)
-    row_kernel(const __grid_constant__ ModulateBackwardParams params) {
+/// A thread block computes the norm's backward pass for one row. It calls `observe(dy, x)` on the way.
+template <typename Config, typename Observe>
+__device__ __forceinline__ void norm_backward(const ModulateBackwardParams& params, int position,
+                                              Observe observe) {
   __shared__ float sums[2][kMaxRowWarps];
-  follow_previous_kernel();
   const ModulationBackward& job = params.job;
   const Modulation& forward = job.forward;
-  const Site site = forward.extent.site_at(blockIdx.x);
+  const Site site = forward.extent.site_at(position);
   const auto replace = [](float /*value*/, float element) { return element; };
   RowShare<Config> row(forward.extent.channels);
   RowShare<Config> gradient(forward.extent.channels);
@@ -46,8 +61,9 @@ __global__ void __launch_bounds__(kMaxRowWarps* kWarpSize)
   row.take_in(forward.source, site, replace);
   if (job.source_gradient.present()) gradient.take_in(job.out_gradient, site, replace);
   NormSlope slope{row.normalize(forward.norm)};
-  if (threadIdx.x == 0) params.moments[blockIdx.x] = slope.moments;
+  if (threadIdx.x == 0) params.moments[position] = slope.moments;
   if (!job.source_gradient.present()) return;
+  observe(gradient, row);
 
   const TableIndex index = forward.index_at(site);
   const float offset = forward.factor_offset + index.zero_or_nan();
@@ -69,6 +85,46 @@ __global__ void __launch_bounds__(kMaxRowWarps* kWarpSize)
   if (job.bypass_gradient.present())
     gradient.take_in(job.bypass_gradient, site, [](float value, float bypass) { return value + bypass; });
   gradient.store(job.source_gradient, site);
+}
+
+template <typename Config>
+__global__ void __launch_bounds__(kMaxRowWarps* kWarpSize)
+    row_kernel(const __grid_constant__ ModulateBackwardParams params) {
+  follow_previous_kernel();
+  norm_backward<Config>(params, static_cast<int>(blockIdx.x), [](auto& /*dy*/, auto& /*x*/) {});
+}
+
+/// The same for a tile of rows, and its sums. Each thread reads only the shared memory that it wrote.
+__global__ void __launch_bounds__(kMaxTileWarps* kWarpSize, kTileWarpsPerSm / kMaxTileWarps)
+    tile_kernel(const __grid_constant__ ModulateBackwardParams params) {
+  using Config = RowConfig<RunAccess::kWide>;
+  extern __shared__ WarpSums warp_sums[];
+  follow_previous_kernel();
+  auto& sums = warp_sums[threadIdx.x / kWarpSize].sums;
+#pragma unroll
+  for (auto& lanes : sums) lanes[lane_index()] = {0, 0};
+
+  const Extent& extent = params.job.forward.extent;
+  const Site tile{.row = static_cast<int>(blockIdx.x)};
+  const int end = min((tile.row + 1) * params.tiles.rows, static_cast<int>(extent.positions()));
+#pragma unroll 1
+  for (int position = tile.row * params.tiles.rows; position < end; ++position) {
+    norm_backward<Config>(params, position, [&](auto& gradient, auto& row) {
+      gradient.take_in(row, [&, at = 0](float dy, float x) mutable {
+        float2& sum = sums[at++][lane_index()];
+        sum = {sum.x + dy, fmaf(dy, x, sum.y)};
+        return dy;
+      });
+    });
+  }
+
+  RowShare<Config> row(extent.channels);
+  row.take_in(row,
+              [&, at = 0](float /*value*/, float /*same*/) mutable { return sums[at++][lane_index()].x; });
+  row.store(params.tiles.gradients, tile);
+  row.take_in(row,
+              [&, at = 0](float /*value*/, float /*same*/) mutable { return sums[at++][lane_index()].y; });
+  row.store(params.tiles.products, tile);
 }
 
 /// Neighbouring channels of one row, as they lie in memory.
@@ -140,12 +196,17 @@ class Column {
       factors_[at] += forward_.factor_offset + index_.zero_or_nan();
       gradients_[at] = products_[at] = index_.zero_or_nan();
     });
-    visit_activation_type(forward_.source.dtype, [&]<typename Source>(Source) {
-      visit_activation_type(job_.out_gradient.dtype, [&]<typename Gradient>(Gradient) {
-        for (int row = 0; row < rows; row += kRowsAtOnce)
-          take_rows<Source, Gradient>(position, row, rows - row);
+    for (int first = 0; first < rows;) {
+      first += take_tiles(position + first, rows - first);
+      const int end = first + rows_before_tile(position + first, rows - first);
+      visit_activation_type(forward_.source.dtype, [&]<typename Source>(Source) {
+        visit_activation_type(job_.out_gradient.dtype, [&]<typename Gradient>(Gradient) {
+          for (int row = first; row < end; row += kRowsAtOnce)
+            take_rows<Source, Gradient>(position, row, end - row);
+        });
       });
-    });
+      first = end;
+    }
 
     Values weights;
     Values biases;
@@ -155,6 +216,28 @@ class Column {
     add(kAddend, [&](int at) { return gradients_[at]; });
     add(kWeight, [&](int at) { return factors_[at] * products_[at]; });
     add(kBias, [&](int at) { return factors_[at] * gradients_[at]; });
+  }
+
+  /// Adds the sums of the whole tiles with which these `rows` rows begin, and returns the rows of those.
+  __device__ __forceinline__ int take_tiles(int position, int rows) {
+    const TileSums& tiles = params_.tiles;
+    if (tiles.rows == 0 || position % tiles.rows != 0) return 0;
+    const int count = rows / tiles.rows;
+    for (int tile = position / tiles.rows, end = tile + count; tile < end; ++tile) {
+      const auto gradients = vector_at<float>(tiles.gradients, {.row = tile});
+      const auto products = vector_at<float>(tiles.products, {.row = tile});
+      for_each_channel([&](int at) {
+        gradients_[at] += gradients.at(at);
+        products_[at] += products.at(at);
+      });
+    }
+    return count * tiles.rows;
+  }
+
+  /// How many of these `rows` rows come before the next tile begins.
+  [[nodiscard]] __device__ int rows_before_tile(int position, int rows) const {
+    const int length = params_.tiles.rows;
+    return length == 0 ? rows : min(rows, length - position % length);
   }
 
   /// Processes up to kRowsAtOnce rows of the span from `first` on, with all loads issued up front.
@@ -278,6 +361,47 @@ int count_copies(const TableGradient& table, const Extent& extent, int run_lengt
   return ceil_div(static_cast<int>(extent.positions()), run_length);
 }
 
+/// The rows of a tile, such that the tiles fill whole waves; or 0 if tiles would save nothing.
+int choose_tile_rows(const ModulateBackwardParams& params, int sms) {
+  constexpr int kFewestRows = 8;
+  constexpr int kMostRows = 32;
+  const ModulationBackward& job = params.job;
+  const Modulation& forward = job.forward;
+  const int warps = warps_for_row(forward.extent.channels);
+  const int positions = static_cast<int>(forward.extent.positions());
+  if (forward.norm.is_identity() || !job.source_gradient.present() || params.tables_vary_by_row ||
+      std::ranges::none_of(job.tables, &TableGradient::is_summed) || warps > kMaxTileWarps || positions == 0)
+    return 0;
+  const int wave = sms * (kTileWarpsPerSm / warps);
+  const int rows = ceil_div(positions, wave * ceil_div(positions, wave * kMostRows));
+  return rows < kFewestRows ? 0 : rows;
+}
+
+void launch_tiles(ModulateBackwardParams& params, Queue& queue) {
+  const Extent& extent = params.job.forward.extent;
+  const int tiles = ceil_div(static_cast<int>(extent.positions()), params.tiles.rows);
+  const int warps = warps_for_row(extent.channels);
+  for (Output* sums : {&params.tiles.gradients, &params.tiles.products}) {
+    *sums = {.data = queue.allocate_array<float>(std::size_t{1} * tiles * extent.channels),
+             .row_stride = extent.channels,
+             .channel_stride = 1};
+  }
+  params.rows_ahead = 1;
+  reserve_shared_memory(reinterpret_cast<const void*>(tile_kernel), kMaxTileWarps * sizeof(WarpSums));
+  launch_early(tile_kernel, {dim3(tiles), dim3(warps * kWarpSize), warps * sizeof(WarpSums)}, queue, params);
+}
+
+void launch_rows(ModulateBackwardParams& params, Queue& queue) {
+  const ModulationBackward& job = params.job;
+  const Modulation& forward = job.forward;
+  params.rows_ahead = rows_ahead(forward) / 2;
+  const auto operands = {forward.source,      job.out_gradient,    job.source_gradient.as_input(),
+                         job.bypass_gradient, forward.factor.rows, forward.norm.weight};
+  visit_row_config(forward.extent.channels, operands, [&]<typename Config>(Config) {
+    launch_early(row_kernel<Config>, row_grid(forward.extent, kMaxRowWarps), queue, params);
+  });
+}
+
 template <RunAccess kAccess>
 void launch(const ModulationBackward& job, Queue& queue) {
   const Extent& extent = job.forward.extent;
@@ -290,6 +414,8 @@ void launch(const ModulationBackward& job, Queue& queue) {
       job.forward.factor.varies_by_row() || std::ranges::any_of(job.tables, [](const TableGradient& table) {
         return table.kind == Entries::kByRow || table.kind == Entries::kByPosition;
       });
+  if (kAccess == RunAccess::kWide) params.tiles.rows = choose_tile_rows(params, queue.gpu().sms);
+  if (params.tiles.rows > 0) params.run_length = round_up(params.run_length, params.tiles.rows);
 
   std::vector<Summation> summations;
   for (int number = 0; number < kTables; ++number) {
@@ -308,14 +434,11 @@ void launch(const ModulationBackward& job, Queue& queue) {
   const bool has_norm = !job.forward.norm.is_identity();
   if (positions > 0 && has_norm) {
     params.moments = queue.allocate_array<Moments>(positions);
-    const Modulation& forward = job.forward;
-    params.rows_ahead = rows_ahead(forward) / 2;
-    const auto operands = {forward.source,      job.out_gradient,    job.source_gradient.as_input(),
-                           job.bypass_gradient, forward.factor.rows, forward.norm.weight};
-    visit_row_config(extent.channels, operands, [&]<typename Config>(Config) {
-      launch_early(row_kernel<Config>, {dim3(positions), dim3(warps_for_row(extent.channels) * kWarpSize)},
-                   queue, params);
-    });
+    if (params.tiles.rows > 0) {
+      launch_tiles(params, queue);
+    } else {
+      launch_rows(params, queue);
+    }
   }
   const auto is_wanted = [](const TableGradient& table) { return table.rows.present(); };
   if (positions > 0 && (!has_norm || std::ranges::any_of(job.tables, is_wanted))) {
@@ -332,7 +455,7 @@ void modulate_backward(const ModulationBackward& job, Queue& queue) {
   const Modulation& forward = job.forward;
   const bool wide = moves_wide(forward.extent.channels,
                                {forward.source, forward.norm.weight, forward.norm.bias, forward.factor.rows,
-                                job.out_gradient, job.source_gradient.as_input(),
+                                job.out_gradient, job.source_gradient.as_input(), job.bypass_gradient,
                                 job.tables[kFactor].rows.as_input(), job.tables[kAddend].rows.as_input()});
   if (wide) return launch<RunAccess::kWide>(job, queue);
   return launch<RunAccess::kSingle>(job, queue);
