@@ -132,6 +132,8 @@ def test_sweep_fails_on_a_wrong_result(capsys, monkeypatch):
         workloads.UnevenBlocks(700, 2, 0.5),
         workloads.RandomRanges(300, 2, 0.5),
         workloads.SparseStep(models.wan, models.Size(1, 1, 5, 2, 3, 2), precision="exact"),
+        workloads.UncompiledStep(models.wan, models.Size(1, 1, 5, 2, 3, 2)),
+        workloads.LoraStep(models.wan, models.Size(1, 1, 5, 2, 3, 2)),
         workloads.Sparse((2, 10, 10), 2, 0.1),
         video_workloads.Cached((9, 4), 30, 2, 2),
         *(

@@ -38,6 +38,13 @@ class Step:
         samples: torch.Tensor | list[torch.Tensor] = self.model(**self.inputs, return_dict=False)[0]
         return samples[0]
 
+    def gradients(self) -> torch.Tensor:
+        """Those of a squared loss, end to end, for the parameters that are trained."""
+        trained = [each for each in self.model.parameters() if each.requires_grad]
+        with torch.enable_grad():
+            found = torch.autograd.grad(self().float().square().mean(), trained)
+        return torch.cat([each.flatten() for each in found])
+
     def copy(self) -> Step:
         return Step(copy.deepcopy(self.model), self.inputs)
 
@@ -106,6 +113,27 @@ def wan(size: Size, device: torch.device, dtype: torch.dtype) -> Step:
     )
     inputs = _inputs(size, model.config.text_dim, device, dtype)
     return Step(model, {**inputs, "hidden_states": _latents(size, device, dtype)})
+
+
+class _Lora(torch.nn.Module):
+    def __init__(self, base: torch.nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base = base
+        self.down = torch.nn.Linear(base.in_features, rank, bias=False).to(base.weight)
+        self.up = torch.nn.Linear(rank, base.out_features, bias=False).to(base.weight)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        out: torch.Tensor = self.base(x) + self.up(self.down(x))
+        return out
+
+
+def with_lora(step: Step, rank: int) -> Step:
+    """Freezes the step's model, and gives each projection of its blocks a LoRA to train."""
+    for path, module in list(step.model.requires_grad_(False).named_modules()):
+        if "blocks." in path and isinstance(module, torch.nn.Linear):
+            parent, _, name = path.rpartition(".")
+            setattr(step.model.get_submodule(parent), name, _Lora(module, rank))
+    return step
 
 
 def on_braid(step: Step, **settings: Any) -> Step:

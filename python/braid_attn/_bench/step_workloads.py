@@ -8,7 +8,7 @@ import torch
 
 from .._torch_compat import set_recompile_limit
 from . import models
-from .comparison import BRAID, Comparison, Metrics, Workload
+from .comparison import BRAID, Calls, Comparison, Metrics, Workload
 from .timing import relative_error
 
 # The default comes last, since some releases of diffusers also keep the last choice for all models.
@@ -37,6 +37,12 @@ def _compile(steps: dict[str, list[models.Step]]) -> None:
         step.model.compile_repeated_blocks(fullgraph=True, dynamic=False)
 
 
+def _compiled_peers(stock: models.Step, device: torch.device) -> dict[str, list[models.Step]]:
+    peers = {f"compiled {name}": variants for name, variants in _on_backends(stock, device).items()}
+    _compile(peers)
+    return peers
+
+
 @dataclass(frozen=True)
 class ModelStep(Workload):
     """One denoising step of a diffusers transformer. Errors are against the stock model in fp32."""
@@ -60,6 +66,38 @@ class ModelStep(Workload):
 
 
 @dataclass(frozen=True)
+class UncompiledStep(ModelStep):
+    """Braid, not compiled, against the stock model compiled."""
+
+    def describe(self) -> str:
+        return f"{super().describe()}, against compiled peers"
+
+    def prepare(self, device: torch.device) -> Comparison:
+        stock = self.build(self.size, device, torch.bfloat16)
+        metrics = Metrics(partial(relative_error, want=models.in_float32(stock)()))
+        steps = {BRAID: [models.on_braid(stock)]} | _compiled_peers(stock, device)
+        calls: Calls = {name: [*variants] for name, variants in steps.items()}
+        return Comparison(calls, metrics, 3e-2, measures_memory=device.type == "cuda")
+
+
+@dataclass(frozen=True)
+class LoraStep(ModelStep):
+    """Forward and backward, with a LoRA on each projection of the blocks. Errors are of its gradients."""
+
+    rank: int = 32
+
+    def describe(self) -> str:
+        return f"forward + backward, LoRA of rank {self.rank}, {super().describe()}"
+
+    def prepare(self, device: torch.device) -> Comparison:
+        stock = models.with_lora(self.build(self.size, device, torch.bfloat16), self.rank)
+        metrics = Metrics(partial(relative_error, want=models.in_float32(stock).gradients()))
+        steps = {BRAID: [models.on_braid(stock)]} | _on_backends(stock, device)
+        calls: Calls = {name: [step.gradients for step in variants] for name, variants in steps.items()}
+        return Comparison(calls, metrics, 3e-2, measures_memory=device.type == "cuda")
+
+
+@dataclass(frozen=True)
 class SparseStep(ModelStep):
     """Braid, sparse and not compiled, against the stock model compiled. Errors are against that in bf16."""
 
@@ -73,7 +111,6 @@ class SparseStep(ModelStep):
         stock = self.build(self.size, device, torch.bfloat16)
         settings = {"precision": self.precision, "sparse": {"*attn1": self.share}, "dense_steps": 0}
         steps = {BRAID: [models.on_braid(stock, **settings)], "Braid, exact": [models.on_braid(stock)]}
-        peers = {f"compiled {name}": variants for name, variants in _on_backends(stock, device).items()}
-        _compile(peers)
+        peers = _compiled_peers(stock, device)
         metrics = Metrics(partial(relative_error, want=stock()))
         return Comparison({name: [*variants] for name, variants in (steps | peers).items()}, metrics, 0.1)

@@ -12,7 +12,7 @@ from .dense_workloads import Dense, EightBitDense, HostDense
 from .layer_workloads import EightBitLayer, HostLayer, Layer
 from .masked_workloads import DenseMask, Packed, Padded, chunks, h3_training
 from .sparse_workloads import Sparse
-from .step_workloads import ModelStep, SparseStep
+from .step_workloads import LoraStep, ModelStep, SparseStep, UncompiledStep
 from .training_workloads import DenseBackward, GroupedBackward, LayerTraining, ModulationBackward
 from .video_workloads import Cached, Modulation
 
@@ -20,6 +20,7 @@ _FLUX = models.Size(heads=24, blocks=2, text_rows=512, side=64)
 _QWEN = models.Size(heads=24, blocks=4, text_rows=77, side=83)
 _Z_IMAGE = models.Size(heads=30, blocks=2, text_rows=128, side=64)
 _WAN = models.Size(heads=40, blocks=1, text_rows=512, side=30, other_side=52, frames=21)
+_WAN_720P = replace(_WAN, side=45, other_side=80)
 _FLUX_LAYER = Layer(512, 4096)
 _H3_TRAIN = h3_training(3008, 330, 340, 5040, 56)
 _MODULATE_NORM = Modulation(35_568, 5376, "modulate with a norm")
@@ -101,7 +102,13 @@ WORKLOADS: dict[str, Workload] = {
     "wan-step": ModelStep(models.wan, _WAN),
     "wan-step-compiled": ModelStep(models.wan, _WAN, compiled=True),
     "wan-step-sparse": SparseStep(models.wan, _WAN),
-    "wan-720p-step-sparse": SparseStep(models.wan, replace(_WAN, side=45, other_side=80)),
+    "wan-720p-step-sparse": SparseStep(models.wan, _WAN_720P),
+    "flux-step-uncompiled": UncompiledStep(models.flux, _FLUX),
+    "qwen-step-uncompiled": UncompiledStep(models.qwen_image, _QWEN),
+    "z-image-step-uncompiled": UncompiledStep(models.z_image, _Z_IMAGE),
+    "wan-step-uncompiled": UncompiledStep(models.wan, _WAN),
+    "wan-720p-step-uncompiled": UncompiledStep(models.wan, _WAN_720P),
+    "wan-lora-step": LoraStep(models.wan, _WAN),
     "cpu": Dense(2048, 2048, 8, 128, device_type="cpu", dtype=torch.float32),
     "cpu-bf16": Dense(2048, 2048, 8, 128, device_type="cpu"),
     "cpu-backward": DenseBackward(2048, 2048, 8, device_type="cpu", dtype=torch.float32),
