@@ -291,14 +291,15 @@ def has_hooks(module: Module) -> bool:
     )
 
 
-def has_global_hooks() -> bool:
+def global_hooks() -> list[Callable[..., Any]]:
+    """Those that every module runs."""
     hooks = torch.nn.modules.module
-    return bool(
-        hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
-    )
+    return [
+        *hooks._global_forward_hooks.values(),
+        *hooks._global_forward_pre_hooks.values(),
+        *hooks._global_backward_hooks.values(),
+        *hooks._global_backward_pre_hooks.values(),
+    ]
 
 
 def is_compiled(module: Module) -> bool:

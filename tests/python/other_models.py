@@ -123,5 +123,5 @@ def unet():
     return Subject(model, {"sample": torch.randn(2, 4, 6, 6), "timestep": torch.rand(2), **padded_prompt()})
 
 
-FUSED = [flux2, hunyuan_video_15]
-PLAIN = [sd35, cogvideox, ltx_video, pixart, dit, lumina2, unet]
+FUSED = [flux2, hunyuan_video_15, sd35, cogvideox, ltx_video]
+PLAIN = [pixart, dit, lumina2, unet]

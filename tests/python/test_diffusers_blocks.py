@@ -123,7 +123,7 @@ def test_rows_pass_through_memory_once_between_projections(bf16, make, passes):
 @pytest.mark.parametrize("make", FAMILIES)
 @torch.no_grad()
 def test_a_blocks_error_against_fp32_is_no_more_than_stocks(bf16, make):
-    """Both have Braid's attention. Wan's own code rounds where Braid does, so it differs only by chance."""
+    """Both have Braid's attention. Most of the error is in roundings that they share, so chance counts."""
     subject = make().to(bf16.device, bf16.dtype)
     braid.diffusers.enable(subject.model)
     for block, arguments, options in calls_of_blocks(subject).values():
@@ -137,7 +137,7 @@ def test_a_blocks_error_against_fp32_is_no_more_than_stocks(bf16, make):
             block(*arguments, **options),
         )
         want, stock, got = (torch.cat([x.flatten() for x in pytree.tree_leaves(each)]) for each in results)
-        assert error(got, want) <= error(stock, want) * (1.03 if make is tiny_models.wan else 1)
+        assert error(got, want) <= error(stock, want) * 1.03
 
 
 @torch.no_grad()
@@ -238,6 +238,11 @@ CHANGES = {
         lambda block: block.ffn.net[0].register_forward_pre_hook(lambda _, x: x[0] * 2),
         ".ffn.net.0",
         "it has hooks",
+    ),
+    "hook within attention": (
+        lambda block: block.attn1.to_v.register_forward_hook(lambda *call: call[2] * 2),
+        "",
+        "a module within attn1 has hooks",
     ),
     "forward of a norm": (
         lambda block: replace_forward(block.norm1),

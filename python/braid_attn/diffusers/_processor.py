@@ -13,11 +13,11 @@ from .._attention import joint_attention
 from .._interception import count_fallback, intercepting_tensor
 from .._stream import Stream
 from .._torch_compat import has_hooks
-from .._transforms import RMSNorm, Rope
+from .._transforms import LayerNorm, Norm, RMSNorm, Rope
 from ._alias import alias_of
 from ._dispatcher import HasDispatcherSettings, broadcastable, refuse_interception, uses_diffusers_parallelism
 from ._patches import interceptor_of, is_defined_in
-from ._precision import precision_of
+from ._precision import head_dim_of, precision_of
 from ._sharding import ROWS_ATTRIBUTE
 from ._sparsity import sparse_streams, sparsity_now
 from ._support import unsupported_inputs, unsupported_streams
@@ -38,6 +38,8 @@ class Branch:
 IMAGE = Branch(("to_q", "to_k", "to_v"), "to_qkv", "norm_q", "norm_k")
 TEXT = Branch(("add_q_proj", "add_k_proj", "add_v_proj"), "to_added_qkv", "norm_added_q", "norm_added_k")
 
+_NORMS = torch.nn.RMSNorm, DiffusersRMSNorm, torch.nn.LayerNorm
+
 
 def require_one_device(processor: Any) -> None:
     """Under context parallelism a rank holds only some keys, and attending to those alone is wrong."""
@@ -48,28 +50,17 @@ def require_one_device(processor: Any) -> None:
         )
 
 
-def _is_fusable_rms_norm(module: torch.nn.Module) -> bool:
-    """Whether reading the module's weight is as good as calling it. Offloading, for one, works by hooks."""
-    return (
-        type(module) in (torch.nn.RMSNorm, DiffusersRMSNorm)
-        and is_defined_in(type(module).forward, "torch", "diffusers")
-        and module.eps is not None
-        and getattr(module, "bias", None) is None
-        and not (has_hooks(module) or "forward" in module.__dict__)
-    )
-
-
-def _heads_and_norm(
-    attn: Any, x: Tensor, module: Any, *, across_heads: bool = False
-) -> tuple[Tensor, RMSNorm | None]:
-    """A projection as ``[B, S, H, D]``, and the norm that it still needs."""
-    # Under tensor parallelism a rank has only some of the heads, so their number is left open.
-    heads = x.unflatten(-1, (-1, attn.inner_dim // attn.heads))
-    if module is None:
-        return heads, None
-    if _is_fusable_rms_norm(module) and not (across_heads and module.weight is None):
-        return heads, RMSNorm(module.weight, module.eps)
-    return module(x if across_heads else heads).to(x.dtype).reshape(heads.shape), None
+def _readable_norm(module: Any, default_eps: float | None) -> Norm | None:
+    """The module's norm, if reading its weights is as good as calling it. Offloading, for one, uses hooks."""
+    kind = type(module)
+    if kind not in _NORMS or not is_defined_in(kind.forward, "torch", "diffusers"):
+        return None
+    if has_hooks(module) or "forward" in module.__dict__:
+        return None
+    if kind is torch.nn.LayerNorm:
+        return LayerNorm(module.weight, module.bias, module.eps)
+    eps = default_eps if module.eps is None else module.eps
+    return RMSNorm(module.weight, eps) if eps is not None and getattr(module, "bias", None) is None else None
 
 
 def project_out(attn: Any, out: Tensor) -> Tensor:
@@ -95,7 +86,7 @@ def _with_equal_tables(rope: Rope | None) -> Rope | None:
     return Rope(cos, sin, rope.layout)
 
 
-class _UnsupportedError(Exception):
+class UnsupportedError(Exception):
     """A call has turned out to be one for the stock processor, such as by what a projection gave."""
 
 
@@ -112,7 +103,7 @@ def or_stock(call: Call) -> Call:
         if reason is None:
             try:
                 return call(self, attn, *arguments, **options)
-            except _UnsupportedError as error:
+            except UnsupportedError as error:
                 reason = error.args[0]
         if is_sharded:
             refuse_interception(reason)
@@ -132,6 +123,7 @@ class FusedProcessor(HasDispatcherSettings):
     """The base of processors that hand norm, RoPE and the joining of streams to Braid."""
 
     norms_across_heads = False
+    default_eps: float | None = None  # For a norm that leaves its eps to torch.
     stock_class: type
 
     def __init__(self, replaced: Any = None) -> None:
@@ -146,6 +138,20 @@ class FusedProcessor(HasDispatcherSettings):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).__base__, (self.replaced,), vars(self)
+
+    def head_dim(self, attn: Any) -> int:
+        return head_dim_of(attn)
+
+    def heads_and_norm(self, attn: Any, x: Tensor, module: Any) -> tuple[Tensor, Norm | None]:
+        """A projection as ``[B, S, H, D]``, and the norm that it still needs."""
+        # Under tensor parallelism a rank has only some of the heads, so their number is left open.
+        heads = x.unflatten(-1, (-1, self.head_dim(attn)))
+        if module is None:
+            return heads, None
+        norm = _readable_norm(module, self.default_eps)
+        if norm is not None and not (self.norms_across_heads and norm.weight is None):
+            return heads, norm
+        return module(x if self.norms_across_heads else heads).to(x.dtype).reshape(heads.shape), None
 
     def stream(
         self,
@@ -169,18 +175,34 @@ class FusedProcessor(HasDispatcherSettings):
         attn: Any,
         projections: Sequence[Tensor],
         norms: tuple[Any, Any] = (None, None),
-        rope: Rope | None = None,
+        rope: Rope | tuple[Rope | None, Rope | None] | None = None,
         key_mask: Tensor | None = None,
     ) -> Stream:
         if reason := intercepting_tensor(projections):
-            raise _UnsupportedError(reason)
+            raise UnsupportedError(reason)
         (q, q_norm), (k, k_norm), (v, _) = (
-            _heads_and_norm(attn, x, norm, across_heads=self.norms_across_heads)
+            self.heads_and_norm(attn, x, norm)
             for x, norm in zip(_with_equal_samples(projections), (*norms, None), strict=True)
         )
         if key_mask is not None and key_mask.shape[0] == 1:
             key_mask = key_mask.expand(k.shape[0], -1)
-        return Stream(q, k, v, q_norm=q_norm, k_norm=k_norm, rope=_with_equal_tables(rope), key_mask=key_mask)
+        if isinstance(rope, tuple):
+            rope = _with_equal_tables(rope[0]), _with_equal_tables(rope[1])
+        else:
+            rope = _with_equal_tables(rope)
+        return Stream(q, k, v, q_norm=q_norm, k_norm=k_norm, rope=rope, key_mask=key_mask)
+
+    def cross_stream(
+        self,
+        attn: Any,
+        states: Tensor,
+        context: Tensor | None,
+        rope: Rope | tuple[Rope | None, Rope | None] | None,
+    ) -> Stream:
+        """Keys and values come from the context, if there is one."""
+        context = states if context is None else context
+        projections = attn.to_q(states), attn.to_k(context), attn.to_v(context)
+        return self.stream_of(attn, projections, (attn.norm_q, attn.norm_k), rope)
 
     def attend(
         self, attn: Any, streams: list[Stream], mask: Tensor | None, *, text: int | None = None
@@ -195,7 +217,7 @@ class FusedProcessor(HasDispatcherSettings):
         if rows is not None:
             outs = rows.attend(streams, mask=mask, precision=precision)
         elif reason := unsupported_streams(streams, mask):
-            raise _UnsupportedError(reason)
+            raise UnsupportedError(reason)
         elif sparsity is not None and (parts := sparse_streams(sparsity, streams, mask, text)):
             outs = joint_attention(parts, sparse=sparsity.share, precision=precision)
             if len(parts) > len(streams):

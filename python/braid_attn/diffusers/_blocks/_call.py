@@ -8,13 +8,16 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module
 
-from ..._interception import intercepting_mode
-from ..._torch_compat import disable_dynamo, has_global_hooks
+from ..._torch_compat import disable_dynamo, forward_hooks_of, global_hooks, modules_in
 from ...compat._sdpa_support import unsupported_tensors, unsupported_trace
+from .._patches import interceptor_of, interceptor_of_sdpa
+from .._processor import FusedProcessor
 from ._check import verdict_on
 from ._deferred import Deferred, computed
 from ._models import SAMPLES, name_of
 from ._module_view import ModuleView, run_fused
+
+_HARMLESS_HOOKS = "torch.", "braid_attn."  # They track modules, and change nothing.
 
 
 def _may_fuse(arguments: Iterable[object]) -> bool:
@@ -22,16 +25,30 @@ def _may_fuse(arguments: Iterable[object]) -> bool:
     tensors = [each for each in arguments if isinstance(each, Tensor)]
     if not tensors or any(type(each) is not Tensor for each in tensors):
         return False
-    return not (
-        intercepting_mode() or unsupported_trace() or unsupported_tensors(tensors[:1]) or has_global_hooks()
-    )
+    if not all(str(getattr(hook, "__module__", "")).startswith(_HARMLESS_HOOKS) for hook in global_hooks()):
+        return False
+    return not (interceptor_of_sdpa() or unsupported_trace() or unsupported_tensors(tensors[:1]))
+
+
+def interceptor_within(block: Module) -> str | None:
+    """Why another library may be acting on the block's attention. The whole block is then stock."""
+    for name, layer in modules_in(block).items():
+        processor = None if layer is None else vars(layer).get("processor")
+        if layer is None or processor is None:
+            continue
+        if any(part is not None and forward_hooks_of(part) for part in modules_in(layer).values()):
+            return f"a module within {name} has hooks"
+        if isinstance(processor, FusedProcessor) and (reason := interceptor_of(processor.replaced)):
+            return reason
+    return None
 
 
 @disable_dynamo
 def run_block(stock: type[Module], block: Module, /, *arguments: Any, **options: Any) -> Any:
-    if _may_fuse((*arguments, *options.values())) and (verdict := verdict_on(stock)).reason is None:
-        return run_fused(stock.forward, block, verdict.inlined, *arguments, **options)
-    return stock.forward(block, *arguments, **options)
+    verdict = verdict_on(stock)
+    if verdict.reason or not _may_fuse((*arguments, *options.values())) or interceptor_within(block):
+        return stock.forward(block, *arguments, **options)
+    return run_fused(stock.forward, block, verdict.inlined, *arguments, **options)
 
 
 def join_activated(prefix: Tensor, activation: Module, x: Tensor) -> Tensor:

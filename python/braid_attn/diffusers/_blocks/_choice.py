@@ -8,6 +8,7 @@ from ..._pipeline import named_models
 from .._layer import adopt_as
 from .._report import Report
 from ._block_class import FusedBlock
+from ._call import interceptor_within
 from ._check import verdict_on
 from ._models import BLOCKS, INLINED, name_of
 from ._module_view import Inlined, reason_to_call
@@ -48,5 +49,8 @@ def fuse_blocks(model: Any, report: Report) -> None:
                 report.stock[path] = reason
                 continue
             adopt_as(module, FusedBlock)
+            if reason := interceptor_within(module):  # It is fused once that ends.
+                report.stock[path] = reason
+                continue
             report.blocks[path] = f"{listed.__name__} gives the stock result on a small input"
             _report_parts(module, path, verdict_on(listed).inlined, report)
