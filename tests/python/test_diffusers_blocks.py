@@ -409,6 +409,7 @@ PROGRAMS = {
         x + y * y[0].index_select(0, torch.tensor([3])),
     ),
     "channels that are apart": lambda _, x, y, t: (norm(x.mT.contiguous().mT + y),),
+    "stacked tables": lambda _, x, y, t: (t[:1].view(1, 1, 2, 4) + x.view(2, 5, 2, 4).float(),),
     "no rows": lambda _, x, y, t: (norm(x[:, :0]) * (1 + t),),
 }
 

@@ -143,8 +143,8 @@ def _rank_as_multiplicand(x: Value) -> int:
     return -1 if isinstance(x.expression, OnePlus) else isinstance(x.expression, (Modulated, Activated))
 
 
-def _multiply(a: Any, b: Any, **options: object) -> Value | None:
-    if options or (operands := _rows_and_table(a, b, _rank_as_multiplicand)) is None:
+def _multiply(a: Any, b: Any) -> Value | None:
+    if (operands := _rows_and_table(a, b, _rank_as_multiplicand)) is None:
         return None
     (rows, table), dtype = operands, _promoted(a, b)
     pending = rows.expression
@@ -169,13 +169,24 @@ def _add_update(residual: Value, update: Value, dtype: torch.dtype) -> Value:
     return residual.derive(Updated(_narrow(residual), source, gate, normed), dtype)
 
 
-def _add(a: Any, b: Any, **options: object) -> Value | None:
-    if not options and type(b) in (int, float) and b == 1 and _is_native(a):
+def _add_to_stacked_tables(offsets: Any, tables: Any) -> Value | None:
+    """``offsets + tables.float()``, for ``[1, 1, N, C]`` and ``[B, S, N, C]``, as Wan 2.2 has them."""
+    if not (_is_native(offsets) and _is_native(tables) and isinstance(tables.expression, Widened)):
+        return None
+    if len(tables.shape) != 4 or offsets.shape != (1, 1, *tables.shape[2:]):
+        return None
+    rows, shift = (Value(x.tensor().flatten(2)) for x in (tables.expression.source, offsets))
+    total: Value = type(tables)(Modulated(rows, shift=shift).compute(torch.float32).view(tables.shape))
+    return total
+
+
+def _add(a: Any, b: Any) -> Value | None:
+    if type(b) in (int, float) and b == 1 and _is_native(a):
         table: Value = a
         return table.derive(OnePlus(_narrow(table)), table.dtype)
     # Of two that have no expression, the first is taken for the residual.
-    if options or (operands := _rows_and_table(b, a, _rank_as_summand)) is None:
-        return None
+    if (operands := _rows_and_table(b, a, _rank_as_summand)) is None:
+        return _add_to_stacked_tables(a, b)
     (rows, other), dtype = operands, _promoted(a, b)
     pending, is_full = rows.expression, other.shape == rows.shape
     if isinstance(pending, Modulated) and pending.shift is None and not (is_full and pending.scale is None):
