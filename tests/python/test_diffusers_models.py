@@ -15,6 +15,7 @@ import tiny_models
 from conftest import NEEDS_GPU
 from reference import error
 from test_diffusers import attention_calls
+from test_diffusers_sparse import from_recipe
 
 FUSED = [*tiny_models.STOCK, *other_models.FUSED]
 PLAIN = [*other_models.PLAIN, tiny_models.flux_with_an_ip_adapter]
@@ -26,7 +27,7 @@ FAMILIES = [
     tiny_models.wan,
     tiny_models.hunyuan_video,
     other_models.cogvideox,
-    other_models.ltx_video,
+    other_models.lumina2,
 ]
 on_each_family = pytest.mark.parametrize("make", FAMILIES)
 
@@ -62,7 +63,7 @@ def test_matches_stock_and_is_restored(make, device, monkeypatch):
     assert torch.equal(subject(), want)
 
 
-@pytest.mark.parametrize("make", [*other_models.FUSED, other_models.sd35, other_models.pixart])
+@pytest.mark.parametrize("make", [*other_models.FUSED, other_models.pixart])
 def test_gradients_under_checkpointing(make):
     subject = make()
     subject.model.enable_gradient_checkpointing()
@@ -203,10 +204,10 @@ def test_an_ip_adapter_can_come_and_go():
 
 
 def test_a_plain_layer_ignores_diffusers_backend_until_it_is_disabled():
-    subject = other_models.ltx_video()
+    subject = from_recipe("OvisImageTransformer2DModel")
     want = subject()
-    braid.diffusers.enable(subject)
-    layer = subject.model.transformer_blocks[0].attn1
+    assert "transformer_blocks.0.attn" in braid.diffusers.enable(subject.model).plain
+    layer = subject.model.transformer_blocks[0].attn
     layer.set_attention_backend("flex")
     assert_on_braid(subject, want)
     braid.diffusers.disable(subject)

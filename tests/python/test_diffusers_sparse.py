@@ -443,7 +443,8 @@ def test_compiled_code_follows_the_steps_and_is_not_traced_again(apply, schedule
 @pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("make", "dynamic"), [(tiny_models.flux_with_a_mask_and_hints, False), (other_models.cogvideox, True)]
+    ("make", "dynamic"),
+    [(tiny_models.flux_with_a_mask_and_hints, False), (other_models.cogvideox, True), (auraflow, True)],
 )
 def test_sparse_layers_compile_as_one_graph(make, dynamic):
     subject, code = make(), []

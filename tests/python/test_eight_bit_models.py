@@ -20,7 +20,7 @@ FAMILIES = [
     tiny_models.qwen_image,
     tiny_models.wan,
     other_models.sd35,
-    other_models.ltx_video,
+    other_models.pixart,
 ]
 
 
@@ -89,7 +89,7 @@ def test_a_bad_precision_leaves_the_model_alone(precision, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [tiny_models.flux, other_models.sd35])
+@pytest.mark.parametrize("make", [tiny_models.flux, other_models.dit])
 def test_a_compiled_layer_follows_its_precision(make):
     subject, graphs = make(), []
     for layer in subject.model.modules():

@@ -100,9 +100,7 @@ def test_a_fused_layer_runs_as_stock_while_it_is_intercepted(intercept):
     assert attention_calls(early) == attention_calls(late) == (3, 0)
 
 
-@pytest.mark.parametrize(
-    "make", [*tiny_models.STOCK, *other_models.FUSED, other_models.ltx_video, other_models.dit]
-)
+@pytest.mark.parametrize("make", [*tiny_models.STOCK, *other_models.FUSED, other_models.dit])
 def test_so_does_every_kind_of_layer(make):
     subject = make()
     with HalvedKeys():

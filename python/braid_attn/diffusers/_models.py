@@ -37,13 +37,13 @@ def _repeated_rope(tables: tuple[Tensor, Tensor] | None, states: Tensor) -> Rope
     return Rope(cos, sin, "half")
 
 
-def _mask_for_all_heads(mask: Tensor | None, samples: int, keys: int) -> Tensor | None:
+def _mask_for_all_heads(mask: Tensor | None, samples: int) -> Tensor | None:
     """What diffusers' ``prepare_attention_mask`` gives, without a copy for each head."""
     if mask is None:
         return None
-    if mask.dim() < 2 or (mask.shape[0], mask.shape[-1]) != (samples, keys) or mask.shape[1:-2].numel() != 1:
-        raise UnsupportedError("the mask has other samples or keys than its input, or an axis of heads")
-    return mask.reshape(samples, 1, -1, keys)
+    if mask.dim() < 2 or mask.shape[0] != samples or mask.shape[1:-2].numel() != 1:
+        raise UnsupportedError("the mask has other samples than its input, or an axis of heads")
+    return mask.reshape(samples, 1, -1, mask.shape[-1])
 
 
 class FluxProcessor(FusedProcessor):
@@ -339,7 +339,7 @@ class CogVideoXProcessor(FusedProcessor):
         video = self.cross_stream(
             attn, hidden_states, None, (rope, None) if attn.is_cross_attention else rope
         )
-        mask = _mask_for_all_heads(attention_mask, len(video.k), text.k.shape[1] + video.k.shape[1])
+        mask = _mask_for_all_heads(attention_mask, video.k.shape[0])
         text_out, video_out = self.attend(attn, [text, video], mask, text=0)
         return project_out(attn, video_out), project_out(attn, text_out)
 
@@ -393,7 +393,7 @@ class LTXProcessor(FusedProcessor):
         return Rope(cos, sin)
 
     def attend_to(self, attn: Any, stream: Stream, mask: Tensor | None) -> Tensor:
-        return self.attend(attn, [stream], _mask_for_all_heads(mask, *stream.k.shape[:2]))[0]
+        return self.attend(attn, [stream], _mask_for_all_heads(mask, stream.k.shape[0]))[0]
 
 
 class LTX2Processor(LTXProcessor):
@@ -414,9 +414,14 @@ class LTX2Processor(LTXProcessor):
 
     def project(self, attn: Any, states: Tensor, context: Tensor | None, *tables: Any) -> Stream:
         q_rope, k_rope = (self.rope(attn, each) for each in tables)
-        return self.cross_stream(
-            attn, states, context, q_rope if q_rope is None or k_rope is None else (q_rope, k_rope)
-        )
+        rope = q_rope if q_rope is None or k_rope is None else (q_rope, k_rope)
+        stream = self.cross_stream(attn, states, context, rope)
+        if context is None or getattr(attn, ROWS_ATTRIBUTE, None) is None:
+            return stream
+        # Only the keys are divided among ranks, so the queries part from them, and from the stream's tables.
+        q_rope, k_rope = ropes_of(stream)
+        q = norm_rope(stream.q, stream.q_norm, q_rope)
+        return Stream(q, stream.k, stream.v, k_norm=stream.k_norm, rope=(None, k_rope))
 
     def gate_and_project(self, attn: Any, states: Tensor, out: Tensor) -> Tensor:
         if getattr(attn, "to_gate_logits", None) is not None:
