@@ -1,7 +1,9 @@
 """The row-wise work of whole blocks, after `enable`."""
 
 import copy
+import functools
 import importlib
+import itertools
 import pickle
 from collections import Counter
 
@@ -138,6 +140,26 @@ def test_a_blocks_error_against_fp32_is_no_more_than_stocks(bf16, make):
         )
         want, stock, got = (torch.cat([x.flatten() for x in pytree.tree_leaves(each)]) for each in results)
         assert error(got, want) <= error(stock, want) * 1.03
+
+
+def peak_bytes(run):
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        run()
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    return max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda x: x.start_ns())))
+
+
+@pytest.mark.parametrize("make", FAMILIES)
+@torch.no_grad()
+def test_a_block_takes_no_more_memory_than_stock(make):
+    subject = make().to("cpu", torch.bfloat16)
+    braid.diffusers.enable(subject.model)
+    for block, arguments, options in calls_of_blocks(subject).values():
+        fused = functools.partial(block, *arguments, **options)
+        stock = functools.partial(type(block).stock_class.forward, block, *arguments, **options)
+        assert 0 < peak_bytes(fused) <= peak_bytes(stock)
 
 
 @torch.no_grad()
