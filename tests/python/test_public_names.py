@@ -53,7 +53,7 @@ MEMBERS = {
     "Comparison": "psnr seconds exact_seconds errors fallbacks picture",
     "Gather": "sequence dim",
     "Plan": "attention inputs outputs",
-    "Report": "fused plain untouched",
+    "Report": "fused plain untouched blocks stock",
     "Split": "sequence dim optional",
 }
 
