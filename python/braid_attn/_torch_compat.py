@@ -291,6 +291,22 @@ def has_hooks(module: Module) -> bool:
     )
 
 
+def global_hooks() -> list[Callable[..., Any]]:
+    """Those that every module runs."""
+    hooks = torch.nn.modules.module
+    return [
+        *hooks._global_forward_hooks.values(),
+        *hooks._global_forward_pre_hooks.values(),
+        *hooks._global_backward_hooks.values(),
+        *hooks._global_backward_pre_hooks.values(),
+    ]
+
+
+def is_compiled(module: Module) -> bool:
+    """By ``module.compile()``."""
+    return module._compiled_call_impl is not None
+
+
 # Process groups.
 
 

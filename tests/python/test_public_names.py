@@ -53,8 +53,8 @@ MEMBERS = {
     "Comparison": "psnr seconds exact_seconds errors fallbacks picture",
     "Gather": "sequence dim",
     "Plan": "attention inputs outputs",
-    "Report": "fused plain untouched",
     "Split": "sequence dim ndim optional",
+    "Report": "fused plain untouched blocks stock",
 }
 
 
