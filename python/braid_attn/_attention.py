@@ -261,8 +261,9 @@ def joint_attention(
         scale: Multiplies the logits; ``D ** -0.5`` by default.
         softcap: Turns each logit ``x`` into ``softcap * tanh(x / softcap)``, before ``mask`` is added.
         return_lse: Also return the natural log of each softmax denominator.
-        precision: ``"8bit"`` is faster, and errs by a few percent. It needs a Hopper GPU, 16-bit tensors and
-            head dims up to 128, and has no softcap and no gradient. What ``store`` receives is exact.
+        precision: ``"8bit"`` is faster, and errs by a few percent. It takes 16-bit tensors and head dims up
+            to 128, and no softcap or gradient. A call too short to gain runs exactly, as do all on the CPU.
+            What ``store`` receives is exact.
         sparse: The share of the pairs of queries and keys to compute exactly, such as 0.15 for video.
             Summaries stand in for the rest, apart from ``dense`` streams. It takes head dims up to 128, and
             no ``mask``, ``causal``, ``window``, softcap or gradient. Under 8192 keys, a call runs exactly.

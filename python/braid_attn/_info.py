@@ -67,6 +67,10 @@ def run() -> int:
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     for device in (torch.device("cpu"), *gpus):
         print(f"{device}: {device_name(device)}")
+        if device.type == "cuda":
+            gpu = torch.cuda.get_device_properties(device)
+            size = f"{gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
+            print(f"  sm_{gpu.major}{gpu.minor}, {size}")
         for kind in PASSES:
             choices = _choices(device, kind)
             for choice, problems in choices.items():

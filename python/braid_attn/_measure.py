@@ -81,7 +81,8 @@ def measure_8bit_error(model: Any, step: Callable[[], object]) -> dict[str, floa
     """Calls ``step``, and finds the error that ``precision="8bit"`` would make in each layer of ``model``.
 
     The step runs exactly, eagerly and without gradients, so each layer is measured on its true inputs. Layers
-    with a head dim above 128, a softcap or a packed batch, and those divided among ranks, are left out.
+    with a head dim above 128, a softcap or a packed batch, and those divided among ranks, are left out. A
+    call that would run exactly, as it is too short to gain or is on the CPU, has an error of 0.
 
     Args:
         model: A module that calls Braid's attention, or a pipeline of such.

@@ -9,7 +9,6 @@ import torch
 from hypothesis.internal.conjecture import providers
 
 import braid_attn as braid
-from braid_attn import _info as info
 from braid_attn.compat._approximation import installed
 from poison import poisoned_allocations
 
@@ -31,7 +30,6 @@ os.environ["BRAID_8BIT"] = "always"  # Or calls as short as most tests' would ru
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 NEEDS_GPU = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU of compute capability 8.0 or more")
-HAS_HOPPER_KERNELS = HAS_GPU and "wgmma" in info.kernel(torch.device("cuda", 0), torch.bfloat16, 128)
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 

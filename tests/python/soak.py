@@ -11,7 +11,7 @@ import torch
 
 import braid_attn as braid
 import reference
-from conftest import DTYPES, HAS_HOPPER_KERNELS, Backend
+from conftest import DTYPES, Backend
 from gradients import gradients_of, map_inputs
 from problems import NORMS, ROPES, RandomProblem
 from reference import BOUND, BOUND_IN_8_BITS
@@ -43,7 +43,7 @@ class Joint(RandomProblem):
         self.has_backward = self.random.random() < 0.25
         self.past, self.options = [], {}
         self.streams = self.make_streams()
-        has_8_bits = HAS_HOPPER_KERNELS and backend.device == "cuda" and backend.dtype != torch.float32
+        has_8_bits = backend.device == "cuda" and backend.dtype != torch.float32
         is_served = has_8_bits and max(self.dim, self.value_dim) <= 128 and not self.has_backward
         self.precision = "8bit" if self.random.random() < 0.2 and is_served else "exact"
         self.bias = self.make_mask()

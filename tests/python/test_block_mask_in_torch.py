@@ -10,7 +10,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import braid_attn as braid
 import reference
 from braid_attn._ops.problem import single_problem
-from conftest import HAS_HOPPER_KERNELS
 from gradients import deterministic, gradients_of
 from test_block_mask import random_mask
 from test_torch import same
@@ -134,7 +133,7 @@ def test_a_cuda_graph_replays_with_new_lists(gpu):
     def step():
         with deterministic():
             results = gradients_of(lambda *x: routed(*x, scores), qkv, seeds=seeds)[0]
-        return [*results, routed(*qkv, scores, "8bit" if HAS_HOPPER_KERNELS else "exact")]
+        return [*results, routed(*qkv, scores, "8bit")]
 
     step()
     graph = torch.cuda.CUDAGraph()

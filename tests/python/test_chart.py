@@ -1,4 +1,4 @@
-"""tools/chart.py draws what the benchmark writes."""
+"""tools/chart.py and tools/tradeoff.py draw what the benchmark writes."""
 
 import json
 import runpy
@@ -10,7 +10,9 @@ import pytest
 from braid_attn._bench import workloads
 from braid_attn._cli.main import main
 
-chart = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "chart.py"))["main"]
+TOOLS = Path(__file__).parents[2] / "tools"
+chart = runpy.run_path(str(TOOLS / "chart.py"))["main"]
+tradeoff = runpy.run_path(str(TOOLS / "tradeoff.py"))
 
 TIMES = {
     "wide": {"Braid": 2, "Braid, no mask": 1, "d": 12, "absent": None, "a & b": 3, "c": 6, "slowest": 24},
@@ -76,3 +78,39 @@ def test_it_reads_what_the_benchmark_writes(tmp_path, monkeypatch):
     texts, _ = draw(tmp_path)
     assert entry["device"] in texts[0]
     assert texts[2:-1] == ["Braid", f"{entry['results'][1]['braid_speedup']:.2f}x", "torch flash", "1.00x"]
+
+
+def test_the_tradeoff_joins_times_and_psnrs(tmp_path):
+    def timed(name, **times):
+        results = [
+            {"name": who, "ms": ms, "skipped": None} for who, ms in {"FlashAttention-3": 12, **times}.items()
+        ]
+        return {"name": name, "problem": "9 rows, sparse=0.1", "device": "a GPU", "results": results}
+
+    bench = {
+        "workloads": [
+            timed("sparse-x-10", Braid=3),
+            timed("sparse-x-20", Braid=4),
+            timed("sparse-x-10-8bit", Braid=2),
+        ]
+    }
+    settings = [
+        ("Braid", 0.2, [36, 38]),
+        ("Braid", 0.1, [33]),
+        ("Braid, 8 bits", 0.1, [32]),
+        ("Sol-Attn", 0.1, [20]),
+    ]
+    judged = [dict(zip(("method", "share", "psnrs"), each, strict=True)) for each in settings]
+    assert tradeoff["curves"](bench, judged) == {
+        "Braid": [(0.1, 4, 33), (0.2, 3, 37)],
+        "Braid, 8 bits": [(0.1, 6, 32)],
+    }
+
+    files = [tmp_path / name for name in ("bench.json", "judged.json", "out.svg")]
+    files[0].write_text(json.dumps(bench))
+    files[1].write_text(json.dumps(judged))
+    tradeoff["main"](list(map(str, files)))
+    circles = ElementTree.parse(files[2]).iterfind(".//{*}circle")
+    assert {(float(each.get("cx")), float(each.get("cy"))) for each in circles} == {
+        tradeoff["place"](*point) for point in ((4, 33), (3, 37), (6, 32))
+    }

@@ -11,6 +11,7 @@ import torch
 
 import braid_attn as braid
 from braid_attn._bench import (
+    bench,
     dense_workloads,
     masked_workloads,
     models,
@@ -95,6 +96,14 @@ def test_bench_writes_a_table_progress_and_json(capsys, tmp_path):
             assert result["name"] in printed.out
             assert result["braid_speedup"] == pytest.approx(result["ms"] / ours["ms"])
             assert result["error"] < 3e-2
+
+
+def test_bench_prints_a_report_to_paste(capsys, monkeypatch, tiny):
+    monkeypatch.setattr(bench, "REPORTED", {"cpu": ["dense"], "cuda": ["dense"]})
+    assert main(["bench", "--report", *QUICK]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert (lines[0], lines[-1]) == ("```text", "```")
+    assert [line.split()[0] for line in lines if line.startswith(("Braid ", "dense:"))] == ["Braid", "dense:"]
 
 
 def test_sweep_prints_a_line_for_each_shape(capsys):

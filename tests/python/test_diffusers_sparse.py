@@ -440,3 +440,12 @@ def test_sparse_layers_compile_as_one_graph(make, dynamic):
     subject.model.compile(fullgraph=True, dynamic=dynamic, backend=backend)
     assert error(subject(), want) < 1e-5
     assert sum("ops.braid." in line and "0.15" in line for line in code[-1].splitlines()) == sparse_calls > 0
+
+
+def test_a_block_that_outlives_its_model_can_be_copied():
+    subject = tiny_models.flux()
+    enable(subject.model, sparse=0.15, dense_steps=0)
+    block = subject.model.transformer_blocks[1]
+    del subject
+    gc.collect()
+    assert copy.deepcopy(block).state_dict().keys() == block.state_dict().keys()

@@ -123,7 +123,7 @@ BAD_TYPES = {
 }
 
 NOT_IMPLEMENTED = {
-    "precision": lambda x: braid.attention(*[x.float()] * 3, precision="8bit"),
+    "precision": lambda x: braid.attention(x, x, x, softcap=2.0, precision="8bit"),
 }
 
 REFUSALS = [

@@ -1,6 +1,7 @@
 """The programs in examples/ run, and show what they say."""
 
 import importlib
+import json
 import re
 import runpy
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import braid_attn as braid
 from conftest import Backend
@@ -99,6 +101,13 @@ def test_the_judge_of_sparse_attention(monkeypatch, tmp_path):
     methods = {**judge.methods(0.1, "cpu", [3]), "crude": lambda _q, _k, v: v}
     monkeypatch.setattr(judge, "methods", lambda *_: methods)
     judge.tiny_video.save(judge.tiny_video.build().state_dict(), tmp_path / "weights")
-    scores = judge.judge(judge.tiny_video.load(tmp_path / "weights"), [0.1], range(1))
-    assert scores["Braid", 0.1] == scores["Braid, as on 3 ranks", 0.1] == [torch.inf]
-    assert 0 < scores["crude", 0.1][0] < 60
+    files = {"--json": tmp_path / "scores.json", "--frames": tmp_path / "frames.png"}
+    options = [str(word) for pair in files.items() for word in pair]
+    monkeypatch.setattr(
+        "sys.argv", ["judge.py", str(tmp_path / "weights"), "--shares", "0.1", "--seeds", "1", *options]
+    )
+    judge.main()
+    scores = {entry["method"]: entry["psnrs"] for entry in json.loads(files["--json"].read_text())}
+    assert scores["Braid"] == scores["Braid, as on 3 ranks"] == [torch.inf]
+    assert 0 < scores["crude"][0] < 60
+    assert Image.open(files["--frames"]).width == 4 * 8 + 3 * 4

@@ -8,13 +8,12 @@ import torch
 
 import reference
 from braid_attn.compat import sageattention as sage
-from conftest import HAS_HOPPER_KERNELS
 
 DENSE = [name for name in sage.__all__ if name != "sageattn_varlen"]
 
 
 def assert_close(got, want):
-    in_8_bits = got.is_cuda and HAS_HOPPER_KERNELS and got.dtype != torch.float32
+    in_8_bits = got.is_cuda and got.dtype != torch.float32
     reference.assert_close(got, want, reference.BOUND_IN_8_BITS if in_8_bits else None)
 
 

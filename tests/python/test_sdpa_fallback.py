@@ -163,10 +163,8 @@ def test_a_call_says_where_it_went_and_why(stand_in, make, options, reason):
 def test_a_device_without_a_kernel_is_left_to_torch():
     x = heads().bfloat16()
     with record_sdpa() as calls:
-        assert torch.equal(scaled_dot_product_attention(x, x, x, precision="8bit"), torch_sdpa(x, x, x))
         assert scaled_dot_product_attention(*[x.to("meta")] * 3).is_meta
-    assert "Hopper" in calls[0].reason
-    assert calls[1].reason == "the device is meta"
+    assert calls[0].reason == "the device is meta"
 
 
 def test_a_call_that_passes_several_stand_ins_counts_once():

@@ -1,7 +1,7 @@
 """sparse=: what it must get exactly, how close it comes elsewhere, and what it refuses.
 
-It equals the reference in two cases: if it keeps every block, and if a head's queries are all the same. The LSE
-is right even if only those of each block are, since the summaries' biases are fitted to a block's mean query.
+It equals the reference in two cases: if it keeps every block, and if a head's queries are all the same. The
+LSE is right even if only each block's are, since the summaries' biases are fitted to a block's mean query.
 """
 
 import dataclasses

@@ -8,7 +8,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import braid_attn as braid
 from braid_attn._ops.problem import single_problem
-from conftest import HAS_HOPPER_KERNELS
 
 
 class Layer(torch.nn.Module):
@@ -41,7 +40,7 @@ def test_a_stored_program_and_opcheck(bf16):
 
 
 def test_a_cuda_graph_replays_with_new_rows(gpu):
-    inputs = gpu.randn(2, 77, 2, 64), gpu.randn(2, 9000, 2, 64), "8bit" if HAS_HOPPER_KERNELS else "exact"
+    inputs = gpu.randn(2, 77, 2, 64), gpu.randn(2, 9000, 2, 64), "8bit"
     Layer()(*inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -57,6 +56,6 @@ def test_extra_memory_is_at_most_the_inputs_and_256_mb(gpu, rows, heads):
     stream = gpu.stream(rows, batch=1, heads=heads, dim=128)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    (out,) = braid.joint_attention([stream], sparse=0.1, precision="8bit" if HAS_HOPPER_KERNELS else "exact")
+    (out,) = braid.joint_attention([stream], sparse=0.1, precision="8bit")
     assert torch.cuda.max_memory_allocated() - before - out.nbytes <= 3 * stream.q.nbytes + (256 << 20)
     assert out.isfinite().all()

@@ -45,10 +45,9 @@ def test_an_exported_program_gives_the_same(name):
 
 
 @pytest.mark.parametrize("name", EIGHT_BIT)
-def test_an_exported_program_in_8_bits_opens(name):
+def test_an_exported_program_in_8_bits_runs_on_the_cpu(name):
     program, inputs = load_program(name)
-    with pytest.raises(NotImplementedError, match="8bit"):  # Its arguments reach Braid, but on the CPU.
-        program.module()(*inputs)
+    assert_as_released(program.module()(*inputs), name, EIGHT_BIT_BOUND)
 
 
 @pytest.mark.usefixtures("eight_bit")

@@ -13,6 +13,12 @@ from .comparison import BRAID, Comparison
 from .timing import mean_host_ms, mean_ms, median_ms
 from .workloads import WORKLOADS
 
+# Each kind of kernel once, within 8 GB and with nothing to compile.
+REPORTED = {
+    "cuda": ["flux", "wan", "wan-8bit", "sparse-720p-10", "sparse-720p-10-8bit", "flux-backward"],
+    "cpu": ["cpu"],
+}
+
 
 @dataclass
 class Result:
@@ -72,6 +78,15 @@ def _print_table(title: str, results: list[Result], times_host: bool) -> None:
     sys.stdout.flush()
 
 
+def report(rounds: int, block_ms: float, json_path: Path | None) -> int:
+    """The build, the machine and a few short workloads, as a block of Markdown."""
+    print("```text")
+    _info.run()
+    status = run(REPORTED[_info.best_device().type], rounds, block_ms, json_path)
+    print("```")
+    return status
+
+
 def run(names: list[str], rounds: int, block_ms: float, json_path: Path | None) -> int:
     if not names:
         device_type = _info.best_device().type
@@ -92,7 +107,7 @@ def run(names: list[str], rounds: int, block_ms: float, json_path: Path | None) 
         torch.compiler.reset()  # A peer that has been compiled for too many shapes would run eagerly.
         try:
             results = _measure(comparison := workload.prepare(device), device, rounds, block_ms)
-        except (ModuleNotFoundError, NotImplementedError) as missing:  # Only Hopper has 8 bits.
+        except (ModuleNotFoundError, torch.OutOfMemoryError) as missing:
             print(f"\n{name}: skipped; {missing}")
             continue
         _print_table(f"{name}: {entry['problem']}, on {entry['device']}", results, comparison.times_host)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._attention import attention
 from .comparison import BRAID, TOLERANCE_8BIT, Calls, Comparison, Metrics, Workload, error_against_float64
-from .peers import flash3, peers
+from .peers import flash3, int8_peer, peers
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,11 @@ class EightBitDense(Workload):
 
     def prepare(self, device: torch.device) -> Comparison:
         q, k, v = torch.randn(3, 1, self.rows, self.heads, self.head_dim, device=device, dtype=torch.bfloat16)
+        int8 = int8_peer()
         calls: Calls = {
             BRAID: [partial(attention, q, k, v, precision="8bit")],
             "Braid, exact": [partial(attention, q, k, v)],
+            int8.name: int8.calls(q, k, v),
         }
 
         # Normal inputs need no scale. Its kernel may be spared transposing the values.

@@ -130,6 +130,15 @@ def sparse_peers(share: float, device: torch.device) -> list[Peer]:
     return [Peer(name, partial(sol_attn, topk_ratio=share, **options)) for name, options in variants.items()]
 
 
+def int8_peer() -> Peer:
+    name = "comfy-kitchen, INT8"
+    if importlib.util.find_spec("comfy_kitchen") is None:
+        return Peer(name, None)
+    return Peer(
+        name, _on_heads_first(importlib.import_module("comfy_kitchen").int8_attention), likes_heads_first=True
+    )
+
+
 def after_steps(
     steps: Callable[..., Any],
     baselines: list[Peer],

@@ -37,9 +37,10 @@ _BLOCKS = {
     for share in (0.1, 0.3)
 }
 _SPARSE = {
-    f"sparse-{video}-{suffix}": Sparse(grid, heads, share, precision)
+    f"sparse-{video}-{round(100 * share)}{suffix}": Sparse(grid, heads, share, precision)
     for video, grid, heads in (("480p", (21, 30, 52), 40), ("720p", (21, 45, 80), 10))
-    for suffix, share, precision in (("10", 0.1, "exact"), ("20", 0.2, "exact"), ("10-8bit", 0.1, "8bit"))
+    for suffix, precision in (("", "exact"), ("-8bit", "8bit"))
+    for share in (0.1, 0.2, 0.3)
 }
 
 WORKLOADS: dict[str, Workload] = {

@@ -61,6 +61,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="WORKLOAD",
         help=f"some of {', '.join(WORKLOADS)}; by default, all for the device that Braid can use",
     )
+    command.add_argument(
+        "--report", action="store_true", help="instead, print a short report to paste into a bug report"
+    )
     _add_timing(command)
     command.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
 
@@ -103,6 +106,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return _info.run()
             if options.command == "demo":
                 return demo.run()
+            if options.command == "bench" and options.report:
+                return bench.report(options.rounds, options.block_ms, options.json)
             if options.command == "bench":
                 return bench.run(options.workloads, options.rounds, options.block_ms, options.json)
             if options.command == "sweep":

@@ -31,7 +31,7 @@ class BraidAttention:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         precision = (
             "8bit is faster on long sequences, and errs by a few percent in each layer. "
-            "Where the GPU or the dtype has no 8-bit kernel, the exact one runs."
+            "Short calls, float32 and the CPU run exactly."
         )
         sparse = (
             "The share of attention that is computed exactly; the rest is estimated. 1 is exact, and "

@@ -54,19 +54,19 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
 
 
 @functools.cache
-def _ask_for_kernel(device: torch.device, precision: str) -> str | None:
+def _ask_for_kernel(device: torch.device) -> str | None:
     if device.type not in ("cpu", "cuda"):
         return f"the device is {device.type}"
     try:
-        kernel(device, torch.bfloat16, 64, "8-bit" if precision == "8bit" else "forward")
+        kernel(device, torch.bfloat16, 64)
     except NotImplementedError as error:
         return f"Braid has no kernel for {device} ({error})"
     return None
 
 
 @constant_in_graphs
-def _missing_kernel(device: torch.device, precision: str) -> str | None:
-    return _ask_for_kernel(device, precision)
+def _missing_kernel(device: torch.device) -> str | None:
+    return _ask_for_kernel(device)
 
 
 def unsupported_trace() -> str | None:
@@ -102,7 +102,7 @@ def unsupported_tensors(tensors: Sequence[Any]) -> str | None:
         return f"the dtype is {dtype}"
     if any(_dtype_under_autocast(x) != dtype for x in tensors[1:3]):
         return "query, key and value differ in dtype"
-    return _missing_kernel(tensors[0].device, "exact")
+    return _missing_kernel(tensors[0].device)
 
 
 def _broadcast(first: Sequence[int], second: Sequence[int]) -> list[int] | None:
@@ -150,9 +150,7 @@ def unsupported_in_8_bits(tensors: Sequence[Tensor]) -> str | None:
         return "8 bits do not take float32"
     if any(x.shape[-1] > MAX_8BIT_HEAD_DIM for x in tensors):
         return f"8 bits take head dims up to {MAX_8BIT_HEAD_DIM}"
-    if needs_gradient(tensors):
-        return "8 bits have no gradient"
-    return _missing_kernel(tensors[0].device, "8bit")
+    return "8 bits have no gradient" if needs_gradient(tensors) else None
 
 
 def unsupported(call: Arguments, precision: str) -> str | None:

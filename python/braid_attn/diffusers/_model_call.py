@@ -51,6 +51,12 @@ class ModelCall:
         if call is not None:
             call._remove_hooks()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A layer may outlive its model, whose hooks' handles then cannot be copied."""
+        return vars(self) | {
+            "_handles": [each for each in self._handles if each.hooks_dict_ref() is not None]
+        }
+
     def _remove_hooks(self) -> None:
         while self._handles:
             self._handles.pop().remove()
