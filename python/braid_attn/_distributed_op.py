@@ -30,6 +30,7 @@ _op = register(
     "SymInt? key_blocks=None) -> Tensor[]",
     _run,
     lambda q, _k, v, *_: [new_output(x, v[0].shape[3]) for x in q],
+    is_captured=False,
     host_argument="ranges",
 )
 keep_in_order(_op)  # Other ranks wait for this one, even if its own results are empty or unused.

@@ -138,7 +138,7 @@ std::string describe_kernel(Device device, DType dtype, int head_dim, Pass pass)
                             .precision = pass == Pass::kEightBit ? Precision::kEightBit : Precision::kExact};
   const auto backend = open_backend(context);
   check_precision(*backend, {.signature = signature});
-  if (pass == Pass::kEightBit && !backend->eight_bit_costs()) return "none; such calls run exactly";
+  if (pass == Pass::kEightBit && !backend->eight_bit_costs(signature)) return "none; such calls run exactly";
   return backend->describe(pass, signature);
 }
 

@@ -45,7 +45,7 @@ void check_precision(const Backend& backend, const Forward& forward) {
   const auto refuse = [](const auto&... reason) {
     throw Unsupported(message("precision: '8bit' ", reason..., "; use 'exact'"));
   };
-  if (backend.eight_bit_costs() && signature.dtype == DType::kFloat32)
+  if (backend.eight_bit_costs(signature) && signature.dtype == DType::kFloat32)
     refuse("takes bfloat16 or float16 on a GPU, and q is float32");
   if (const int widest = signature.widest_dim(); widest > kMaxEightBitHeadDim)
     refuse("takes head dims up to ", kMaxEightBitHeadDim, ", and got ", widest);
@@ -55,7 +55,7 @@ void check_precision(const Backend& backend, const Forward& forward) {
 Precision choose_precision(const Backend& backend, const LoweredProblem& problem) {
   const Forward& forward = problem.forward;
   const Signature& signature = forward.signature;
-  const std::optional<EightBitCosts> costs = backend.eight_bit_costs();
+  const std::optional<EightBitCosts> costs = backend.eight_bit_costs(signature);
 
   // Under blocks of 64, the 8-bit kernels would mask most of each step.
   if (signature.precision == Precision::kExact || !costs ||

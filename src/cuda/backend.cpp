@@ -51,10 +51,11 @@ class CudaBackend final : public Backend {
                    " channels", kernel.warps > 0 ? message(", ", kernel.warps, " warps") : "");
   }
 
-  [[nodiscard]] std::optional<EightBitCosts> eight_bit_costs() const override {
-    if (target_.newest == Isa::kWgmma)
-      return EightBitCosts{.per_call = 2e8, .per_query = 1500, .per_key = 2000};
-    return EightBitCosts{.per_call = 6e7, .per_query = 300, .per_key = 600};
+  /// Fitted on an H200. Narrower heads gain half as much on a pair.
+  [[nodiscard]] std::optional<EightBitCosts> eight_bit_costs(const Signature& signature) const override {
+    const double factor = signature.widest_dim() > 96 ? 1 : 2;
+    if (target_.newest == Isa::kWgmma) return EightBitCosts{1.3e8 * factor, 1600 * factor, 1400 * factor};
+    return EightBitCosts{6e7 * factor, 600 * factor, 700 * factor};
   }
 
   [[nodiscard]] bool addresses_directly(const Input& tensor) const override { return is_aligned(tensor, 16); }

@@ -39,7 +39,9 @@ class Backend {
   [[nodiscard]] virtual std::string describe(Pass pass, const Signature& signature) const = 0;
 
   /// Absent if there is no 8-bit kernel.
-  [[nodiscard]] virtual std::optional<EightBitCosts> eight_bit_costs() const { return std::nullopt; }
+  [[nodiscard]] virtual std::optional<EightBitCosts> eight_bit_costs(const Signature& /*signature*/) const {
+    return std::nullopt;
+  }
 
   /// Whether `attend` can use a tensor of this layout without a copy.
   [[nodiscard]] virtual bool addresses_directly(const Input& tensor) const = 0;

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,16 +57,21 @@ def test_info_shows_the_kernels_that_settings_force():
 def test_info_shows_why_a_setting_is_wrong():
     info = info_without_diffusers(BRAID_CPU_ISA="sse9", BRAID_GPU_KERNELS="fast")
     assert "none (BRAID_CPU_ISA: is 'sse9'; on this processor, expected one of auto, " in info
-    assert ("BRAID_GPU_KERNELS: is 'fast'; expected auto or mma" in info) == torch.cuda.is_available()
+    assert (
+        "BRAID_GPU_KERNELS: is 'fast'; expected auto, mma or geforce" in info
+    ) == torch.cuda.is_available()
 
 
 def test_info_says_why_it_cannot_open_a_gpu(capsys, monkeypatch):
     absent = torch.cuda.device_count()
     monkeypatch.setattr(torch.cuda, "device_count", lambda: absent + 1)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
+    gpu = SimpleNamespace(name="a GPU", major=8, minor=9, multi_processor_count=128, total_memory=24 << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: gpu.name)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     assert main(["info"]) == 0
-    heading, choices = capsys.readouterr().out.splitlines()[-2:]
+    heading, size, choices = capsys.readouterr().out.splitlines()[-3:]
     assert heading == f"cuda:{absent}: a GPU"
+    assert size == "  sm_89, 128 SMs, 24 GiB"
     assert "float32 x 512: none (" in choices
     assert "CUDA" in choices
 

@@ -1,6 +1,7 @@
 """precision="8bit" takes the problems that exact attention does, and stays within its own bound."""
 
 import dataclasses
+import math
 from functools import partial
 
 import pytest
@@ -212,9 +213,11 @@ def test_every_channel_of_the_values_keeps_its_own_precision(eight_bit):
     ]  # A sample is likely to miss these.
     out, want = attend(q, k, v), reference.attention(q, k, v)[0]
     assert torch.equal(out[..., :4], v[:, :300, :, :4])
-    assert (
-        max(error(out[..., channel], want[..., channel]) for channel in range(4, 128)) < 1.3 * BOUND_IN_8_BITS
-    )
+    errors = [error(out[..., channel], want[..., channel]) for channel in range(128)]
+    assert errors.pop(8) < math.hypot(
+        1 / 16, BOUND_IN_8_BITS
+    )  # It has three numbers, and E4M3 rounds by up to 1/16.
+    assert max(errors[4:]) < 1.3 * BOUND_IN_8_BITS
     assert error(out[..., 7], want[..., 7]) < reference.BOUND[v.dtype]
 
 

@@ -98,8 +98,7 @@ def test_a_compiled_layer_follows_its_precision(make):
     braid.diffusers.enable(subject)
     subject()
     braid.diffusers.enable(subject, precision="8bit")
-    with pytest.raises(NotImplementedError, match="use 'exact'"):
-        subject()
+    subject()
     assert "8bit" not in graphs[0]
     assert "8bit" in graphs[-1]
 

@@ -44,7 +44,7 @@ struct Statistics {
   /// The largest distance from `centres`.
   __device__ __forceinline__ void store_radii(const Draws& rows, const float* centres) {
     store(rows, [&](float radius, float entry, int channel) {
-      return fmaxf(radius, finite_or_zero(fabsf(entry - (centres == nullptr ? 0 : centres[channel]))));
+      return fmaxf(radius, finite_or_zero(fabsf(entry - centres[channel])));
     });
   }
 
@@ -93,24 +93,14 @@ struct ChannelSizes {
   }
 };
 
-/// Dividing a channel of K by a unit, and multiplying Q's, changes no logit. The error is least if the two
-/// then have the same size, as in SmoothQuant. But a side is shrunk no further than to its typical size,
-/// since the other may be small in the sample only. Sizes within an octave are equal as far as the sample can
-/// tell.
-__device__ __forceinline__ float key_unit(float key_excess, float query_excess) {
-  if (fabsf(key_excess - query_excess) < 1) return 1;
-  return exp2f(clamp_to((key_excess - query_excess) / 2, -fmaxf(query_excess, 0), fmaxf(key_excess, 0)));
-}
+/// Each has its own thread block.
+enum Operand : std::uint8_t { kQueries, kKeys, kValues, kOperands };
 
 struct CalibrationShared {
   Sampler<kWarps, kWarps * kWarpDraws> sampler;
-  Statistics of_keys;
-  Statistics of_values;
-  float key_centres[kChannels];
-  float value_centres[kChannels];
-  ChannelSizes query_radii;
-  ChannelSizes key_radii;
-  ChannelSizes value_radii;
+  Statistics statistics;
+  float centres[kChannels];
+  ChannelSizes radii;
   alignas(8) float rows[kWarps][kChannels];
 };
 
@@ -119,71 +109,75 @@ class Calibrator {
  public:
   __device__ Calibrator(const CalibrationParams& params, CalibrationShared& shared)
       : params_(params.prepass),
-        queries_(params.queries),
+        source_(blockIdx.y == kQueries ? params.queries : params_.keys),
         shared_(shared),
         sample_(static_cast<int>(blockIdx.x) / params_.signature.key_heads),
         head_(static_cast<int>(blockIdx.x) % params_.signature.key_heads) {}
 
   __device__ void run() {
-    measure_queries();
-    measure_keys_and_values();
+    measure();
     if (channel_ >= kChannels) return;
     Calibration& calibration = params_.target.calibration(sample_, head_);
-    calibration.key_centres[channel_] = shared_.key_centres[channel_];
-    calibration.key_units[channel_] =
-        key_unit(shared_.key_radii.excess(channel_), shared_.query_radii.excess(channel_));
+    const float centre = shared_.centres[channel_];
+    if (blockIdx.y == kKeys) calibration.key_centres[channel_] = centre;
+    if (blockIdx.y != kValues) {
+      (blockIdx.y == kKeys ? calibration.key_excesses : calibration.query_excesses)[channel_] =
+          shared_.radii.excess(channel_);
+      return;
+    }
 
     // A sink's value is often near 0, and must stay precise. So a channel is centred only if it lies to one
     // side.
-    const float centre = shared_.value_centres[channel_];
-    const float radius = shared_.value_radii.values[channel_];
+    const float radius = shared_.radii.values[channel_];
     calibration.value_centres[channel_] = fabsf(centre) > radius ? centre : 0;
 
     // A channel that is constant in the sample may vary elsewhere. A unit's inverse must be normal too.
-    const float typical = shared_.value_radii.typical();
+    const float typical = shared_.radii.typical();
     calibration.value_units[channel_] = fminf(radius < FLT_MIN ? typical : radius, 1 / FLT_MIN);
   }
 
  private:
-  __device__ __forceinline__ void measure_queries() {
-    const int group = params_.signature.heads / params_.signature.key_heads;
-    Draws queries{};
-    if (shared_.sampler.draw(queries_, {.sample = sample_})) {
-#pragma unroll 1
-      for (int draw = 0; draw < kWarpDraws; ++draw)
-        push(queries, read_transformed(queries_, drawn(draw), head_ * group + (warp_ + draw) % group));
-    }
-    shared_.of_keys.store_radii(queries, nullptr);
+  /// Finds the channels' centres, which for the queries are 0, and their radii.
+  __device__ __forceinline__ void measure() {
+    Draws rows{};
+    if (shared_.sampler.draw(source_, {.sample = sample_, .head = head_})) read(rows);
+    Statistics& statistics = shared_.statistics;
+    statistics.store_means(rows);
     __syncthreads();
-    if (channel_ < kChannels) shared_.query_radii.values[channel_] = shared_.of_keys.median(channel_);
+    if (channel_ < kChannels)
+      shared_.centres[channel_] = blockIdx.y == kQueries ? 0 : statistics.median(channel_);
+    __syncthreads();
+    statistics.store_radii(rows, shared_.centres);
+    __syncthreads();
+    if (channel_ < kChannels)
+      shared_.radii.values[channel_] =
+          blockIdx.y == kValues ? statistics.high(channel_) : statistics.median(channel_);
+    __syncthreads();
   }
 
-  __device__ __forceinline__ void measure_keys_and_values() {
-    Draws keys{};
-    Draws values{};
-    if (shared_.sampler.draw(params_.keys, {.sample = sample_, .head = head_})) {
-#pragma unroll 1
-      for (int draw = 0; draw < kWarpDraws; ++draw)
-        push(keys, read_transformed(params_.keys, drawn(draw), head_));
+  __device__ __forceinline__ void read(Draws& rows) const {
+    if (blockIdx.y == kValues) {
 #pragma unroll
-      for (int draw = 0; draw < kWarpDraws; ++draw) values[draw] = read_values(drawn(draw));
+      for (int draw = 0; draw < kWarpDraws; ++draw) rows[draw] = read_values(drawn(draw));
+      return;
     }
-    shared_.of_keys.store_means(keys);
-    shared_.of_values.store_means(values);
-    __syncthreads();
-    if (channel_ < kChannels) {
-      shared_.key_centres[channel_] = shared_.of_keys.median(channel_);
-      shared_.value_centres[channel_] = shared_.of_values.median(channel_);
-    }
-    __syncthreads();
-    shared_.of_keys.store_radii(keys, shared_.key_centres);
-    shared_.of_values.store_radii(values, shared_.value_centres);
-    __syncthreads();
-    if (channel_ < kChannels) {
-      shared_.key_radii.values[channel_] = shared_.of_keys.median(channel_);
-      shared_.value_radii.values[channel_] = shared_.of_values.high(channel_);
-    }
-    __syncthreads();
+    prefetch(cuda::lane_index() % kWarpDraws);
+#pragma unroll 1
+    for (int draw = 0; draw < kWarpDraws; ++draw) push(rows, read_transformed(draw));
+  }
+
+  /// The queries come from all the heads that share this one.
+  [[nodiscard]] __device__ Site site_of(const Piece& piece, int draw) const {
+    const int group = blockIdx.y == kQueries ? params_.signature.heads / params_.signature.key_heads : 1;
+    return {sample_, drawn(draw) - piece.first_row, head_ * group + (warp_ + draw) % group};
+  }
+
+  /// The rows are read one after another, so all but the first should come from L2.
+  __device__ void prefetch(int draw) const {
+    const Piece& piece = source_.piece_of(drawn(draw));
+    const int channel = cuda::lane_index() / kWarpDraws * (kChannels * kWarpDraws / cuda::kWarpSize);
+    if (channel < params_.signature.head_dim)
+      ptx::prefetch(piece.x.at<Element>(site_of(piece, draw)) + channel);
   }
 
   /// A warp's rows lie far apart.
@@ -209,9 +203,9 @@ class Calibrator {
   }
 
   /// A row after its norm and RoPE. Without moments, a norm across heads is taken over this head alone.
-  [[nodiscard]] __device__ __forceinline__ Row read_transformed(const Rows& source, int row, int head) const {
-    const Piece& piece = source.piece_of(row);
-    const Site site{sample_, row - piece.first_row, head};
+  [[nodiscard]] __device__ __forceinline__ Row read_transformed(int draw) const {
+    const Piece& piece = source_.piece_of(drawn(draw));
+    const Site site = site_of(piece, draw);
     const Lane lane(piece.transform, params_.signature.head_dim);
     Row rows[] = {lane.gather(piece.x.at<Element>(site), 1)};
     const Row angles = lane.load_angles(site);
@@ -221,7 +215,7 @@ class Calibrator {
     } else if (piece.transform.scope != NormScope::kNone) {
       lane.measure(rows, moments);
     }
-    Lane::normalize(rows[0], moments[0], lane.load_weight(head), lane.load_bias(head));
+    Lane::normalize(rows[0], moments[0], lane.load_weight(site.head), lane.load_bias(site.head));
     Lane::rotate(rows[0], angles);
 
     // Which channels a lane holds depends on the layout of RoPE.
@@ -240,7 +234,7 @@ class Calibrator {
   }
 
   const PrepassParams& params_;
-  const Rows& queries_;
+  const Rows& source_;
   CalibrationShared& shared_;
   int sample_;
   int head_;
@@ -262,8 +256,8 @@ void launch_calibrate(const CalibrationParams& params, const cuda::Queue& queue)
   const Signature& signature = params.prepass.signature;
   const auto kernel =
       signature.dtype == DType::kFloat16 ? calibrate_kernel<__half> : calibrate_kernel<__nv_bfloat16>;
-  cuda::launch_early(kernel, {dim3(signature.samples * signature.key_heads), kCalibrateThreads}, queue,
-                     params);
+  cuda::launch_early(kernel, {dim3(signature.samples * signature.key_heads, kOperands), kCalibrateThreads},
+                     queue, params);
 }
 
 }  // namespace braid::quant

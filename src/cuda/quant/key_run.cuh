@@ -7,6 +7,15 @@
 
 namespace braid::quant {
 
+/// Dividing a channel of K by a unit, and multiplying Q's, changes no logit. The error is least if the two
+/// then have the same size, as in SmoothQuant. But a side is shrunk no further than to its typical size,
+/// since the other may be small in the sample only. Sizes within an octave are equal as far as the sample can
+/// tell.
+__device__ __forceinline__ float key_unit(float key_excess, float query_excess) {
+  if (fabsf(key_excess - query_excess) < 1) return 1;
+  return ptx::exp2(clamp_to((key_excess - query_excess) / 2, -fmaxf(query_excess, 0), fmaxf(key_excess, 0)));
+}
+
 template <typename Element>
 class KeyRun {
  public:
@@ -115,9 +124,16 @@ class KeyRun {
     });
   }
 
+  /// A head's first run also stores the units, for the queries.
   [[nodiscard]] __device__ Normalizer<Element> normalizer(int first) const {
-    const Calibration& calibration = params_.target.calibration(run_.site.sample, run_.site.head);
-    return {1, calibration.key_centres + first, calibration.key_units + first};
+    Calibration& calibration = params_.target.calibration(run_.site.sample, run_.site.head);
+    const float4 keys = four_from(calibration.key_excesses, first);
+    const float4 queries = four_from(calibration.query_excesses, first);
+    const float4 units{key_unit(keys.x, queries.x), key_unit(keys.y, queries.y), key_unit(keys.z, queries.z),
+                       key_unit(keys.w, queries.w)};
+    if (run_.piece.first_row + run_.site.row == 0)
+      reinterpret_cast<float4&>(calibration.key_units[first]) = units;
+    return {1, four_from(calibration.key_centres, first), units};
   }
 
   /// The mean of the peaks' bits approximates their geometric mean.

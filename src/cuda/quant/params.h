@@ -30,7 +30,11 @@ enum class ValueFormat : std::uint8_t { kE4m3, kInt8 };
 struct alignas(16) Calibration {
   // k = centre + unit * x, where x is quantised. The queries take on the units.
   float key_centres[kChannels];
-  float key_units[kChannels];
+  float key_units[kChannels];  ///< The quantisation kernel derives these from the next two.
+
+  // How many octaves each channel's size lies above the typical one.
+  float key_excesses[kChannels];
+  float query_excesses[kChannels];
 
   // v = 2 * (centre + unit * x), where x is quantised. Halving v keeps v / 2 - centre from overflowing.
   float value_centres[kChannels];

@@ -27,15 +27,19 @@ __device__ __forceinline__ cuda::ElementPair<Element> read_pair(const Element* h
                                             : Pair{};
 }
 
+__device__ __forceinline__ float4 four_from(const float (&channels)[kChannels], int first) {
+  return reinterpret_cast<const float4&>(channels[first]);
+}
+
 /// Applies the calibration of four adjacent channels: x = (share * entry - centre) / unit.
 template <typename Element>
 class Normalizer {
  public:
-  __device__ Normalizer(float share, const float* centres, const float* units)
-      : share_(share), centres_(*reinterpret_cast<const float4*>(centres)) {
-    const auto [x, y, z, w] = *reinterpret_cast<const float4*>(units);
-    inverses_ = {ptx::reciprocal(x), ptx::reciprocal(y), ptx::reciprocal(z), ptx::reciprocal(w)};
-  }
+  __device__ Normalizer(float share, float4 centres, float4 units)
+      : share_(share),
+        centres_(centres),
+        inverses_{ptx::reciprocal(units.x), ptx::reciprocal(units.y), ptx::reciprocal(units.z),
+                  ptx::reciprocal(units.w)} {}
 
   __device__ float4 operator()(uint2 bits) const {
     const auto [x, y] = cuda::ElementPair<Element>{bits.x}.widened();

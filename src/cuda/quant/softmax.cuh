@@ -47,7 +47,7 @@ class Softmax {
   /// returns their row sums without those scales.
   __device__ __forceinline__ static Sums exponentiate(cuda::Accumulator<kBlockKeys>& logits,
                                                       const float (&peaks)[cuda::kLaneRows],
-                                                      const RowScales& scales) {
+                                                      const float (&inverses)[kBlockKeys]) {
     float slopes[cuda::kLaneRows];
     float offsets[cuda::kLaneRows];
 #pragma unroll
@@ -57,7 +57,7 @@ class Softmax {
       offsets[row] = fmaf(-fmaxf(peaks[row], -FLT_MAX), slopes[row], log2f(kTopWeight));
     }
     Sums sums{};
-    for_each_score(logits, scales.inverses, [&](float& logit, int row, int /*index*/, float inverse) {
+    for_each_score(logits, inverses, [&](float& logit, int row, int /*index*/, float inverse) {
       logit = ptx::exp2(fmaf(logit, slopes[row], offsets[row]));
       sums.values[row] = fmaf(logit, inverse, sums.values[row]);
     });

@@ -55,7 +55,7 @@ class ValueRun {
 
   [[nodiscard]] __device__ Normalizer<Element> normalizer(int first) const {
     const Calibration& calibration = params_.target.calibration(run_.site.sample, run_.site.head);
-    return {0.5F, calibration.value_centres + first, calibration.value_units + first};
+    return {0.5F, four_from(calibration.value_centres, first), four_from(calibration.value_units, first)};
   }
 
   __device__ __forceinline__ void choose_scales(StoredBlock& target) const {

@@ -1,15 +1,22 @@
 // The mainloop of the 8-bit mma.sync kernel. Each of eight warps has 16 of a tile's queries.
 //
 // Both products are in int8, which GeForce cards run at four times the rate of bf16 with fp32 sums. Every key
-// has a scale for K and one for V. The next key block is loaded during a step, which needs only one barrier.
+// has a scale for K and one for V.
+//
+// A step has one barrier. The first four warps meet it before their softmax and the others after, so of a
+// scheduler's two warps, one exponentiates while the other multiplies:
+//
+//   warps 0-3  | softmax(n)   P V(n)   Q K(n+1)^T       |
+//   warps 4-7  | P V(n)   Q K(n+1)^T   softmax(n+1)     |
+//   cp.async   | V(n+1), K(n+2)                         |
 #pragma once
 
-#include <numbers>
+#include <cstddef>
 
 #include "cuda/attention/forward/epilogue.cuh"
 #include "cuda/attention/forward/query_preparation.cuh"
 #include "cuda/attention/forward/warp_scratch.cuh"
-#include "cuda/ptx/bytes.cuh"
+#include "cuda/ptx/barrier.cuh"
 #include "cuda/quant/queries.cuh"
 #include "cuda/quant/softmax.cuh"
 #include "cuda/sm80/eight_bit/params.h"
@@ -26,13 +33,13 @@ inline constexpr int kWarps = 8;
 inline constexpr int kThreads = kWarps * cuda::kWarpSize;
 inline constexpr int kTileRows = kWarps * cuda::kWarpRows;
 
-/// While one step runs and the next is loaded, a third is posted.
+/// While one step's keys are multiplied and the next one's are loaded, a third is posted.
 inline constexpr int kSlots = 3;
 
-/// The start of a StoredBlock.
+/// The start of a StoredBlock. Its keys and its values are loaded a step apart.
 struct Stage {
   quant::Block block;
-  quant::RowScales row_scales;
+  float value_logs[kBlockKeys];
 };
 
 template <typename Element>
@@ -40,6 +47,7 @@ struct Shared {
   using QueryTile = cuda::SwizzledTile<Element, kTileRows, kChannels>;
 
   Stage stages[2];
+  float value_inverses[kSlots][kBlockKeys];
   union {
     quant::QueryResiduals residuals;
     cuda::WarpScratch<Element> scratch;
@@ -70,24 +78,20 @@ class Mainloop {
     softmax_.reset();
     for (int shift_group = 0; shift_group < params_.plan.shift_groups.size(); ++shift_group) {
       begin_shift_group(shift_group);
-      for (int slot = 0, stage = 0; await_step(slot); slot = next(slot), stage ^= 1) {
-        fetch_block(next(slot), stage ^ 1);
-        if (warp_ == 0) shared_.shared_iterator.post(next(next(slot)));
-        step(shared_.shared_iterator.step(slot), shared_.stages[stage]);
-      }
+      run_steps();
       __syncthreads();
     }
     store_tile();
   }
 
  private:
-  static constexpr int kTopWeight = UINT8_MAX;
+  static constexpr int kTopWeight = UINT8_MAX - 1;  ///< It may be rounded up.
   static constexpr int kDepth = quant::Queries::kDepth;
 
   /// Integer sums start from the bits of this float. Any within +-2^22 is then that float plus the sum, and
   /// needs no conversion, which some GPUs run at an eighth of the rate of an FMA.
   static constexpr float kOrigin = 0x1.8p23F;
-  static_assert(kBlockKeys * kTopWeight * -INT8_MIN < 1 << 22);
+  static_assert(kBlockKeys * UINT8_MAX * -INT8_MIN < 1 << 22);
 
   using Softmax = quant::Softmax<kTopWeight>;
   using Logits = cuda::Accumulator<kBlockKeys>;
@@ -95,44 +99,59 @@ class Mainloop {
 
   __device__ static int next(int slot) { return slot + 1 == kSlots ? 0 : slot + 1; }
 
-  /// Returns whether the step exists.
-  [[nodiscard]] __device__ bool await_step(int slot) const {
-    await_fetches();
-    return shared_.shared_iterator.step(slot).exists();
+  [[nodiscard]] __device__ const Step& step(int slot) const { return shared_.shared_iterator.step(slot); }
+
+  __device__ __forceinline__ void run_steps() {
+    advance(0, 0);
+    for (int slot = 0, stage = 0; step(slot).exists(); stage ^= 1) {
+      Logits logits = make_logits(step(slot), shared_.stages[stage]);
+      const float (&inverses)[kBlockKeys] = shared_.value_inverses[slot];
+      Weights weights;
+      cuda::RowFactors factors;
+      slot = next(slot);
+      if (warp_ < kWarps / 2) advance(slot, stage ^ 1);
+      weigh(logits, inverses, weights, factors);
+      if (warp_ >= kWarps / 2) advance(slot, stage ^ 1);
+      add_values(weights, shared_.stages[stage].block, factors);
+    }
   }
 
-  __device__ __forceinline__ void step(const Step& step, Stage& stage) {
-    Logits logits = make_logits(stage);
-    if (cuda::any_lane(step.dense || step.mask != Step::kNoMask || stage.block.refined_groups != 0))
-      alter(logits, step, stage.block);
+  /// The barrier before the step in this slot and stage multiplies its keys. It then starts to load that
+  /// step's values and the next one's keys.
+  __device__ __forceinline__ void advance(int slot, int stage) {
+    constexpr int kBarrier = 1;  // Unlike __syncthreads, warps may meet it in different places.
+    ptx::wait_for_copies();
+    ptx::sync_threads<kThreads>(kBarrier);
+    fetch_values(slot, stage);
+    fetch_keys(next(slot), stage ^ 1);
+    if (warp_ == 0) shared_.shared_iterator.post(next(next(slot)));
+  }
 
+  __device__ __forceinline__ void weigh(Logits& logits, const float (&inverses)[kBlockKeys], Weights& weights,
+                                        cuda::RowFactors& factors) {
     const float peaks[] = {Softmax::peak_of(logits, 0), Softmax::peak_of(logits, 1)};
     const auto [upper, lower] = queries_.terms.biases;
-    cuda::RowFactors factors = softmax_.step_factors({peaks[0] + upper, peaks[1] + lower}, output_);
-    softmax_.add_sums(Softmax::exponentiate(logits, peaks, stage.row_scales), factors);
-
-    Weights weights;
+    factors = softmax_.step_factors({peaks[0] + upper, peaks[1] + lower}, output_);
+    softmax_.add_sums(Softmax::exponentiate(logits, peaks, inverses), factors);
 #pragma unroll
     for (int index = 0; index < Logits::kPerRow; index += 4) {
 #pragma unroll
       for (int row = 0; row < cuda::kLaneRows; ++row) {
-        const auto weight = [&](int on) { return logits.at(row, index + on); };
-        weights.set_four(row, index,
-                         ptx::pack_integers<std::uint8_t>({weight(0), weight(1), weight(2), weight(3)}));
+        const auto two = [&](int first) {
+          return __byte_perm(dithered(logits.at(row, first), first),
+                             dithered(logits.at(row, first + 1), first + 1), 0x51);
+        };
+        weights.set_four(row, index, __byte_perm(two(index), two(index + 2), 0x5410));
       }
     }
-#ifdef CONSERVE
-    for (int row = 0; row < 2; ++row) {
-      float exact = 0;
-      unsigned coded = 0;
-      _Pragma("unroll") for (int i = 0; i < 32; ++i) exact += logits.at(row, i);
-      _Pragma("unroll") for (int i = 0; i < 8; ++i) coded =
-          __dp4a(weights.fragments[i / 2].registers[i % 2 * 2 + row], 0x01010101U, coded);
-      factors.values[row] *=
-          cuda::lane_sum<4>(exact) * ptx::reciprocal(fmaxf(cuda::lane_sum<4>(float(coded)), 1));
-    }
-#endif
-    add_values(weights, stage.block, factors);
+  }
+
+  /// Byte 1 of the result is floor(weight + u), where u is spread evenly over (0, 1) by the bit-reversed
+  /// `index`. Rounding to nearest would drop all weights under 1/2, which together can be 1% of a row, and
+  /// bias it.
+  __device__ __forceinline__ static std::uint32_t dithered(float weight, int index) {
+    const float u = (static_cast<float>(__brev(index) >> 27) + 0.5F) / Logits::kPerRow;
+    return __float_as_uint(weight + (0x1.8p15F + u));
   }
 
   /// left * right^T for 16 columns from `column` on, over the first kEnd of the depth. Each sum has kOrigin
@@ -155,7 +174,7 @@ class Mainloop {
   }
 
   /// They include the logs of the values' scales, but not the rows' biases.
-  [[nodiscard]] __device__ __forceinline__ Logits make_logits(Stage& stage) const {
+  [[nodiscard]] __device__ __forceinline__ Logits make_logits(const Step& step, Stage& stage) const {
     const auto keys = operand<Side::kRight, Depth::kChannels>(stage.block.keys);
     Logits logits;
 #pragma unroll
@@ -167,10 +186,11 @@ class Mainloop {
     quant::for_each_score(
         logits, stage.block.key_scales,
         [](float& logit, int /*row*/, int /*index*/, float scale) { logit = (logit - kOrigin) * scale; });
-    quant::for_each_score(logits, stage.row_scales.logs,
-                          [&](float& logit, int row, int /*index*/, float log) {
-                            logit = fmaf(logit, queries_.terms.factors[row], log);
-                          });
+    quant::for_each_score(logits, stage.value_logs, [&](float& logit, int row, int /*index*/, float log) {
+      logit = fmaf(logit, queries_.terms.factors[row], log);
+    });
+    if (cuda::any_lane(step.dense || step.mask != Step::kNoMask || stage.block.refined_groups != 0))
+      alter(logits, step, stage.block);
     return logits;
   }
 
@@ -203,18 +223,31 @@ class Mainloop {
     }
   }
 
-  __device__ __forceinline__ void fetch_block(int slot, int stage) {
-    const Step& step = shared_.shared_iterator.step(slot);
-    if (!step.exists()) return;
-    constexpr int kChunks = sizeof(Stage) / sizeof(uint4);
+  /// Starts to copy kBytes from `offset` in the step's StoredBlock.
+  template <int kBytes>
+  __device__ __forceinline__ void fetch_bytes(void* target, int slot, std::size_t offset) const {
+    constexpr int kChunks = kBytes / sizeof(uint4);
     const unsigned thread = ptx::fresh_thread_index();
-    const auto* const source = reinterpret_cast<const uint4*>(step.sources[0].first) + thread;
-    auto* const target = reinterpret_cast<uint4*>(&shared_.stages[stage]) + thread;
+    const auto* const source = reinterpret_cast<const uint4*>(step(slot).sources[0].first + offset) + thread;
 #pragma unroll
     for (int done = 0; done < kChunks; done += kThreads) {
       if (done + kThreads <= kChunks || done + thread < kChunks)
-        ptx::copy_async(target + done, source + done);
+        ptx::copy_async(static_cast<uint4*>(target) + thread + done, source + done);
     }
+  }
+
+  __device__ __forceinline__ void fetch_values(int slot, int stage) const {
+    if (step(slot).exists())
+      fetch_bytes<sizeof(quant::Block::values)>(&shared_.stages[stage].block.values, slot, 0);
+  }
+
+  /// With all the scales.
+  __device__ __forceinline__ void fetch_keys(int slot, int stage) const {
+    constexpr int kStart = offsetof(quant::Block, keys);
+    constexpr int kEnd = offsetof(quant::StoredBlock, row_scales) + offsetof(quant::RowScales, inverses);
+    if (!step(slot).exists()) return;
+    fetch_bytes<kEnd - kStart>(&shared_.stages[stage].block.keys, slot, kStart);
+    fetch_bytes<sizeof(quant::RowScales::inverses)>(shared_.value_inverses[slot], slot, kEnd);
   }
 
   __device__ void take_tile(const plan::Tile& tile) {
@@ -235,7 +268,7 @@ class Mainloop {
       shared_.shared_iterator.post(1);
     }
     await_fetches();
-    fetch_block(0, 0);
+    fetch_keys(0, 0);
     if (const cuda::QueryPreparation preparation(params_, work(), shared_.queries());
         preparation.changes_rows()) {
       preparation.template run<2>({warp_, kWarps});

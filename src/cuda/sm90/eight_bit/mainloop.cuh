@@ -90,7 +90,7 @@ class Mainloop {
     const float peaks[] = {Softmax::peak_of(logits, 0), Softmax::peak_of(logits, 1)};
     const cuda::RowFactors factors = softmax_.step_factors(peaks, output_);
     cuda::StepScores weights = logits;
-    softmax_.add_sums(Softmax::exponentiate(weights, peaks, scales), factors);
+    softmax_.add_sums(Softmax::exponentiate(weights, peaks, scales.inverses), factors);
   }
 
   [[nodiscard]] __device__ bool has_row_scales() const { return stage(state_).block.common_value_scale == 0; }
