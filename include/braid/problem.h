@@ -110,8 +110,8 @@ struct Window {
 enum class Precision : std::uint8_t {
   kExact,
 
-  /// Q K^T and P V run in 8 bits, for an error of a few percent. It needs Hopper, 16-bit tensors and head
-  /// dims up to 128, takes no segments or softcap, and has no backward pass.
+  /// Q K^T and P V run in 8 bits, for an error of a few percent. It takes 16-bit tensors and head dims up
+  /// to 128, no segments or softcap, and has no backward pass. Short calls and the CPU run exactly.
   kEightBit,
 };
 

@@ -1,7 +1,6 @@
 """precision="8bit" takes the problems that exact attention does, and stays within its own bound."""
 
 import dataclasses
-import math
 from functools import partial
 
 import pytest
@@ -201,7 +200,7 @@ def test_hidden_rows_change_no_bit(eight_bit, kind, filling):
 
 
 def test_every_channel_of_the_values_keeps_its_own_precision(eight_bit):
-    q, k, v = eight_bit.qkv(2, 300, 1000, 2, 128)
+    q, k, v = eight_bit.qkv(2, 300, 1000, 8, 128)
     largest = torch.finfo(v.dtype).max
     v[..., :4] = torch.tensor([0, 3.14, largest, -largest], dtype=v.dtype)
     v[..., 4] *= largest / 8
@@ -213,11 +212,7 @@ def test_every_channel_of_the_values_keeps_its_own_precision(eight_bit):
     ]  # A sample is likely to miss these.
     out, want = attend(q, k, v), reference.attention(q, k, v)[0]
     assert torch.equal(out[..., :4], v[:, :300, :, :4])
-    errors = [error(out[..., channel], want[..., channel]) for channel in range(128)]
-    assert errors.pop(8) < math.hypot(
-        1 / 16, BOUND_IN_8_BITS
-    )  # It has three numbers, and E4M3 rounds by up to 1/16.
-    assert max(errors[4:]) < 1.3 * BOUND_IN_8_BITS
+    assert max(error(out[..., channel], want[..., channel]) for channel in range(4, 128)) < 1.3 * BOUND_IN_8_BITS
     assert error(out[..., 7], want[..., 7]) < reference.BOUND[v.dtype]
 
 

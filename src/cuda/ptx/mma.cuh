@@ -29,12 +29,12 @@ __device__ __forceinline__ void mma(float4& sums, const Fragment& left, uint2 ri
 
 #undef BRAID_MMA
 
-#define BRAID_MMA_BYTES(type)                                                                           \
-  asm("mma.sync.aligned.m16n8k32.row.col.s32." type                                                     \
-      ".s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                         \
-      : "+r"(sums.x), "+r"(sums.y), "+r"(sums.z), "+r"(sums.w)                                          \
-      : "r"(left.registers[0]), "r"(left.registers[1]), "r"(left.registers[2]), "r"(left.registers[3]), \
-        "r"(right.x), "r"(right.y))
+#define BRAID_MMA_BYTES(type)                                                            \
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." type                             \
+               ".s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+r"(sums.x), "+r"(sums.y), "+r"(sums.z), "+r"(sums.w)                  \
+               : "r"(left.registers[0]), "r"(left.registers[1]), "r"(left.registers[2]), \
+                 "r"(left.registers[3]), "r"(right.x), "r"(right.y))
 
 /// The same with shape m16n8k32, where `right` is int8 and `left` holds LeftByte.
 template <typename LeftByte = std::int8_t>

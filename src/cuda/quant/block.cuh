@@ -7,6 +7,7 @@
 
 #include "cuda/quant/params.h"
 #include "cuda/tile/swizzled_tile.cuh"
+#include "plan/split_kv.h"
 
 namespace braid::quant {
 
@@ -80,14 +81,16 @@ struct StoredBlock {
 
 static_assert(sizeof(StoredBlock) == kBlockBytes);
 
-/// Calls `visit(value, row, index, of_key)` for each of a step's scores, with its key's entry of `by_slot`.
+/// Calls `visit(value, row, index, of_key)` for a step's scores of these `keys`, with each key's entry of
+/// `by_slot`.
 template <typename Visit>
 __device__ __forceinline__ void for_each_score(cuda::Accumulator<kBlockKeys>& scores,
-                                               const float (&by_slot)[kBlockKeys], Visit visit) {
+                                               const float (&by_slot)[kBlockKeys], plan::Interval keys,
+                                               Visit visit) {
   const auto* const fours =
       reinterpret_cast<const float4*>(by_slot) + ptx::fresh_lane_index() % cuda::kQuadLanes;
 #pragma unroll
-  for (int run = 0; run < kBlockKeys / kRunKeys; ++run) {
+  for (int run = keys.begin / kRunKeys; run < keys.end / kRunKeys; ++run) {
     const auto [x, y, z, w] = fours[run * cuda::kQuadLanes];
     const float own[] = {x, y, z, w};
 #pragma unroll
@@ -97,6 +100,12 @@ __device__ __forceinline__ void for_each_score(cuda::Accumulator<kBlockKeys>& sc
         visit(scores.at(row, index), row, index, own[index % 4]);
     }
   }
+}
+
+template <typename Visit>
+__device__ __forceinline__ void for_each_score(cuda::Accumulator<kBlockKeys>& scores,
+                                               const float (&by_slot)[kBlockKeys], Visit visit) {
+  for_each_score(scores, by_slot, {0, kBlockKeys}, visit);
 }
 
 }  // namespace braid::quant

@@ -111,7 +111,7 @@ struct Queries {
                        column([&](int channel) { return &(*stored)[key][channel]; }, depth));
       }
       const auto scales = reinterpret_cast<const float2&>(
-          block.key_scales[slot_of(group * kGroupKeys + logits.first_column())]);
+          block.key_scales[slot_of(group * kGroupKeys + cuda::Accumulator<kBlockKeys>::first_column())]);
       const auto term = [&](int sum, int row, float scale) {
         return static_cast<float>(sum) * (1.0F / (1 << Codes::kResidualBits)) * scale * terms.factors[row];
       };

@@ -39,12 +39,8 @@ class Softmax {
     float values[cuda::kLaneRows];
   };
 
-  [[nodiscard]] __device__ static float peak_of(const cuda::Accumulator<kBlockKeys>& logits, int row) {
-    return cuda::lane_max<cuda::kQuadLanes>(logits.row_max(row));
-  }
-
   /// For values with a scale in each row, whose logs the logits include. Turns the logits into weights, and
-  /// returns their row sums without those scales.
+  /// returns this lane's part of their row sums without those scales.
   __device__ __forceinline__ static Sums exponentiate(cuda::Accumulator<kBlockKeys>& logits,
                                                       const float (&peaks)[cuda::kLaneRows],
                                                       const float (&inverses)[kBlockKeys]) {
@@ -61,7 +57,6 @@ class Softmax {
       logit = ptx::exp2(fmaf(logit, slopes[row], offsets[row]));
       sums.values[row] = fmaf(logit, inverse, sums.values[row]);
     });
-    for (float& sum : sums.values) sum = cuda::lane_sum<cuda::kQuadLanes>(sum);
     return sums;
   }
 
@@ -69,6 +64,11 @@ class Softmax {
 #pragma unroll
     for (int row = 0; row < cuda::kLaneRows; ++row)
       rows_[row].sum = fmaf(sums.values[row], factors.values[row], rows_[row].sum);
+  }
+
+  /// For a kernel that has added each lane's own part of the sums.
+  __device__ void reduce_sums() {
+    for (Row& row : rows_) row.sum = cuda::lane_sum<cuda::kQuadLanes>(row.sum);
   }
 
   /// 0 for a row that saw no key.
@@ -91,7 +91,7 @@ class Softmax {
 
   struct Row {
     float reference;
-    float sum;  ///< The whole row's sum, replicated in each lane of the quad.
+    float sum;
   };
 
   __device__ static float exp(float x) { return ptx::exp2(x * std::numbers::log2e_v<float>); }

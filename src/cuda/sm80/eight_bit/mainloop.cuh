@@ -1,22 +1,12 @@
 // The mainloop of the 8-bit mma.sync kernel. Each of eight warps has 16 of a tile's queries.
 //
 // Both products are in int8, which GeForce cards run at four times the rate of bf16 with fp32 sums. Every key
-// has a scale for K and one for V.
-//
-// A step has one barrier. The first four warps meet it before their softmax and the others after, so of a
-// scheduler's two warps, one exponentiates while the other multiplies:
-//
-//   warps 0-3  | softmax(n)   P V(n)   Q K(n+1)^T       |
-//   warps 4-7  | P V(n)   Q K(n+1)^T   softmax(n+1)     |
-//   cp.async   | V(n+1), K(n+2)                         |
+// has a scale for K and one for V. The next key block is loaded during a step, which needs only one barrier.
 #pragma once
-
-#include <cstddef>
 
 #include "cuda/attention/forward/epilogue.cuh"
 #include "cuda/attention/forward/query_preparation.cuh"
 #include "cuda/attention/forward/warp_scratch.cuh"
-#include "cuda/ptx/barrier.cuh"
 #include "cuda/quant/queries.cuh"
 #include "cuda/quant/softmax.cuh"
 #include "cuda/sm80/eight_bit/params.h"
@@ -33,13 +23,13 @@ inline constexpr int kWarps = 8;
 inline constexpr int kThreads = kWarps * cuda::kWarpSize;
 inline constexpr int kTileRows = kWarps * cuda::kWarpRows;
 
-/// While one step's keys are multiplied and the next one's are loaded, a third is posted.
+/// While one step runs and the next is loaded, a third is posted.
 inline constexpr int kSlots = 3;
 
-/// The start of a StoredBlock. Its keys and its values are loaded a step apart.
+/// The start of a StoredBlock.
 struct Stage {
   quant::Block block;
-  float value_logs[kBlockKeys];
+  quant::RowScales row_scales;
 };
 
 template <typename Element>
@@ -47,7 +37,6 @@ struct Shared {
   using QueryTile = cuda::SwizzledTile<Element, kTileRows, kChannels>;
 
   Stage stages[2];
-  float value_inverses[kSlots][kBlockKeys];
   union {
     quant::QueryResiduals residuals;
     cuda::WarpScratch<Element> scratch;
@@ -78,7 +67,9 @@ class Mainloop {
     softmax_.reset();
     for (int shift_group = 0; shift_group < params_.plan.shift_groups.size(); ++shift_group) {
       begin_shift_group(shift_group);
-      run_steps();
+      for (int slot = 0, stage = 0; await_step(slot); slot = next(slot), stage ^= 1) {
+        step(slot, stage);
+      }
       __syncthreads();
     }
     store_tile();
@@ -93,57 +84,43 @@ class Mainloop {
   static constexpr float kOrigin = 0x1.8p23F;
   static_assert(kBlockKeys * UINT8_MAX * -INT8_MIN < 1 << 22);
 
+  /// The columns that are multiplied side by side, so that no MMA waits for the one before it.
+  static constexpr int kKeysAtOnce = 32;
+  static constexpr int kChannelsAtOnce = 32;
+
   using Softmax = quant::Softmax<kTopWeight>;
   using Logits = cuda::Accumulator<kBlockKeys>;
   using Weights = cuda::Operand<std::uint8_t, kBlockKeys>;
 
   __device__ static int next(int slot) { return slot + 1 == kSlots ? 0 : slot + 1; }
 
-  [[nodiscard]] __device__ const Step& step(int slot) const { return shared_.shared_iterator.step(slot); }
-
-  __device__ __forceinline__ void run_steps() {
-    advance(0, 0);
-    for (int slot = 0, stage = 0; step(slot).exists(); stage ^= 1) {
-      Logits logits = make_logits(step(slot), shared_.stages[stage]);
-      const float (&inverses)[kBlockKeys] = shared_.value_inverses[slot];
-      Weights weights;
-      cuda::RowFactors factors;
-      slot = next(slot);
-      if (warp_ < kWarps / 2) advance(slot, stage ^ 1);
-      weigh(logits, inverses, weights, factors);
-      if (warp_ >= kWarps / 2) advance(slot, stage ^ 1);
-      add_values(weights, shared_.stages[stage].block, factors);
-    }
+  /// Returns whether the step exists.
+  [[nodiscard]] __device__ bool await_step(int slot) const {
+    await_fetches();
+    return shared_.shared_iterator.step(slot).exists();
   }
 
-  /// The barrier before the step in this slot and stage multiplies its keys. It then starts to load that
-  /// step's values and the next one's keys.
-  __device__ __forceinline__ void advance(int slot, int stage) {
-    constexpr int kBarrier = 1;  // Unlike __syncthreads, warps may meet it in different places.
-    ptx::wait_for_copies();
-    ptx::sync_threads<kThreads>(kBarrier);
-    fetch_values(slot, stage);
-    fetch_keys(next(slot), stage ^ 1);
+  /// The code between two votes or shuffles is one basic block, in which ptxas interleaves the MMAs with the
+  /// rest. So the maxima are found beside Q K^T, and the exponentials beside P V.
+  __device__ __forceinline__ void step(int slot, int number) {
+    const Step& step = shared_.shared_iterator.step(slot);
+    Stage& stage = shared_.stages[number];
+    fetch_block(next(slot), number ^ 1);
     if (warp_ == 0) shared_.shared_iterator.post(next(next(slot)));
-  }
-
-  __device__ __forceinline__ void weigh(Logits& logits, const float (&inverses)[kBlockKeys], Weights& weights,
-                                        cuda::RowFactors& factors) {
-    const float peaks[] = {Softmax::peak_of(logits, 0), Softmax::peak_of(logits, 1)};
-    const auto [upper, lower] = queries_.terms.biases;
-    factors = softmax_.step_factors({peaks[0] + upper, peaks[1] + lower}, output_);
-    softmax_.add_sums(Softmax::exponentiate(logits, peaks, inverses), factors);
-#pragma unroll
-    for (int index = 0; index < Logits::kPerRow; index += 4) {
-#pragma unroll
-      for (int row = 0; row < cuda::kLaneRows; ++row) {
-        const auto two = [&](int first) {
-          return __byte_perm(dithered(logits.at(row, first), first),
-                             dithered(logits.at(row, first + 1), first + 1), 0x51);
-        };
-        weights.set_four(row, index, __byte_perm(two(index), two(index + 2), 0x5410));
-      }
+    const bool is_altered =
+        cuda::any_lane(step.dense || step.mask != Step::kNoMask || stage.block.refined_groups != 0);
+    float peaks[] = {-cuda::kInfinity, -cuda::kInfinity};
+    Logits logits = make_logits(stage, peaks);
+    if (is_altered) [[unlikely]] {
+      alter(logits, step, stage.block);
+      for (int row = 0; row < cuda::kLaneRows; ++row) peaks[row] = logits.row_max(row);
     }
+    for (float& peak : peaks) peak = cuda::lane_max<cuda::kQuadLanes>(peak);
+
+    const auto [upper, lower] = queries_.terms.biases;
+    const cuda::RowFactors factors = softmax_.step_factors({peaks[0] + upper, peaks[1] + lower}, output_);
+    softmax_.add_sums(Softmax::exponentiate(logits, peaks, stage.row_scales.inverses), factors);
+    add_values(to_codes(logits), stage.block, factors);
   }
 
   /// Byte 1 of the result is floor(weight + u), where u is spread evenly over (0, 1) by the bit-reversed
@@ -154,44 +131,80 @@ class Mainloop {
     return __float_as_uint(weight + (0x1.8p15F + u));
   }
 
-  /// left * right^T for 16 columns from `column` on, over the first kEnd of the depth. Each sum has kOrigin
+  __device__ __forceinline__ static Weights to_codes(const Logits& weights) {
+    Weights codes;
+#pragma unroll
+    for (int index = 0; index < Logits::kPerRow; index += 4) {
+#pragma unroll
+      for (int row = 0; row < cuda::kLaneRows; ++row) {
+        const auto two = [&](int first) {
+          return __byte_perm(dithered(weights.at(row, first), first),
+                             dithered(weights.at(row, first + 1), first + 1), 0x51);
+        };
+        codes.set_four(row, index, __byte_perm(two(index), two(index + 2), 0x5410));
+      }
+    }
+    return codes;
+  }
+
+  /// left * right^T for kColumns from `first` on, over the first kEnd of the depth. Each sum has kOrigin
   /// added.
-  template <int kEnd, typename Byte, int kColumns, typename Right>
-  __device__ __forceinline__ static cuda::Accumulator<16> multiply(const cuda::Operand<Byte, kColumns>& left,
-                                                                   const Right& right, int column) {
+  template <int kColumns, int kEnd, typename Byte, int kExtent, typename Right>
+  __device__ __forceinline__ static cuda::Accumulator<kColumns> multiply(
+      const cuda::Operand<Byte, kExtent>& left, const Right& right, int first) {
     const int origin = __float_as_int(kOrigin);
-    int4 sums[] = {{origin, origin, origin, origin}, {origin, origin, origin, origin}};
+    int4 sums[kColumns / 8];
+    for (int4& four : sums) four = {origin, origin, origin, origin};
 #pragma unroll
     for (int depth = 0; depth < kEnd; depth += kDepth) {
-      const ptx::Fragment columns = right(column, depth);
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        ptx::mma_bytes<Byte>(sums[half], left.fragments[depth / kDepth], half_of(columns, half));
+      for (int column = 0; column < kColumns; column += 16) {
+        const ptx::Fragment columns = right(first + column, depth);
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          ptx::mma_bytes<Byte>(sums[column / 8 + half], left.fragments[depth / kDepth],
+                               half_of(columns, half));
+      }
     }
-    const auto of = [](int sum) { return __int_as_float(sum); };
-    const auto [low, high] = sums;
-    return {{of(low.x), of(low.y), of(low.z), of(low.w), of(high.x), of(high.y), of(high.z), of(high.w)}};
+    cuda::Accumulator<kColumns> floats{};
+#pragma unroll
+    for (int index = 0; index < kColumns / 8; ++index) {
+      const int4 own = sums[index];
+      floats.with_four(index, [&](float4& four) {
+        four = {__int_as_float(own.x), __int_as_float(own.y), __int_as_float(own.z), __int_as_float(own.w)};
+      });
+    }
+    return floats;
   }
 
   /// They include the logs of the values' scales, but not the rows' biases.
-  [[nodiscard]] __device__ __forceinline__ Logits make_logits(const Step& step, Stage& stage) const {
+  [[nodiscard]] __device__ __forceinline__ Logits make_logits(Stage& stage,
+                                                              float (&peaks)[cuda::kLaneRows]) const {
     const auto keys = operand<Side::kRight, Depth::kChannels>(stage.block.keys);
     Logits logits;
 #pragma unroll
-    for (int key = 0; key < kBlockKeys; key += 16) {
-      multiply<kWidth>(queries_.codes, keys, key).for_each([&](float sum, int row, int index) {
-        logits.at(row, key / cuda::kQuadLanes + index) = sum;
+    for (int first = 0; first <= kBlockKeys; first += kKeysAtOnce) {
+      if (first > 0) scale_scores(logits, stage, {first - kKeysAtOnce, first}, peaks);
+      if (first == kBlockKeys) break;
+      multiply<kKeysAtOnce, kWidth>(queries_.codes, keys, first).for_each([&](float sum, int row, int index) {
+        logits.at(row, first / cuda::kQuadLanes + index) = sum;
       });
+      ptx::keep_order();
     }
-    quant::for_each_score(
-        logits, stage.block.key_scales,
-        [](float& logit, int /*row*/, int /*index*/, float scale) { logit = (logit - kOrigin) * scale; });
-    quant::for_each_score(logits, stage.value_logs, [&](float& logit, int row, int /*index*/, float log) {
-      logit = fmaf(logit, queries_.terms.factors[row], log);
-    });
-    if (cuda::any_lane(step.dense || step.mask != Step::kNoMask || stage.block.refined_groups != 0))
-      alter(logits, step, stage.block);
     return logits;
+  }
+
+  __device__ __forceinline__ void scale_scores(Logits& logits, const Stage& stage, plan::Interval keys,
+                                               float (&peaks)[cuda::kLaneRows]) const {
+    quant::for_each_score(logits, stage.block.key_scales, keys,
+                          [](float& logit, int /*row*/, int /*index*/, float scale) {
+                            logit = fmaf(logit, scale, -kOrigin * scale);
+                          });
+    quant::for_each_score(logits, stage.row_scales.logs, keys,
+                          [&](float& logit, int row, int /*index*/, float log) {
+                            logit = fmaf(logit, queries_.terms.factors[row], log);
+                            peaks[row] = fmaxf(peaks[row], logit);
+                          });
   }
 
   __device__ __forceinline__ void alter(Logits& logits, const Step& step, quant::Block& block) const {
@@ -215,39 +228,27 @@ class Mainloop {
                                              const cuda::RowFactors& factors) {
     const auto values = operand<Side::kRight, Depth::kChannels>(block.values);
 #pragma unroll
-    for (int channel = 0; channel < kWidth; channel += 16) {
-      multiply<kBlockKeys>(weights, values, channel).for_each([&](float sum, int row, int index) {
-        float& total = output_.at(row, channel / cuda::kQuadLanes + index);
-        total = fmaf(sum - kOrigin, factors.values[row], total);
-      });
+    for (int channel = 0; channel < kWidth; channel += kChannelsAtOnce) {
+      multiply<kChannelsAtOnce, kBlockKeys>(weights, values, channel)
+          .for_each([&](float sum, int row, int index) {
+            float& total = output_.at(row, channel / cuda::kQuadLanes + index);
+            total = fmaf(sum - kOrigin, factors.values[row], total);
+          });
     }
   }
 
-  /// Starts to copy kBytes from `offset` in the step's StoredBlock.
-  template <int kBytes>
-  __device__ __forceinline__ void fetch_bytes(void* target, int slot, std::size_t offset) const {
-    constexpr int kChunks = kBytes / sizeof(uint4);
+  __device__ __forceinline__ void fetch_block(int slot, int stage) {
+    const Step& step = shared_.shared_iterator.step(slot);
+    if (!step.exists()) return;
+    constexpr int kChunks = sizeof(Stage) / sizeof(uint4);
     const unsigned thread = ptx::fresh_thread_index();
-    const auto* const source = reinterpret_cast<const uint4*>(step(slot).sources[0].first + offset) + thread;
+    const auto* const source = reinterpret_cast<const uint4*>(step.sources[0].first) + thread;
+    auto* const target = reinterpret_cast<uint4*>(&shared_.stages[stage]) + thread;
 #pragma unroll
     for (int done = 0; done < kChunks; done += kThreads) {
       if (done + kThreads <= kChunks || done + thread < kChunks)
-        ptx::copy_async(static_cast<uint4*>(target) + thread + done, source + done);
+        ptx::copy_async(target + done, source + done);
     }
-  }
-
-  __device__ __forceinline__ void fetch_values(int slot, int stage) const {
-    if (step(slot).exists())
-      fetch_bytes<sizeof(quant::Block::values)>(&shared_.stages[stage].block.values, slot, 0);
-  }
-
-  /// With all the scales.
-  __device__ __forceinline__ void fetch_keys(int slot, int stage) const {
-    constexpr int kStart = offsetof(quant::Block, keys);
-    constexpr int kEnd = offsetof(quant::StoredBlock, row_scales) + offsetof(quant::RowScales, inverses);
-    if (!step(slot).exists()) return;
-    fetch_bytes<kEnd - kStart>(&shared_.stages[stage].block.keys, slot, kStart);
-    fetch_bytes<sizeof(quant::RowScales::inverses)>(shared_.value_inverses[slot], slot, kEnd);
   }
 
   __device__ void take_tile(const plan::Tile& tile) {
@@ -268,7 +269,7 @@ class Mainloop {
       shared_.shared_iterator.post(1);
     }
     await_fetches();
-    fetch_keys(0, 0);
+    fetch_block(0, 0);
     if (const cuda::QueryPreparation preparation(params_, work(), shared_.queries());
         preparation.changes_rows()) {
       preparation.template run<2>({warp_, kWarps});
@@ -279,6 +280,7 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void store_tile() {
+    softmax_.reduce_sums();
     cuda::RowStats row_stats[] = {softmax_.stats(0), softmax_.stats(1)};
     output_.scale_rows({softmax_.normalizer(0), softmax_.normalizer(1)});
     quant::restore_values(output_, row_stats, calibration());

@@ -87,10 +87,13 @@ class Mainloop {
   __device__ __forceinline__ void apply_row_scales(cuda::StepScores& logits, const quant::RowScales& scales) {
     quant::for_each_score(logits, scales.logs,
                           [](float& logit, int /*row*/, int /*index*/, float log) { logit += log; });
-    const float peaks[] = {Softmax::peak_of(logits, 0), Softmax::peak_of(logits, 1)};
+    float peaks[] = {logits.row_max(0), logits.row_max(1)};
+    for (float& peak : peaks) peak = cuda::lane_max<cuda::kQuadLanes>(peak);
     const cuda::RowFactors factors = softmax_.step_factors(peaks, output_);
     cuda::StepScores weights = logits;
-    softmax_.add_sums(Softmax::exponentiate(weights, peaks, scales.inverses), factors);
+    Softmax::Sums sums = Softmax::exponentiate(weights, peaks, scales.inverses);
+    for (float& sum : sums.values) sum = cuda::lane_sum<cuda::kQuadLanes>(sum);
+    softmax_.add_sums(sums, factors);
   }
 
   [[nodiscard]] __device__ bool has_row_scales() const { return stage(state_).block.common_value_scale == 0; }
