@@ -1,5 +1,6 @@
 #include "cuda/backend.h"
 
+#include <cmath>
 #include <sstream>
 
 #include "base/message.h"
@@ -51,11 +52,14 @@ class CudaBackend final : public Backend {
                    " channels", kernel.warps > 0 ? message(", ", kernel.warps, " warps") : "");
   }
 
-  /// Fitted on an H200. Narrower heads gain half as much on a pair.
+  /// Fitted on an H200, where narrower heads gain half as much on a pair, and on mma.sync nothing. Those of a
+  /// GeForce card are estimated from its rates, since it runs 16 bits with fp32 sums at half speed.
   [[nodiscard]] std::optional<EightBitCosts> eight_bit_costs(const Signature& signature) const override {
-    const double factor = signature.widest_dim() > 96 ? 1 : 2;
+    const bool is_wide = signature.widest_dim() > 96;
+    const double factor = is_wide ? 1 : 2;
     if (target_.newest == Isa::kWgmma) return EightBitCosts{1.3e8 * factor, 1600 * factor, 1400 * factor};
-    return EightBitCosts{6e7 * factor, 600 * factor, 700 * factor};
+    if (target_.shared_kb <= kGeforceSharedKb) return EightBitCosts{6e7 * factor, 600 * factor, 700 * factor};
+    return EightBitCosts{is_wide ? 4e8 : HUGE_VAL, 5000, 5000};
   }
 
   [[nodiscard]] bool addresses_directly(const Input& tensor) const override { return is_aligned(tensor, 16); }

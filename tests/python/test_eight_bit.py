@@ -212,7 +212,9 @@ def test_every_channel_of_the_values_keeps_its_own_precision(eight_bit):
     ]  # A sample is likely to miss these.
     out, want = attend(q, k, v), reference.attention(q, k, v)[0]
     assert torch.equal(out[..., :4], v[:, :300, :, :4])
-    assert max(error(out[..., channel], want[..., channel]) for channel in range(4, 128)) < 1.3 * BOUND_IN_8_BITS
+    assert (
+        max(error(out[..., channel], want[..., channel]) for channel in range(4, 128)) < 1.3 * BOUND_IN_8_BITS
+    )
     assert error(out[..., 7], want[..., 7]) < reference.BOUND[v.dtype]
 
 
@@ -338,16 +340,16 @@ def test_a_call_too_short_to_gain_runs_exactly(gpu, monkeypatch):
         return torch.equal(attend(q, k, v, **options), braid.attention(q, k, v, **options))
 
     monkeypatch.delenv("BRAID_8BIT")
-    q, k, v = gpu.qkv(1, 16_384, 16_384, 4, 128)
+    q, k, v = gpu.qkv(1, 32_768, 32_768, 4, 128)
     assert not is_exact(q, k, v)
     assert not is_exact(q, k, v, causal=True)
     assert is_exact(q[:, :100], k, v)
     assert is_exact(q, k[:, :77], v[:, :77])
     assert is_exact(*(x[:, :512].expand(64, -1, -1, -1) for x in (q, k, v)))  # Whatever the batch.
     assert is_exact(q, k, v, window=64)
-    assert is_exact(q, k, v, mask=braid.RangeMask.sliding_window(16_384, 64, 64))
+    assert is_exact(q, k, v, mask=braid.RangeMask.sliding_window(32_768, 64, 64))
     assert is_exact(
-        q, k, v, mask=braid.BlockMask(torch.zeros(1, 1, 128, 1, dtype=torch.int32, device="cuda"))
+        q, k, v, mask=braid.BlockMask(torch.zeros(1, 1, 256, 1, dtype=torch.int32, device="cuda"))
     )
     monkeypatch.setenv("BRAID_8BIT", "yes")
     with pytest.raises(ValueError, match="BRAID_8BIT: is 'yes'; expected auto or always"):
