@@ -24,6 +24,9 @@ class ProbePass {
 
   using Work = ProbeWork<kProbes, kKeyBlocks>;
 
+  /// No GPU before Hopper has the shared memory for three, so there the kernel may use more registers.
+  static constexpr int kBlocksPerSm = sizeof(Element) == 2 && ptx::kHasHopperInstructions ? 3 : 2;
+
   struct Shared {
     SparseTile<Element, kProbes> probes;
     SparseTile<Element, sparse::kBlockRows> keys;
@@ -126,7 +129,7 @@ class ProbePass {
 };
 
 template <typename Element>
-__global__ void __launch_bounds__(kSparseThreads, sizeof(Element) == 2 ? 3 : 2)
+__global__ void __launch_bounds__(kSparseThreads, ProbePass<Element>::kBlocksPerSm)
     weigh_blocks_kernel(const __grid_constant__ sparse::Sample sample) {
   follow_previous_kernel();
   ProbePass<Element>::run(sample, dynamic_shared<typename ProbePass<Element>::Shared>());
