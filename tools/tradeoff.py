@@ -15,7 +15,7 @@ INK = "#737b85"
 COLOURS = {"Braid": "#2f81f7", "Braid, 8 bits": "#a371f7", "Sol-Attn": "#d4760a", "Spark-Attn": "#2da44e"}
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 720, 380, 56, 690, 44, 320
-SPEEDS, DECIBELS = range(8), range(20, 45, 5)
+SPEEDS, DECIBELS = range(8), range(15, 50, 5)
 
 
 class Point(NamedTuple):
@@ -66,7 +66,7 @@ def draw_curve(name: str, points: list[Point]) -> list[str]:
     paint, places = COLOURS[name], [place(point.speedup, point.psnr) for point in points]
     path = " ".join(f"{x},{y}" for x, y in places)
     shapes = [f'<polyline points="{path}" fill="none" stroke="{paint}" stroke-width="2"/>']
-    is_below = name == "Braid"  # Its line lies just left of that of 8 bits.
+    is_below = name in ("Braid", "Spark-Attn")  # Each has another line close on its right.
     dx, dy, anchor = (-7, 15, "end") if is_below else (7, -6, "start")
     look = f'fill="{paint}" text-anchor="{anchor}"'
     for point, (x, y) in zip(points, places, strict=True):
@@ -75,8 +75,7 @@ def draw_curve(name: str, points: list[Point]) -> list[str]:
             text(x + dx, y + dy, f"{point.share:g}", look),
         ]
     x, y = places[0]
-    bold = f'fill="{paint}" text-anchor="middle" font-weight="bold" font-size="14"'
-    return [*shapes, text(x, y + 34, name, bold)]
+    return [*shapes, text(x + dx, y + dy + (16 if is_below else -16), name, f'{look} font-weight="bold"')]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
