@@ -26,7 +26,7 @@ class Point(NamedTuple):
 
 def curves(bench: dict[str, Any], judged: list[dict[str, Any]]) -> dict[str, list[Point]]:
     """For each method, the shares that were both timed and judged."""
-    speedups = {}
+    speedups: dict[tuple[str, float], float] = {}
     for workload in bench["workloads"]:
         _, _, percent, *bits = workload["name"].split("-")
         times = {result["name"]: result["ms"] for result in workload["results"] if not result["skipped"]}
