@@ -149,6 +149,24 @@ def test_a_layer_that_cannot_be_sparse_stays_exact(make, reason):
     assert set(shares_in(subject)) == {None}
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "FluxMultiControlNetModel",
+        "HiDreamImageTransformer2DModel",
+        "NucleusMoEImageTransformer2DModel",
+        "PRXTransformer2DModel",
+    ],
+)
+def test_the_report_calls_sparse_only_the_layers_that_are(name):
+    if not hasattr(diffusers, name):
+        pytest.skip("this diffusers lacks it")
+    model, run = all_models.runnable(name)
+    report = enable(model, sparse={"*": 0.15}, dense_steps=0)
+    notes = [*report.fused.values(), *report.plain.values()]
+    assert shares_in(run).count(0.15) == sum(note.endswith("sparse at 0.15") for note in notes)
+
+
 def test_a_dict_goes_by_path_and_none_keeps():
     subject = tiny_models.flux()
     for sparse, shares in [

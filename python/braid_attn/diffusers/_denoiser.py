@@ -69,9 +69,11 @@ class Denoiser:
             _is_cross_attention(layer, path) for path, layer in self.layers.items()
         )
 
+    def block_of(self, path: str) -> Module:
+        return self.outermost.get_submodule(path.rpartition(".")[0])
+
     def may_locate_text(self, path: str) -> bool:
         """Whether there is a rule for the model, or the layer's block is given the text apart."""
-        block = self.outermost.get_submodule(path.rpartition(".")[0])
         return text_rule_for(self.model) is not None or any(
-            map(_TEXT_ARGUMENT.search, signature_of(block)[1])
+            map(_TEXT_ARGUMENT.search, signature_of(self.block_of(path))[1])
         )

@@ -13,7 +13,7 @@ from ..compat._sdpa import Sparse, serve
 from ..compat._sdpa_mode import SdpaMode
 from ..compat._sdpa_support import Arguments
 from ._precision import head_dim_of, precision_of
-from ._sparsity import Sparsity, is_key_mask, reason_to_be_exact, sparsity_now, stay_exact
+from ._sparsity import TEXT_IN_KEYS, Sparsity, is_key_mask, reason_to_be_exact, sparsity_now, stay_exact
 from ._text_rows import TextRows
 
 _CONCATENATIONS = torch.cat, torch.concat, torch.concatenate
@@ -72,7 +72,7 @@ class LayerMode(SdpaMode):
         if call.is_causal:
             reason: str | None = "a call is causal"
         elif queries != keys and (joined or sparsity.needs_text_rows):
-            reason = "a call's queries and keys are different rows, with text among them"
+            reason = TEXT_IN_KEYS
         else:
             reason = reason_to_be_exact(
                 [call.query, call.key, call.value],

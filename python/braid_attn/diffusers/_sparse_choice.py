@@ -17,9 +17,16 @@ from ._paths import matching
 from ._precision import head_dim_of
 from ._schedule import Schedule, scheduler_of
 from ._sharding import ROWS_ATTRIBUTE
-from ._sparsity import UNKNOWN_TEXT, Sparsity, set_exact, set_sparsity, sparsity_of
+from ._sparsity import TEXT_IN_KEYS, UNKNOWN_TEXT, Sparsity, set_exact, set_sparsity, sparsity_of
 
 Shares = float | Mapping[str, float | None]
+
+# These blocks take a text argument, as those that can be sparse do, but do not join it to their queries.
+_EXACT_BLOCKS = {
+    "HiDreamImageSingleTransformerBlock": UNKNOWN_TEXT,
+    "NucleusMoEImageTransformerBlock": TEXT_IN_KEYS,
+    "PRXBlock": TEXT_IN_KEYS,
+}
 
 
 class _Default(float):
@@ -55,6 +62,8 @@ def _obstacles(denoiser: Denoiser) -> dict[str, str]:
             reasons[path] = f"its head dim is above {MAX_SPARSE_HEAD_DIM}"
         elif isinstance(layer, MultiheadAttention):
             reasons[path] = "it is torch's MultiheadAttention"
+        elif reason := _EXACT_BLOCKS.get(type(denoiser.block_of(path)).__name__):
+            reasons[path] = reason
         elif joins_text and not denoiser.may_locate_text(path):
             reasons[path] = UNKNOWN_TEXT
     return reasons

@@ -23,6 +23,7 @@ from ._sharding import JointRows, SparseRows, part_of
 from ._text_rows import TextRows
 
 UNKNOWN_TEXT = "it is not known which of its rows are text"
+TEXT_IN_KEYS = "a call's queries and keys are different rows, with text among them"
 
 _ATTRIBUTE, _REASON_ATTRIBUTE = "_braid_sparsity", "_braid_why_exact"
 

@@ -53,6 +53,7 @@ _RULES = {
     "Flux2Transformer2DModel": _PROMPT_FIRST,
     "Flux3Transformer2DModel": _PROMPT_FIRST,
     "FluxControlNetModel": _PROMPT_FIRST,
+    "FluxMultiControlNetModel": _PROMPT_FIRST,
     "FluxTransformer2DModel": _PROMPT_FIRST,
     "Krea2Transformer2DModel": _PROMPT_FIRST,
     "LongCatImageTransformer2DModel": _PROMPT_FIRST,
