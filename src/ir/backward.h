@@ -31,6 +31,10 @@ struct Backward {
   /// after the first add to it.
   Output query_sums{};
   bool deterministic = false;
+
+  /// May be present with an additive mask. The gradient of each logit is added to it, in fp32. It starts at
+  /// 0, has a channel for each key, and has a stride of 0 wherever the mask is broadcast.
+  Output mask_gradient{};
 };
 
 /// Backpropagates through a Rewrite. The source is ignored, and may be NaN, where the target's gradient is 0.

@@ -22,6 +22,9 @@ inline constexpr int kMaxEightBitHeadDim = 128;
 inline constexpr int kSmallBlock = 64;
 inline constexpr int kLargeBlock = 128;
 
+/// In forward-mode differentiation, a row alternates between this many channels and their tangents.
+inline constexpr int kTangentGroup = 64;
+
 /// A modulation holds a whole row in registers for its norm.
 inline constexpr int kMaxNormChannels = 16384;
 
@@ -63,6 +66,7 @@ struct QueryOperand {
   Output out{};
   Output lse{};
   Input mask{};
+  Output lse_tangent{};  ///< May be present if the problem `has_tangents`.
 };
 
 /// Keys after their norm and RoPE, and their values.
@@ -160,6 +164,12 @@ struct Forward {
 
   /// If false, a key is hidden only by its piece's mask, as some other call sees those that this one skips.
   bool may_have_dead_keys = true;
+
+  /// Forward-mode differentiation. The rows of Q, K, V and O then hold their tangents too, in alternate
+  /// groups of kTangentGroup channels padded with zeros, and extents and the signature count all of those.
+  /// There is one round, in exact precision, with no transform or shift left to apply.
+  bool has_tangents = false;
+  Input dense_mask_tangent{};  ///< May be present with an additive mask.
 
   [[nodiscard]] bool is_additive() const { return dense_mask.present() && dense_mask.dtype != DType::kBool; }
 
