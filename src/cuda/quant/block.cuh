@@ -75,7 +75,7 @@ inline constexpr int kFetchedBytes = round_up(offsetof(Block, stored) + sizeof(v
 /// After a Block comes what only some blocks have, and few steps need.
 struct StoredBlock {
   Block block;
-  RowScales row_scales;  ///< Unless the values share a scale.
+  RowScales row_scales;  ///< Unless the values are E4M3 and share a scale.
   std::int8_t key_residuals[kMostRefinedGroups][kGroupKeys][kChannels];
 };
 

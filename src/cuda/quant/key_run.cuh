@@ -40,7 +40,7 @@ class KeyRun {
 
     const int key = run_.first_key + cuda::lane_index() % kRunKeys;
     const float highest = block_peak(shared_.peaks);
-    const float widest = kWidestSpread * typical_peak();
+    const float widest = kWidestSpread * typical_peak(shared_.peaks);
     const bool is_common = highest <= widest;
     const float scale = (is_common ? highest : shared_.peaks[key]) * (1 / kLargestInteger);
     const std::uint32_t refined = is_common ? 0 : find_groups_above(fmaxf(widest, highest / kWidestSpread));
@@ -56,9 +56,6 @@ class KeyRun {
 
  private:
   using Key = cuda::TwoRowShare<kSlots>;
-
-  /// Keys share a scale unless max(peak) / geomean(peak) exceeds this. For Gaussian keys it is about 1.5.
-  static constexpr float kWidestSpread = 3;
 
   [[nodiscard]] __device__ Element* held(int key) const { return shared_.keys[run_.first_key + key]; }
 
@@ -134,21 +131,6 @@ class KeyRun {
     if (run_.piece.first_row + run_.site.row == 0)
       reinterpret_cast<float4&>(calibration.key_units[first]) = units;
     return {1, four_from(calibration.key_centres, first), units};
-  }
-
-  /// The mean of the peaks' bits approximates their geometric mean.
-  [[nodiscard]] __device__ float typical_peak() const {
-    unsigned sum = 0;
-    unsigned count = 0;
-#pragma unroll
-    for (int first = 0; first < kBlockKeys; first += cuda::kWarpSize) {
-      const float peak = shared_.peaks[first + cuda::lane_index()];
-      sum += __float_as_uint(peak) / kBlockKeys;
-      count += peak == 0 ? 0 : 1;
-    }
-    sum = __reduce_add_sync(cuda::kAllLanes, sum);
-    count = __reduce_add_sync(cuda::kAllLanes, count);
-    return __uint_as_float(sum / max(count, 1U) * kBlockKeys);
   }
 
   /// A bit for each of the first groups that have a peak above `limit`.

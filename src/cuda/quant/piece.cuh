@@ -75,6 +75,25 @@ __device__ __forceinline__ float block_peak(const float (&peaks)[kBlockKeys]) {
   return warp_peak(highest);
 }
 
+/// The rows of a key block share an int8 scale unless max(peak) / geomean(peak) exceeds this. For Gaussian
+/// rows it is about 1.5.
+inline constexpr float kWidestSpread = 3;
+
+/// The mean of the peaks' bits approximates their geometric mean. Those that are 0 do not count.
+__device__ __forceinline__ float typical_peak(const float (&peaks)[kBlockKeys]) {
+  unsigned sum = 0;
+  unsigned count = 0;
+#pragma unroll
+  for (int first = 0; first < kBlockKeys; first += cuda::kWarpSize) {
+    const float peak = peaks[first + cuda::lane_index()];
+    sum += __float_as_uint(peak) / kBlockKeys;
+    count += peak == 0 ? 0 : 1;
+  }
+  sum = __reduce_add_sync(cuda::kAllLanes, sum);
+  count = __reduce_add_sync(cuda::kAllLanes, count);
+  return __uint_as_float(sum / max(count, 1U) * kBlockKeys);
+}
+
 /// A lane moves this many 16-bit channels at a time, so a warp moves two rows.
 inline constexpr int kChunk = 8;
 inline constexpr int kKeyLanes = kChannels / kChunk;

@@ -1,8 +1,8 @@
 // Quantises a warp's run of values. In the end a lane takes four channels of all 16 rows, so it transposes V
 // by writing each channel as one 16-byte chunk.
 //
-// The range of E4M3 lets one scale serve a whole key block, unless a row is very large. In int8, each row
-// always has its own.
+// One scale serves a whole key block, unless a row is very large. E4M3 has the range for far larger rows than
+// int8.
 #pragma once
 
 #include "cuda/ptx/bytes.cuh"
@@ -60,14 +60,15 @@ class ValueRun {
 
   __device__ __forceinline__ void choose_scales(StoredBlock& target) const {
     const float highest = block_peak(shared_.peaks);
-    const bool is_common = is_e4m3_ && highest <= kLargestCommonPeak;
+    const bool is_common =
+        highest <= (is_e4m3_ ? kLargestCommonPeak : kWidestSpread * typical_peak(shared_.peaks));
     const int key = run_.first_key + cuda::lane_index() % kRunKeys;
     const float scale = ptx::max_or_nan(is_common ? highest : shared_.peaks[key], kLeastRowPeak) *
                         (is_e4m3_ ? 1 / kLargestE4m3 : 1 / kLargestInteger);
     const float inverse = ptx::reciprocal(scale);
     shared_.factors[key] = inverse;
     if (threadIdx.x == 0) target.block.common_value_scale = is_common ? scale : 0;
-    if (is_common) return;
+    if (is_common && is_e4m3_) return;
     target.row_scales.logs[slot_of(key)] = __logf(scale);
     target.row_scales.inverses[slot_of(key)] = fmaf(scale, 0, inverse);
   }

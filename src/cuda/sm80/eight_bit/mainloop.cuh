@@ -1,7 +1,7 @@
 // The mainloop of the 8-bit mma.sync kernel. Each of eight warps has 16 of a tile's queries.
 //
-// Both products are in int8, which GeForce cards run at four times the rate of bf16 with fp32 sums. Every key
-// has a scale for K and one for V. The next key block is loaded during a step, which needs only one barrier.
+// Both products are in int8, which GeForce cards run at four times the rate of bf16 with fp32 sums. The next
+// key block is loaded during a step, which needs only one barrier.
 #pragma once
 
 #include "cuda/attention/forward/epilogue.cuh"
@@ -13,6 +13,13 @@
 #include "cuda/sm80/fetch.cuh"
 #include "cuda/sm80/product.cuh"
 #include "cuda/sm80/shared_iterator.cuh"
+
+#ifndef UKEYS
+#define UKEYS 32
+#endif
+#ifndef UCHANNELS
+#define UCHANNELS 32
+#endif
 
 namespace braid::sm80::eight_bit {
 
@@ -84,6 +91,10 @@ class Mainloop {
   static constexpr float kOrigin = 0x1.8p23F;
   static_assert(kBlockKeys * UINT8_MAX * -INT8_MIN < 1 << 22);
 
+  /// The largest logit for one unit of an integer score that `uniform_step` takes. It subtracts kOrigin times
+  /// that, whose rounding error changes the weights by up to 0.15%.
+  static constexpr float kLargestUnit = 0x1p-9F;
+
   /// The columns that are multiplied side by side, so that no MMA waits for the one before it.
   static constexpr int kKeysAtOnce = 32;
   static constexpr int kChannelsAtOnce = 32;
@@ -107,8 +118,67 @@ class Mainloop {
     Stage& stage = shared_.stages[number];
     fetch_block(next(slot), number ^ 1);
     if (warp_ == 0) shared_.shared_iterator.post(next(next(slot)));
-    const bool is_altered =
-        cuda::any_lane(step.dense || step.mask != Step::kNoMask || stage.block.refined_groups != 0);
+    const bool is_masked = step.dense || step.mask != Step::kNoMask;
+    if (cuda::any_lane(is_masked || !is_uniform(stage.block))) [[unlikely]] {
+      general_step(step, stage, cuda::any_lane(is_masked || stage.block.refined_groups != 0));
+    } else {
+      uniform_step(stage);
+    }
+  }
+
+  /// Whether the block's keys share a scale that is fine enough for `uniform_step`, and its values share one.
+  [[nodiscard]] __device__ bool is_uniform(const quant::Block& block) const {
+    const auto [upper, lower] = queries_.terms.factors;
+    return block.common_key_scale > 0 && block.common_value_scale > 0 &&
+           (upper + lower) * block.common_key_scale <= kLargestUnit;
+  }
+
+  /// One FMA takes each integer score, with its origin, to the exponent of its weight.
+  __device__ __forceinline__ void uniform_step(Stage& stage) {
+    const auto keys = operand<Side::kRight, Depth::kChannels>(stage.block.keys);
+    Logits scores;
+    int peaks[cuda::kLaneRows] = {};  // Positive floats order like their bits.
+#pragma unroll
+    for (int first = 0; first < kBlockKeys; first += UKEYS) {
+      multiply<UKEYS, kWidth>(queries_.codes, keys, first).for_each([&](float sum, int row, int index) {
+        scores.at(row, first / cuda::kQuadLanes + index) = sum;
+        peaks[row] = max(peaks[row], __float_as_int(sum));
+      });
+    }
+    float maxima[cuda::kLaneRows];
+    float slopes[cuda::kLaneRows];
+    float offsets[cuda::kLaneRows];
+#pragma unroll
+    for (int row = 0; row < cuda::kLaneRows; ++row) {
+      const float peak = cuda::lane_max<cuda::kQuadLanes>(__int_as_float(peaks[row]));
+      const float unit = queries_.terms.factors[row] * stage.block.common_key_scale;
+      maxima[row] = fmaf(peak - kOrigin, unit, stage.row_scales.logs[0]) + queries_.terms.biases[row];
+      slopes[row] = unit * std::numbers::log2e_v<float>;
+      offsets[row] = fmaf(-peak, slopes[row], log2f(kTopWeight));
+    }
+    const cuda::RowFactors factors = softmax_.step_factors(maxima, output_);
+    scores.for_each([&](float& score, int row, int /*index*/) {
+      score = ptx::exp2(fmaf(score, slopes[row], offsets[row]));
+    });
+    const Weights weights = to_codes(scores);
+    add_values<UCHANNELS>(weights, stage.block, factors);
+    softmax_.add_sums(sum_rows(weights, stage.row_scales.inverses[0]), factors);
+  }
+
+  /// This lane's part of each row's sum, times `factor`.
+  __device__ __forceinline__ static Softmax::Sums sum_rows(const Weights& weights, float factor) {
+    unsigned sums[cuda::kLaneRows] = {};
+#pragma unroll
+    for (const ptx::Fragment& fragment : weights.fragments) {
+#pragma unroll
+      for (int part = 0; part < 4; ++part)
+        sums[part % 2] = __dp4a(fragment.registers[part], 0x01010101U, sums[part % 2]);
+    }
+    return {{static_cast<float>(sums[0]) * factor, static_cast<float>(sums[1]) * factor}};
+  }
+
+  /// Every key may have its own scales. If the step `is_altered`, it has masks or refined keys.
+  __device__ __forceinline__ void general_step(const Step& step, Stage& stage, bool is_altered) {
     float peaks[] = {-cuda::kInfinity, -cuda::kInfinity};
     Logits logits = make_logits(stage, peaks);
     if (is_altered) [[unlikely]] {
@@ -120,7 +190,7 @@ class Mainloop {
     const auto [upper, lower] = queries_.terms.biases;
     const cuda::RowFactors factors = softmax_.step_factors({peaks[0] + upper, peaks[1] + lower}, output_);
     softmax_.add_sums(Softmax::exponentiate(logits, peaks, stage.row_scales.inverses), factors);
-    add_values(to_codes(logits), stage.block, factors);
+    add_values<kChannelsAtOnce>(to_codes(logits), stage.block, factors);
   }
 
   /// Byte 1 of the result is floor(weight + u), where u is spread evenly over (0, 1) by the bit-reversed
@@ -224,16 +294,16 @@ class Mainloop {
     residuals().store(kept);
   }
 
+  template <int kAtOnce>
   __device__ __forceinline__ void add_values(const Weights& weights, quant::Block& block,
                                              const cuda::RowFactors& factors) {
     const auto values = operand<Side::kRight, Depth::kChannels>(block.values);
 #pragma unroll
-    for (int channel = 0; channel < kWidth; channel += kChannelsAtOnce) {
-      multiply<kChannelsAtOnce, kBlockKeys>(weights, values, channel)
-          .for_each([&](float sum, int row, int index) {
-            float& total = output_.at(row, channel / cuda::kQuadLanes + index);
-            total = fmaf(sum - kOrigin, factors.values[row], total);
-          });
+    for (int channel = 0; channel < kWidth; channel += kAtOnce) {
+      multiply<kAtOnce, kBlockKeys>(weights, values, channel).for_each([&](float sum, int row, int index) {
+        float& total = output_.at(row, channel / cuda::kQuadLanes + index);
+        total = fmaf(sum - kOrigin, factors.values[row], total);
+      });
     }
   }
 
