@@ -94,7 +94,9 @@ class Softmax {
 
   /// A quick test in this lane alone. If it is false in all lanes, so is `is_out_of_range`.
   [[nodiscard]] __device__ bool may_be_out_of_range(const Sums& sums) const {
-    const bool is_tiny = kIsHalf && fminf(sums.values[0], sums.values[1]) < kTinySum;
+    // Less 1, the bits of 0 are the largest unsigned number. So a step that hides a row does not count.
+    const auto rank = [](float sum) { return __float_as_uint(sum) - 1; };
+    const bool is_tiny = kIsHalf && min(rank(sums.values[0]), rank(sums.values[1])) < rank(kTinySum);
     return overflows(sums) || is_tiny;
   }
 
