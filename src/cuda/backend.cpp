@@ -68,7 +68,7 @@ class CudaBackend final : public Backend {
     return cuda::prepares_queries(signature);
   }
   [[nodiscard]] bool rereads_keys(const Signature& signature) const override {
-    return signature.widest_dim() > choose(Pass::kBackward, signature).channels;
+    return signature.widest_dim() > choose(Pass::kBackward, signature).gradient_channels();
   }
   [[nodiscard]] DType working_dtype(DType dtype) const override { return dtype; }
 

@@ -15,10 +15,19 @@ namespace braid::plan {
 template <typename Atomics>
 class DqSemaphore {
  public:
-  /// `semaphores` has a zeroed entry for each work tile. The last tile of a head goes first.
+  static constexpr int kEnd = INT_MAX;
+
+  /// The last tile of a head goes first.
+  BRAID_HOST_DEVICE static bool is_first(const Plan& plan, const Tile& tile) {
+    return tile.number + 1 == plan.tile_count();
+  }
+
+  /// `semaphores` has a zeroed entry for each work tile.
   BRAID_HOST_DEVICE DqSemaphore(int* semaphores, const Plan& plan, const Tile& tile)
-      : own_(semaphores + (tile.sample * plan.heads + tile.head) * plan.tile_count() + tile.number),
-        cleared_(tile.number + 1 == plan.tile_count() ? kEnd : 0) {}
+      : own_(semaphores + plan.index_of(tile)), cleared_(is_first(plan, tile) ? kEnd : 0) {}
+
+  /// On copies of the tile's own semaphore and of the preceding tile's.
+  BRAID_HOST_DEVICE explicit DqSemaphore(int (&copies)[2]) : own_(copies), cleared_(0) {}
 
   /// Waits until the tile may add to [begin, end).
   BRAID_HOST_DEVICE void enter(int begin, int end) {
@@ -37,8 +46,6 @@ class DqSemaphore {
   }
 
  private:
-  static constexpr int kEnd = INT_MAX;
-
   int* own_;
   int cleared_;  ///< The value last read from the preceding tile's semaphore.
 };

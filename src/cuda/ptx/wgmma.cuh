@@ -65,13 +65,14 @@ __device__ __forceinline__ void pin(int (&registers)[kCount]) {
 #define BRAID_SUMS_8(n)                                                                                \
   "+f"(sums[(n)]), "+f"(sums[(n) + 1]), "+f"(sums[(n) + 2]), "+f"(sums[(n) + 3]), "+f"(sums[(n) + 4]), \
       "+f"(sums[(n) + 5]), "+f"(sums[(n) + 6]), "+f"(sums[(n) + 7])
-#define BRAID_SUMS_32 BRAID_SUMS_8(0), BRAID_SUMS_8(8), BRAID_SUMS_8(16), BRAID_SUMS_8(24)
+#define BRAID_SUMS_16 BRAID_SUMS_8(0), BRAID_SUMS_8(8)
+#define BRAID_SUMS_32 BRAID_SUMS_16, BRAID_SUMS_8(16), BRAID_SUMS_8(24)
 #define BRAID_SUMS_40 BRAID_SUMS_32, BRAID_SUMS_8(32)
 #define BRAID_SUMS_48 BRAID_SUMS_40, BRAID_SUMS_8(40)
 #define BRAID_SUMS_64 BRAID_SUMS_48, BRAID_SUMS_8(48), BRAID_SUMS_8(56)
-#define BRAID_NAMES_32                                                    \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15," \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define BRAID_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define BRAID_NAMES_32 \
+  BRAID_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define BRAID_NAMES_40 BRAID_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define BRAID_NAMES_48 BRAID_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define BRAID_NAMES_64 \
@@ -106,21 +107,27 @@ __device__ __forceinline__ void wgmma(float* sums, const Fragment& left, std::ui
 
 #define BRAID_SHARED_INPUTS \
   "l"(left), "l"(right), "r"(static_cast<int>(accumulate)), "n"(static_cast<int>(kMajor))
-#define BRAID_SHARED_WGMMA_64(type)                                                   \
-  asm volatile(                                                                       \
-      "{\n.reg .pred keep;\nsetp.ne.b32 keep, %34, 0;\n"                              \
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" BRAID_NAMES_32 \
-      "}, %32, %33, keep, 1, 1, %35, %35;\n}"                                         \
-      : BRAID_SUMS_32                                                                 \
-      : BRAID_SHARED_INPUTS)
+#define BRAID_SHARED_WGMMA(type, columns, count, operands, keep, major)                         \
+  asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, " keep                                   \
+               ", 0;\n"                                                                         \
+               "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type            \
+               " {" BRAID_NAMES_##count "}, " operands ", keep, 1, 1, " major ", " major ";\n}" \
+               : BRAID_SUMS_##count                                                             \
+               : BRAID_SHARED_INPUTS)
+#define BRAID_SHARED_WGMMA_OF(type)                                                       \
+  if constexpr (kCount == 16) BRAID_SHARED_WGMMA(type, 32, 16, "%16, %17", "%18", "%19"); \
+  if constexpr (kCount == 32) BRAID_SHARED_WGMMA(type, 64, 32, "%32, %33", "%34", "%35")
 
-/// The same for N = 64, with A in shared memory too. kMajor applies to both operands.
-template <typename Element, Major kMajor>
-__device__ __forceinline__ void wgmma(float (&sums)[32], std::uint64_t left, std::uint64_t right,
+/// The same for N = 2 * kCount, with A in shared memory too. kMajor applies to both operands.
+template <typename Element, Major kMajor, int kCount>
+__device__ __forceinline__ void wgmma(float (&sums)[kCount], std::uint64_t left, std::uint64_t right,
                                       bool accumulate) {
-  constexpr bool kHalf = std::is_same_v<Element, __half>;
-  if constexpr (kHalf) BRAID_SHARED_WGMMA_64("f16");
-  if constexpr (!kHalf) BRAID_SHARED_WGMMA_64("bf16");
+  static_assert(kCount == 16 || kCount == 32);
+  if constexpr (std::is_same_v<Element, __half>) {  // NOLINT(bugprone-branch-clone): the instructions differ.
+    BRAID_SHARED_WGMMA_OF("f16");
+  } else {
+    BRAID_SHARED_WGMMA_OF("bf16");
+  }
 }
 
 #define BRAID_BYTE_INPUTS                                                                         \
@@ -176,10 +183,12 @@ __device__ __forceinline__ void wgmma_bytes(float (&sums)[36], const Fragment& l
 #undef BRAID_INTEGERS_8
 #undef BRAID_INTEGERS_64
 #undef BRAID_SUMS_8
+#undef BRAID_SUMS_16
 #undef BRAID_SUMS_32
 #undef BRAID_SUMS_40
 #undef BRAID_SUMS_48
 #undef BRAID_SUMS_64
+#undef BRAID_NAMES_16
 #undef BRAID_NAMES_32
 #undef BRAID_NAMES_40
 #undef BRAID_NAMES_48
@@ -187,6 +196,7 @@ __device__ __forceinline__ void wgmma_bytes(float (&sums)[36], const Fragment& l
 #undef BRAID_WGMMA
 #undef BRAID_WGMMA_OF
 #undef BRAID_SHARED_INPUTS
-#undef BRAID_SHARED_WGMMA_64
+#undef BRAID_SHARED_WGMMA
+#undef BRAID_SHARED_WGMMA_OF
 
 }  // namespace braid::ptx

@@ -44,6 +44,10 @@ struct KernelSpec {
     return warps * static_cast<int>(shared_kb * std::size_t{1024} / (bytes + 1024));
   }
 
+  /// How many channels of dK and dV a backward kernel's registers hold. A wider head takes a launch for each
+  /// slice of that many.
+  [[nodiscard]] constexpr int gradient_channels() const { return min_of(channels, 128); }
+
   [[nodiscard]] constexpr bool has(int wanted) const { return (features & wanted) == wanted; }
   bool operator==(const KernelSpec&) const = default;
 };
@@ -82,6 +86,7 @@ inline constexpr KernelSpec kKernels[] = {
     {Pass::kBackward, Isa::kWgmma, 2,      64,      128,   64,  kGeneral},
     {Pass::kBackward, Isa::kWgmma, 2,      96,      128,   64,  kGeneral},
     {Pass::kBackward, Isa::kWgmma, 2,     128,      128,   64,  kGeneral},
+    {Pass::kBackward, Isa::kWgmma, 2,     256,      128,   32,  kGeneral},
     {Pass::kBackward, Isa::kMma,   2,      64,      128,   64,  kGeneral},
     {Pass::kBackward, Isa::kMma,   2,      96,      128,   64,  kGeneral},
     {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kGeneral},

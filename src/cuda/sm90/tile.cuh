@@ -82,19 +82,20 @@ class SharedTile : public cuda::SwizzledTile<Element, kRows, kChannels> {
     ptx::wgmma_commit();
   }
 
-  /// Issues sum = left * this, plus sum if `accumulate`. Rows from kSplit on form a second commit group.
-  template <int kSplit = kRows>
-  __device__ void multiply(cuda::Accumulator<kChannels>& sum, const cuda::Operand<Element, kRows>& left,
-                           bool accumulate) const {
-    const ptx::MatrixDescriptor tile = descriptor();
+  /// Issues sum = left * this, plus sum if `accumulate`, for the channels from `first_channel` on. Rows from
+  /// kSplit on form a second commit group.
+  template <int kSplit = kRows, int kColumns>
+  __device__ void multiply(cuda::Accumulator<kColumns>& sum, const cuda::Operand<Element, kRows>& left,
+                           bool accumulate, int first_channel = 0) const {
+    const ptx::MatrixDescriptor tile = descriptor(0, first_channel);
     ptx::pin(sum.values);
     ptx::wgmma_fence();
 #pragma unroll
     for (int row = 0; row < kRows; row += 16) {
       if (row == kSplit) ptx::wgmma_commit();
 #pragma unroll
-      for (int channel = 0; channel < kChannels; channel += kMostColumns) {
-        ptx::wgmma<Element, ptx::Major::kColumns, min_of(kChannels, kMostColumns)>(
+      for (int channel = 0; channel < kColumns; channel += kMostColumns) {
+        ptx::wgmma<Element, ptx::Major::kColumns, min_of(kColumns, kMostColumns)>(
             &sum.at(0, channel / cuda::kQuadLanes), left.fragments[row / 16],
             tile.advanced(offset_of(row, channel)), accumulate || row > 0);
       }
@@ -102,13 +103,14 @@ class SharedTile : public cuda::SwizzledTile<Element, kRows, kChannels> {
     ptx::wgmma_commit();
   }
 
-  /// Issues product = left^T * this, for the 64 channels of `left` from `first_channel` on.
-  template <int kLeftChannels>
-  __device__ void multiply_transpose(cuda::Accumulator<kChannels>& product,
-                                     const SharedTile<Element, kRows, kLeftChannels>& left,
-                                     int first_channel) const {
+  /// Issues product = left^T * this, for the 64 channels of `left` from `first_channel` on, and those of this
+  /// tile from `first_column` on.
+  template <int kColumns, int kLeftChannels>
+  __device__ void multiply_transpose(cuda::Accumulator<kColumns>& product,
+                                     const SharedTile<Element, kRows, kLeftChannels>& left, int first_channel,
+                                     int first_column) const {
     const ptx::MatrixDescriptor columns = left.descriptor(0, first_channel);
-    const ptx::MatrixDescriptor tile = descriptor();
+    const ptx::MatrixDescriptor tile = descriptor(0, first_column);
     ptx::wgmma_fence();
 #pragma unroll
     for (int row = 0; row < kRows; row += 16) {

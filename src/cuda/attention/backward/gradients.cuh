@@ -95,6 +95,7 @@ struct TileGradients {
   /// `sums` points at this lane's first float4.
   __device__ __forceinline__ void add(const float4* sums) {
     for_each_four([&](float4& four, int index) {
+      if (index % (kFours / 2) == 0) ptx::keep_order();  // More loads in flight would spill.
       const float4 more = __ldcg(sums + index * kWarpSize);
       four = {four.x + more.x, four.y + more.y, four.z + more.z, four.w + more.w};
     });

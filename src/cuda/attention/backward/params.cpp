@@ -23,6 +23,14 @@ int choose_splits(int tiles, int steps, int sms) {
   return best;
 }
 
+/// In a fixed order, a tile must stay a few steps behind the one before it, but `sms` tiles start in the time
+/// of one tile's `steps`. Heads take turns, so that neighbours start far enough apart and neither waits. With
+/// more heads than that, their rows of Q, dO and dQ would leave L2 before the next tile came to them.
+int choose_interleaved_heads(int steps, int sms) {
+  const int kLagSteps = getenv("LAG") ? atoi(getenv("LAG")) : 2;
+  return std::max(ceil_div(kLagSteps * sms, std::max(steps, 1)), 1);
+}
+
 }  // namespace
 
 BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& problem, Queue& queue) {
@@ -37,17 +45,25 @@ BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& proble
   const int tiles = plan.prepass.tiles;
 
   // Uneven tiles are ordered with light ones last, so they are split only if they do not fill one wave.
-  const bool ends_light = plan.prepass.plan.interleaved_tiles > 0 && tiles >= most_blocks;
-  const int last_wave = problem.deterministic || forward.segments || ends_light ? 0 : tiles % most_blocks;
-  const int parts = choose_splits(last_wave, ceil_div(queries, kernel.step_rows) * group, most_blocks);
+  const bool is_even = plan.prepass.plan.interleaved_tiles == 0;
+  const bool ends_light = !is_even && tiles >= most_blocks;
+
+  // Only the wgmma kernel can order the parts of split tiles, and only if all tiles have the same steps.
+  const bool orders_parts = kernel.isa == Isa::kWgmma && plan.prepass.plan.is_unmasked && !getenv("NOSPLIT");
+  const bool splits = !forward.segments && !ends_light && (orders_parts || !problem.deterministic);
+  const int last_wave = splits ? tiles % most_blocks : 0;
+  const int steps = ceil_div(queries, kernel.step_rows) * group;
+  const int parts = choose_splits(last_wave, steps, most_blocks);
   const int split_tiles = parts > 1 ? last_wave : 0;
   const int blocks = std::min(tiles + split_tiles * (parts - 1), most_blocks);
   const bool has_chunks = exceeds_chunk(forward.queries, kernel.step_rows, signature.dtype, group);
   const auto allocate_sums = [&](std::size_t count) {
-    return count > 0 ? queue.allocate_array<float4>(count * 2 * kTileKeys * kernel.channels / 4) : nullptr;
+    return count > 0 ? queue.allocate_array<float4>(count * 2 * kTileKeys * kernel.gradient_channels() / 4)
+                     : nullptr;
   };
 
-  const std::size_t counter_count = 1 + (problem.deterministic ? tiles : split_tiles * kKeyWarps);
+  const std::size_t arrivals = std::size_t{kKeyWarps} * split_tiles;
+  const std::size_t counter_count = 1 + arrivals + (problem.deterministic ? tiles * parts : 0);
   int* const counters = queue.allocate_array<int>(counter_count);
   queue.clear(counters, counter_count * sizeof(int));
   complete(plan, queue);
@@ -56,9 +72,11 @@ BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& proble
                      .seen_keys = plan.dead_keys.seen.as_input(),
                      .terms = prepare_queries(problem, queue),
                      .tile_counter = counters,
-                     .semaphores = problem.deterministic ? counters + 1 : nullptr,
+                     .semaphores = problem.deterministic ? counters + 1 + arrivals : nullptr,
                      .split_q = {tiles - split_tiles, parts,
                                  allocate_sums(std::size_t{1} * split_tiles * parts), counters + 1},
+                     .interleaved_heads =
+                         problem.deterministic && is_even ? choose_interleaved_heads(steps, most_blocks) : 1,
                      .query_count = queries,
                      .heads_per_key_head = group,
                      .head_dim = signature.head_dim,

@@ -37,6 +37,7 @@ struct BackwardParams {
   int* tile_counter = nullptr;        ///< The tile scheduler's counter.
   int* semaphores = nullptr;          ///< The dQ semaphores. Null unless dQ is deterministic.
   SplitQ split_q{};
+  int interleaved_heads = 1;  ///< The tiles of this many heads take turns in the scheduling order.
   int query_count = 0;
   int heads_per_key_head = 0;
   int head_dim = 0;
@@ -45,6 +46,16 @@ struct BackwardParams {
   float scale_log2 = 1;
   Softcap softcap{};
   float4* chunks = nullptr;  ///< [block][warp][register / 4][lane]: the sums of a tile's earlier chunks.
+
+  /// The index in `plan.work` of the tile that is claimed as this `number`.
+  [[nodiscard]] BRAID_HOST_DEVICE int work_index(int number) const {
+    if (interleaved_heads == 1) return number;
+    const int tiles = plan.tile_count();
+    const int first_head = number / (interleaved_heads * tiles) * interleaved_heads;
+    const int heads = min_of(interleaved_heads, plan.samples * plan.heads - first_head);
+    const int place = number - first_head * tiles;
+    return (first_head + place % heads) * tiles + place / heads;
+  }
 
   /// The terms of a query head, from its first row on.
   [[nodiscard]] BRAID_HOST_DEVICE const QueryTerms* terms_of(int sample, int head) const {

@@ -31,7 +31,7 @@ struct KeyWorkTile {
     const int late = number - split_q.first_tile;
     const int index = late < 0 ? number : split_q.first_tile + late / split_q.parts;
     const bool exists = any_lane(index < params.plan.work_count());
-    const plan::Tile chosen = exists ? params.plan.work(index) : plan::Tile{};
+    const plan::Tile chosen = exists ? params.plan.work(params.work_index(index)) : plan::Tile{};
     if (ptx::elect_one()) {
       rows = plan::Bits::first(chosen.rows.size());
       tile = chosen;

@@ -1,31 +1,36 @@
-// The compile-time configuration of the Hopper backward kernel. A tile is 128 keys, and a step is 64 queries.
+// The compile-time configuration of the Hopper backward kernel, whose tiles are 128 keys.
 #pragma once
 
 #include "cuda/sm90/block.h"
 
 namespace braid::sm90::backward {
 
-inline constexpr int kStepQueries = 64;
-
-// The pipeline stages for Q and dO, for dS, and for 64-channel slices of dQ.
+// The pipeline stages for Q and dO, and for dS.
 inline constexpr int kStepStages = 2;
 inline constexpr int kExchanges = 2;
-inline constexpr int kSumStages = 2;
 
 // The producer warpgroup comes first, then the dQ warpgroup, then the two consumer warpgroups.
 inline constexpr int kThreads = 32 * (2 * kGroupWarps + kMathWarps);
-
-// The kernel is launched with 128 registers per thread, which setmaxnreg then redistributes.
-inline constexpr int kProducerRegisters = 32;
-inline constexpr int kProductRegisters = 64;
-inline constexpr int kMathRegisters = (4 * 128 - kProducerRegisters - kProductRegisters) / 2;
 
 template <typename ElementType, cuda::KernelSpec kKernel>
 struct Config {
   using Element = ElementType;
   static constexpr int kChannels = kKernel.channels;
+  static constexpr int kStepQueries = kKernel.step_rows;
 
-  static_assert(kKernel.tile_rows == kTileRows && kKernel.step_rows == kStepQueries);
+  /// A launch computes this many channels of each gradient, from the scores of all channels.
+  static constexpr int kSliceChannels = kKernel.gradient_channels();
+  static constexpr bool kHasSlices = kSliceChannels < kChannels;
+
+  /// The pipeline stages for 64 channels of dQ.
+  static constexpr int kSumStages = kHasSlices ? 1 : 2;
+
+  // The kernel is launched with 128 registers per thread, which setmaxnreg then redistributes.
+  static constexpr int kProducerRegisters = kHasSlices ? 40 : 32;
+  static constexpr int kProductRegisters = kHasSlices ? 56 : 64;
+  static constexpr int kMathRegisters = (4 * 128 - kProducerRegisters - kProductRegisters) / 2;
+
+  static_assert(kKernel.tile_rows == kTileRows);
 };
 
 }  // namespace braid::sm90::backward

@@ -1,9 +1,10 @@
-// The Hopper backward kernel: one persistent thread block per SM, with five warp roles.
+// The Hopper backward kernel: one persistent thread block per SM, with six warp roles.
 #include "cuda/runtime/launch.cuh"
 #include "cuda/sm90/backward/key_loader.cuh"
 #include "cuda/sm90/backward/mainloop.cuh"
 #include "cuda/sm90/backward/query_loader.cuh"
 #include "cuda/sm90/backward/query_product.cuh"
+#include "cuda/sm90/backward/semaphore.cuh"
 #include "cuda/sm90/backward/sum_writer.cuh"
 
 namespace braid::sm90::backward {
@@ -18,15 +19,16 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
   cuda::follow_previous_kernel();
 
   if (const int warp = cuda::warp_index(); warp < kGroupWarps) {
-    ptx::shrink_registers<kProducerRegisters>();
+    ptx::shrink_registers<Config::kProducerRegisters>();
     if (warp == 0) load_queries(params, shared);
     if (warp == 1) load_keys(params, shared);
     if (warp == 2) SumWriter<Config>(params, shared).run();
+    if (warp == 3) mirror_semaphores(params, shared);
   } else if (warp < 2 * kGroupWarps) {
-    ptx::shrink_registers<kProductRegisters>();
-    QueryProduct<Config>(shared, warp - kGroupWarps).run();
+    ptx::shrink_registers<Config::kProductRegisters>();
+    QueryProduct<Config>(params, shared, warp - kGroupWarps).run();
   } else {
-    ptx::grow_registers<kMathRegisters>();
+    ptx::grow_registers<Config::kMathRegisters>();
     Mainloop<Config>(params, shared, warp - 2 * kGroupWarps).run();
   }
 }

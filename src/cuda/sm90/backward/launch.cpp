@@ -8,13 +8,13 @@
 namespace braid::sm90::backward {
 namespace {
 
-decltype(Params::queries) query_table(const Backward& problem, cuda::Queue& queue) {
+decltype(Params::queries) query_table(const Backward& problem, int step_queries, cuda::Queue& queue) {
   std::vector<QuerySource> sources;
   sources.reserve(problem.results.size());
   for (const QueryOperand& piece : problem.forward.queries) {
-    sources.push_back({make_map(piece.q, piece.extent, kStepQueries),
+    sources.push_back({make_map(piece.q, piece.extent, step_queries),
                        make_map(problem.results[sources.size()].out,
-                                problem.forward.signature.of_values(piece.extent), kStepQueries)});
+                                problem.forward.signature.of_values(piece.extent), step_queries)});
   }
   return {sources, queue};
 }
@@ -48,12 +48,15 @@ void run(const cuda::KernelSpec& kernel, const Backward& problem, cuda::Queue& q
   if (launch.blocks == 0) return;
 
   const Extent all_queries{signature.samples, launch.params.query_count, signature.heads, signature.head_dim};
-  const Params params{{make_map(problem.query_sums.as_input(), all_queries, kStepQueries),
-                       query_table(problem, queue), key_table(problem, queue)},
-                      launch.params,
-                      streams_queries(forward, queue.gpu())};
-  reserve_sms(forward.round.spare_sms, queue);
-  launch_kernel(kernel, params, signature.dtype, launch.blocks, queue);
+  Params params{{make_map(problem.query_sums.as_input(), all_queries, kernel.step_rows),
+                 query_table(problem, kernel.step_rows, queue), key_table(problem, queue)},
+                launch.params,
+                streams_queries(forward, queue.gpu())};
+  for (; params.first_channel < signature.widest_dim(); params.first_channel += kernel.gradient_channels()) {
+    if (params.first_channel > 0) queue.clear(params.tile_counter, launch.counter_bytes);
+    reserve_sms(forward.round.spare_sms, queue);
+    launch_kernel(kernel, params, signature.dtype, launch.blocks, queue);
+  }
 }
 
 }  // namespace braid::sm90::backward

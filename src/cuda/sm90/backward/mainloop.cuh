@@ -41,7 +41,9 @@ class Mainloop {
 
  private:
   using Element = typename Config::Element;
+  static constexpr int kStepQueries = Config::kStepQueries;
   using SoftmaxBackward = cuda::SoftmaxBackward<Element, kStepQueries>;
+  using Scores = typename SoftmaxBackward::Scores;
   using Operand = typename SoftmaxBackward::Rounded;
 
   /// Each case is compiled separately, since ptxas serialises wgmmas that are in flight where branches join.
@@ -73,24 +75,25 @@ class Mainloop {
     const auto& out_gradients = shared_.out_gradients[step_state_.stage];
     Scores gradients;  // dP, and then dS.
     out_gradients.multiply_by_transpose(gradients, shared_.values, group_row());
-    if constexpr (kAll) out_gradients.multiply(value_gradients(), weights, true);
+    if constexpr (kAll) out_gradients.multiply(value_gradients(), weights, true, slice_start());
 
     await<kAll ? 1 : 0>(gradients);
     const Operand logit_gradients = SoftmaxBackward::differentiate(gradients, weights, terms());
     send_logit_gradients(logit_gradients);
 
-    if constexpr (kAll) shared_.queries[step_state_.stage].multiply(key_gradients(), logit_gradients, true);
+    if constexpr (kAll)
+      shared_.queries[step_state_.stage].multiply(key_gradients(), logit_gradients, true, slice_start());
     await<0>(key_gradients());
     ptx::pin(value_gradients().values);
   }
 
   __device__ void send_logit_gradients(const Operand& logit_gradients) {
     ptx::Barrier& full = shared_.exchange_pipeline.acquire(exchange_state_);
-    auto& tile = shared_.exchanges[exchange_state_.stage].logit_gradients;
     const int lane = ptx::fresh_lane_index();
 #pragma unroll
     for (int query = 0; query < kStepQueries; query += 16)
-      tile.store(logit_gradients.fragments[query / 16], lane, first_row(), query);
+      shared_.logit_gradients.store(logit_gradients.fragments[query / 16], lane, first_row(),
+                                    exchange_column() + query);
     ptx::fence_async_proxy();
     arrive_as_warp(full);
     exchange_state_.advance();
@@ -111,14 +114,17 @@ class Mainloop {
     tile_.template add_earlier_chunks<kStepQueries>(params_, steps, warp_);
     if (cuda::any_lane(work.split_tile >= 0) && !tile_.reduce_splits(params_.split_q, work, warp_)) return;
     shared_.exchange_pipeline.acquire(exchange_state_);
+    if constexpr (kStepQueries < kBoxChannels) shared_.exchange_pipeline.acquire(exchange_state_.next());
     tile_.store(params_, work,
-                {{cuda::GradientOf::kKeys, first_row()}, {cuda::GradientOf::kValues, first_row()}}, 0,
-                shared_.exchanges[exchange_state_.stage].stagings[warp_]);
+                {{cuda::GradientOf::kKeys, first_row()}, {cuda::GradientOf::kValues, first_row()}},
+                slice_start(), shared_.stagings[exchange_column() / kBoxChannels][warp_]);
   }
 
   __device__ auto& key_gradients() { return tile_.blocks[0]; }
   __device__ auto& value_gradients() { return tile_.blocks[1]; }
   [[nodiscard]] __device__ const auto& terms() const { return shared_.terms[step_state_.stage]; }
+  [[nodiscard]] __device__ int slice_start() const { return params_.slice_start<Config>(); }
+  [[nodiscard]] __device__ unsigned exchange_column() const { return exchange_state_.stage * kStepQueries; }
   [[nodiscard]] __device__ int first_row() const { return warp_ * kWarpRows; }
   [[nodiscard]] __device__ int group() const { return warp_ < kGroupWarps ? 0 : 1; }
   [[nodiscard]] __device__ int group_row() const { return group() * kGroupRows; }
@@ -131,7 +137,7 @@ class Mainloop {
   PipelineState<kStepStages> step_state_;
   PipelineState<kExchanges> exchange_state_;
   SoftmaxBackward softmax_;
-  cuda::TileGradients<Element, Config::kChannels> tile_;
+  cuda::TileGradients<Element, Config::kSliceChannels> tile_;
 };
 
 }  // namespace braid::sm90::backward

@@ -28,6 +28,12 @@ struct Tensors {
 /// With the bases swapped, ptxas keeps little of the query loader in uniform registers, and it spills.
 struct Params : Tensors, cuda::BackwardParams {
   bool streams_queries = false;  ///< Whether L2 should evict Q and dO before the sums of dQ.
+  int first_channel = 0;         ///< Of this launch's slice of the gradients.
+
+  template <typename Config>
+  [[nodiscard]] BRAID_HOST_DEVICE int slice_start() const {
+    return Config::kHasSlices ? first_channel : 0;
+  }
 };
 
 static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");

@@ -28,6 +28,8 @@ class QueryLoader {
   }
 
  private:
+  static constexpr int kStepQueries = Config::kStepQueries;
+
   __device__ void acquire_maps() const {
     for (int piece = 0; piece < params_.queries.size(); ++piece) {
       ptx::acquire_tensor_map(params_.queries[piece].q);
@@ -100,7 +102,7 @@ class QueryLoader {
     for (int word = 0; word < kWords; ++word)
       shared_.terms[stage].set(word * plan::kWordBits + lane, terms[word]);
     if (ptx::elect_one()) shared_.step_infos[stage] = info;
-    if (cuda::any_lane(terms[0].needs_remainder() || terms[1].needs_remainder()) && ptx::elect_one())
+    if (cuda::any_lane(terms[0].needs_remainder() || terms[kWords - 1].needs_remainder()) && ptx::elect_one())
       shared_.step_infos[stage].flags.bits |= StepFlags::kDense;
     __syncwarp();
 

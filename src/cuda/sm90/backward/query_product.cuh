@@ -12,7 +12,8 @@ template <typename Config>
 class QueryProduct {
  public:
   /// `warp` is the index within the warpgroup.
-  __device__ QueryProduct(Shared<Config>& shared, int warp) : shared_(shared), warp_(warp) {}
+  __device__ QueryProduct(const Params& params, Shared<Config>& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
     PipelineState<1> key_state;
@@ -24,16 +25,20 @@ class QueryProduct {
   }
 
  private:
+  using Scores = cuda::Accumulator<Config::kStepQueries>;
+
   /// Computes the transpose, dQ^T = K^T dS^T, 64 channels at a time.
   __device__ __forceinline__ void step() {
     shared_.exchange_pipeline.wait(exchange_state_);
 #pragma unroll 1
-    for (int channel = 0; channel < Config::kChannels; channel += kBoxChannels) {
+    for (int channel = 0; channel < Config::kSliceChannels; channel += kBoxChannels) {
       Scores product;
-      shared_.exchanges[exchange_state_.stage].logit_gradients.multiply_transpose(product, shared_.keys,
-                                                                                  channel);
+      shared_.logit_gradients.multiply_transpose(product, shared_.keys,
+                                                 params_.slice_start<Config>() + channel,
+                                                 exchange_state_.stage * Config::kStepQueries);
       await<0>(product);
-      if (channel + kBoxChannels >= Config::kChannels) shared_.exchange_pipeline.release(exchange_state_);
+      if (channel + kBoxChannels >= Config::kSliceChannels)
+        shared_.exchange_pipeline.release(exchange_state_);
       send_to_writer(product);
     }
   }
@@ -56,11 +61,12 @@ class QueryProduct {
     sum_state_.advance();
   }
 
+  const Params& params_;
   Shared<Config>& shared_;
   int warp_;
   PipelineState<kStepStages> step_state_;
   PipelineState<kExchanges> exchange_state_;
-  PipelineState<kSumStages> sum_state_;
+  PipelineState<Config::kSumStages> sum_state_;
 };
 
 }  // namespace braid::sm90::backward

@@ -38,9 +38,6 @@ struct StepInfo {
   plan::Bits seen;  ///< The queries that see some key of the tile.
 };
 
-/// S^T or dP^T, with a row for each of a warp's keys and a column for each query of a step.
-using Scores = cuda::Accumulator<kStepQueries>;
-
 using WorkTile = cuda::KeyWorkTile;
 
 static_assert(kMathWarps == cuda::kKeyWarps);
@@ -49,6 +46,7 @@ template <typename Config>
 struct Shared {
   using Element = typename Config::Element;
 
+  static constexpr int kStepQueries = Config::kStepQueries;
   static constexpr int kWorkTiles = 2;
 
   /// One more than the stages, since a step's mask is written before its stage is acquired.
@@ -58,19 +56,21 @@ struct Shared {
   SharedTile<Element, kTileRows, Config::kChannels> values;
   SharedTile<Element, kStepQueries, Config::kChannels> queries[kStepStages];
   SharedTile<Element, kStepQueries, Config::kChannels> out_gradients[kStepStages];
-  SharedTile<float, kStepQueries, kBoxChannels> query_gradients[kSumStages];
+  SharedTile<float, kStepQueries, kBoxChannels> query_gradients[Config::kSumStages];
 
-  /// Passes dS to the dQ warpgroup. Between tiles, the next stage serves as the epilogue staging.
-  union Exchange {
-    SharedTile<Element, kTileRows, kStepQueries> logit_gradients;
-    cuda::EpilogueStaging<Element> stagings[kMathWarps];
-  } exchanges[kExchanges];
+  /// Passes dS to the dQ warpgroup, with the stages side by side. Between tiles, a warp's rows of the next
+  /// stage's box serve as its epilogue staging.
+  union {
+    SharedTile<Element, kTileRows, kExchanges * kStepQueries> logit_gradients;
+    cuda::EpilogueStaging<Element> stagings[kExchanges * kStepQueries / kBoxChannels][kMathWarps];
+  };
 
   plan::Bits masks[kMasks][kTileRows];  ///< The queries that see each row.
   plan::RowCursor row_cursors[kTileRows];
   StepInfo step_infos[kStepStages];
   cuda::StepTerms<Element, kStepQueries> terms[kStepStages];
   WorkTile work_tiles[kWorkTiles];
+  int semaphores[kWorkTiles][2];  ///< Copies of a tile's own dQ semaphore, and of the preceding tile's.
 
   // For tiles in which a loader must zero some rows before the consumer warps read them.
   ptx::Barrier keys_landed;
@@ -80,18 +80,21 @@ struct Shared {
   Pipeline<1> key_pipeline;
   Pipeline<kStepStages> step_pipeline;
   Pipeline<kExchanges> exchange_pipeline;
-  Pipeline<kSumStages> sum_pipeline;  ///< For `query_gradients`.
+  Pipeline<Config::kSumStages> sum_pipeline;  ///< For `query_gradients`.
 
   __device__ void init_barriers() {
+    for (auto& [own, preceding] : semaphores) own = preceding = 0;
     keys_landed.init(1);
     queries_landed.init(1);
-    work_pipeline.init(1, kMathWarps + kGroupWarps + 2);
+    work_pipeline.init(1, kMathWarps + kGroupWarps + 3);
     key_pipeline.init(1, kMathWarps + kGroupWarps);
     step_pipeline.init(1, kMathWarps + kGroupWarps + 1);
     exchange_pipeline.init(kMathWarps, kGroupWarps);
     sum_pipeline.init(kGroupWarps, 1);
     ptx::fence_async_proxy();
   }
+
+  __device__ auto& semaphores_of(const WorkTile& work) { return semaphores[&work == work_tiles ? 0 : 1]; }
 
   /// Reads a step's info and releases the stage, for warps that do not need its Q and dO.
   __device__ StepInfo take_info(PipelineState<kStepStages>& at) {

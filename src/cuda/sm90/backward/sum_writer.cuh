@@ -1,8 +1,8 @@
 // The warp that adds each step's dQ to the fp32 sums in global memory, by TMA reduce-add.
 #pragma once
 
+#include "cuda/sm90/backward/semaphore.cuh"
 #include "cuda/sm90/backward/shared.cuh"
-#include "plan/dq_semaphore.h"
 
 namespace braid::sm90::backward {
 
@@ -13,7 +13,7 @@ class SumWriter {
 
   __device__ void run() {
     shared_.for_each_work_tile([&](const WorkTile& work) {
-      DqSemaphore semaphore(params_.semaphores, params_.plan, work.tile);
+      DqSemaphore semaphore(shared_.semaphores_of(work));
       for (;;) {
         const StepInfo info = shared_.take_info(step_state_);
         if (cuda::any_lane(info.flags.has(StepFlags::kEndsTile))) break;
@@ -25,8 +25,6 @@ class SumWriter {
   }
 
  private:
-  using DqSemaphore = plan::DqSemaphore<cuda::DeviceAtomics>;
-
   /// Bulk groups are tracked per thread, so one lane issues them all.
   __device__ static bool is_issuer() { return cuda::lane_index() == 0; }
   [[nodiscard]] __device__ bool is_ordered() const { return params_.semaphores != nullptr; }
@@ -36,9 +34,9 @@ class SumWriter {
     if (is_ordered() && is_issuer()) semaphore.enter(position, position + info.queries.count);
     __syncwarp();
 #pragma unroll 1
-    for (int channel = 0; channel < Config::kChannels; channel += kBoxChannels)
-      add_channels({sample, info.queries.first, info.queries.head}, channel,
-                   plan::Bits::first(kStepQueries) - info.seen);
+    for (int channel = 0; channel < Config::kSliceChannels; channel += kBoxChannels)
+      add_channels({sample, info.queries.first, info.queries.head}, params_.slice_start<Config>() + channel,
+                   plan::Bits::first(Config::kStepQueries) - info.seen);
     if (is_ordered() && is_issuer()) {
       ptx::tma_wait_for_writes();
       semaphore.leave(position + info.queries.count);
@@ -64,7 +62,7 @@ class SumWriter {
   const Params& params_;
   Shared<Config>& shared_;
   PipelineState<kStepStages> step_state_;
-  PipelineState<kSumStages> sum_state_;
+  PipelineState<Config::kSumStages> sum_state_;
 };
 
 }  // namespace braid::sm90::backward
