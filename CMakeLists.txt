@@ -33,6 +33,7 @@ braid_bundle(braid core.cpp
   src/core/align_pieces.cpp
   src/core/attention.cpp
   src/core/attention_backward.cpp
+  src/core/attention_jvp.cpp
   src/core/braid.cpp
   src/core/check.cpp
   src/core/device.cpp

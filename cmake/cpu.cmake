@@ -10,6 +10,8 @@ braid_bundle(braid cpu.cpp
   src/cpu/backward.cpp
   src/cpu/element.cpp
   src/cpu/forward.cpp
+  src/cpu/jvp.cpp
+  src/cpu/mask_gradient.cpp
   src/cpu/pack.cpp
   src/cpu/rowwise.cpp
   src/cpu/rowwise_backward.cpp

@@ -12,6 +12,7 @@
 #include "braid/gradients.h"
 #include "braid/problem.h"
 #include "braid/range_mask.h"
+#include "braid/tangents.h"
 #include "braid/tensor.h"
 
 namespace braid {

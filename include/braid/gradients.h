@@ -38,6 +38,10 @@ struct AttentionGradients {
 
   /// Makes the GPU's result bitwise reproducible, at some cost. The other backward functions always are.
   bool deterministic = false;
+
+  /// Of an additive mask. It has the mask's shape, but is always contiguous fp32. With `deterministic`, that
+  /// shape must have every sample, head and key: expand the mask by strides of 0, and sum its gradient.
+  std::optional<MutableView> dense_mask{};
 };
 
 /// Each query piece's `out` and `lse` must hold what `attention` wrote, and are only read. `kept` is ignored.

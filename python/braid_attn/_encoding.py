@@ -60,10 +60,7 @@ def decode(tables: Tables, kinds: list[int], eps: list[float]) -> list[tuple[Nor
             RMS_NORM: RMSNorm(weight, own_eps),
             LAYER_NORM: LayerNorm(weight, bias, own_eps),
         }
-        rope = None
-        if cos is not None and sin is not None:
-            rope = Rope(cos, sin, "half" if layout == HALF else "interleaved")
-        transforms.append((norms.get(kind), rope))
+        transforms.append((norms.get(kind), _decode_rope(cos, sin, layout)))
     return transforms
 
 
@@ -75,9 +72,19 @@ def encode_shifts(shifts: Iterable[Rope | None]) -> tuple[Tables, list[int]]:
     return tables, layouts
 
 
+def decode_shifts(tables: Tables, layouts: list[int]) -> list[Rope | None]:
+    return list(map(_decode_rope, tables[::2], tables[1::2], layouts))
+
+
 def affine_wanted(wanted: Iterable[bool | None]) -> list[bool]:
-    """Clears the flags of cos and sin, since only weights and biases have gradients."""
+    """Clears the flags of cos and sin, since the kernels give only the gradients of weights and biases."""
     return [bool(flag) and index % TABLES_EACH < 2 for index, flag in enumerate(wanted)]
+
+
+def _decode_rope(cos: torch.Tensor | None, sin: torch.Tensor | None, layout: int) -> Rope | None:
+    if cos is None or sin is None:
+        return None
+    return Rope(cos, sin, "half" if layout == HALF else "interleaved")
 
 
 def _append_rope(rope: Rope | None, tables: Tables, kinds: list[int]) -> None:

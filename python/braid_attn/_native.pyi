@@ -45,6 +45,15 @@ def is_plain(arguments: tuple[object, ...], is_grad_enabled: bool, /) -> bool: .
 
 # A call runs on the device of `first`, or of its first tensor, and on that device's current stream.
 def attention(problem: Problem, outs: Operands, lses: Optionals, kept: Operands, /) -> None: ...
+def attention_jvp(
+    problem: Problem,
+    outs: Operands,
+    lses: Optionals,
+    kept: Operands,
+    out_tangents: Operands,
+    lse_tangents: Optionals,
+    /,
+) -> None: ...
 def norm_rope(x: Tensor, transform: Transforms, out: Tensor, /) -> None: ...
 def merge(outs: Operands, lses: Operands, out: Tensor, lse: Tensor, /) -> None: ...
 def modulate(

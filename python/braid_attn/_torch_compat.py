@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 import torch.compiler.config
 from torch import _C, _compile
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.fake_tensor import is_fake
@@ -54,6 +55,18 @@ is_jit_tracing = getattr(_C, "_is_tracing", lambda: False)  # torch is retiring 
 
 def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
+
+
+def apply_at_this_level(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """``function.apply`` in an op's autograd kernel, which ``torch.func`` runs once at each level."""
+    with enable_single_level_autograd_function():
+        return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+
+
+def run_for_lower_levels(run: Callable[..., Any], *arguments: Any) -> Any:
+    """A ``Function.forward`` turns off both modes of autograd, which the outer transforms may need."""
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        return run(*arguments)
 
 
 def are_ops_observed() -> bool:

@@ -120,6 +120,13 @@ BasicStrided<Void> strided_lse(const BasicView<Void>& view) {
   return {view.data, view.dtype, stride_of(view, 0), stride_of(view, 2), stride_of(view, 1), 1};
 }
 
+/// `view` is [B,H,Sq,Sk], and the result has a channel for each key.
+template <typename Void>
+BasicStrided<Void> strided_mask(const BasicView<Void>& view) {
+  return {view.data,          view.dtype,         stride_of(view, 0),
+          stride_of(view, 2), stride_of(view, 1), stride_of(view, 3)};
+}
+
 /// Whether every head starts on a multiple of `bytes` and has contiguous channels.
 template <typename Void>
 bool is_aligned(const BasicStrided<Void>& tensor, int bytes) {

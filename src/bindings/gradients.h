@@ -19,7 +19,8 @@ inline AttentionGradients to_gradients(Call& call, const Problem& problem, PyGra
   const auto of_norm = [&](std::size_t index) {
     return to_norm_gradients(call, {tables.optional(4 * index), tables.optional(4 * index + 1)});
   };
-  AttentionGradients gradients{.deterministic = field<"deterministic", bool>(given)};
+  AttentionGradients gradients{.deterministic = field<"deterministic", bool>(given),
+                               .dense_mask = call.optional_output("mask", attribute<"mask">(given))};
 
   const Items outs = items<"outs">(given);
   const Items lses = items<"lses">(given);

@@ -4,6 +4,7 @@
 #include "bindings/arguments.h"
 #include "bindings/gradients.h"
 #include "bindings/shard.h"
+#include "bindings/tangents.h"
 #include "bindings/verify.h"
 
 namespace braid {
@@ -95,6 +96,7 @@ NB_MODULE(_native, module) {
              nb::arg("exchange").none());
   module.def("is_plain", braid::is_plain);
   module.def("attention", braid::py_attention);
+  module.def("attention_jvp", braid::py_attention_jvp);
   module.def("norm_rope", braid::py_norm_rope);
   module.def("merge", braid::py_merge);
   const auto required = nb::arg();

@@ -33,6 +33,10 @@ class BackwardPass {
       lower_queries(index, problem.queries[index], gradients.queries[index]);
     for (int index = 0; index < std::ssize(problem.keys); ++index)
       lower_keys(index, problem.keys[index], gradients.keys[index]);
+    if (const auto& mask = gradients.dense_mask) {
+      job_.mask_gradient = lower_mask_gradient(*mask, problem, job_);
+      mask_bytes_ = sizeof(float) * extent_of(*mask).elements();
+    }
   }
 
   void run() {
@@ -41,6 +45,7 @@ class BackwardPass {
     const std::vector<ValueCheck> checks = value_checks(job_.forward);
     backend_.check_before(checks);
     job_.query_sums = reserve(DType::kFloat32, padded_channels(backend_, signature.head_dim), round.carry);
+    if (job_.mask_gradient.present()) backend_.clear(job_.mask_gradient.data, mask_bytes_);
     Postpass postpass = divert_gradients();
     transform_inputs();
 
@@ -183,6 +188,7 @@ class BackwardPass {
 
   Backend& backend_;
   Backward job_;
+  std::size_t mask_bytes_ = 0;  ///< Of the mask's gradient.
   std::vector<RowTransform> key_transforms_;
   std::vector<RewriteBackward> queries_;
   std::vector<RewriteBackward> keys_;  ///< For each piece, its shift and then its transform, if it has them.
@@ -192,9 +198,7 @@ class BackwardPass {
 
 void attention_backward_on(Backend& backend, const Problem& problem, const AttentionGradients& gradients,
                            const Round& round) {
-  if (problem.precision != Precision::kExact)
-    throw Unsupported("precision: '8bit' has no gradient; use 'exact'");
-  if (problem.sparse != 1) throw Unsupported("sparse: has no gradient; leave it out, or use a block mask");
+  check_differentiable(problem);
   BackwardPass(backend, problem, gradients, round).run();
 }
 

@@ -38,6 +38,11 @@ void attention(const Problem& problem, const Context& context) {
   attention_on(*open_backend(context), problem);
 }
 
+void attention_jvp(const Problem& problem, const AttentionTangents& tangents, const Context& context) {
+  throw_device_error();
+  attention_jvp_on(*open_backend(context), problem, tangents);
+}
+
 void norm_rope(const TensorView& x, const Transform& transform, const MutableView& out,
                const Context& context) {
   throw_device_error();

@@ -40,6 +40,11 @@ Input lower_row_mask(const std::optional<TensorView>& mask, const Extent& extent
 /// Adds the masks that span all pieces to `forward`, which has its pieces.
 void lower_masks(const Problem& problem, Forward& forward);
 
+Input lower_mask_tangent(const TensorView& tangent, const Problem& problem);
+
+/// Absent if the mask is empty.
+Output lower_mask_gradient(const MutableView& gradient, const Problem& problem, const Backward& backward);
+
 /// The checks of cu_seqlens, or of the lists of a block mask.
 std::vector<ValueCheck> value_checks(const Forward& forward);
 
@@ -65,6 +70,9 @@ struct LoweredProblem {
 };
 
 LoweredProblem lower_problem(const Problem& problem);
+
+/// Throws for the approximations, which have neither gradients nor tangents.
+void check_differentiable(const Problem& problem);
 
 Merge lower_merge(std::span<const Partial> parts, const MutableView& out, const MutableView& lse);
 MergeBackward lower_merge_backward(std::span<const Partial> parts, const Partial& result_gradients,

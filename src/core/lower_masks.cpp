@@ -37,8 +37,13 @@ Input lower_dense_mask(const TensorView& mask, const Forward& forward) {
                                   ", with 1 on any axis (a [B, Sk] mask is a key_mask)"));
   }
   if (full.shape[3] == 0) return {};
-  return {mask.data,          mask.dtype,         stride_of(mask, 0),
-          stride_of(mask, 2), stride_of(mask, 1), stride_of(mask, 3)};
+  return strided_mask(mask);
+}
+
+const TensorView& additive_mask_of(const Problem& problem, const Argument& derivative) {
+  if (!problem.dense_mask || problem.dense_mask->dtype == DType::kBool)
+    throw InvalidArgument(message(derivative, ": is given, but the problem has no additive mask"));
+  return *problem.dense_mask;
 }
 
 /// A dense mask of bools that depends on the query alone is a query mask, and much faster as one.
@@ -208,6 +213,33 @@ Input lower_row_mask(const std::optional<TensorView>& mask, const Extent& extent
           .dtype = mask->dtype,
           .sample_stride = stride_of(*mask, 0),
           .row_stride = mask->strides[1]};
+}
+
+Input lower_mask_tangent(const TensorView& tangent, const Problem& problem) {
+  const Argument argument{"tangent of mask"};
+  check_matches(tangent, argument, additive_mask_of(problem, argument));
+  return strided_mask(tangent);
+}
+
+Output lower_mask_gradient(const MutableView& gradient, const Problem& problem, const Backward& backward) {
+  const Argument argument{"gradient of mask"};
+  const auto [samples, heads, queries, keys] = additive_mask_of(problem, argument).shape;
+  check_matches(gradient, argument, DType::kFloat32, {samples, heads, queries, keys});
+  if (samples * heads * queries * keys == 0) return {};
+  const MutableView dense =
+      MutableView::contiguous(gradient.data, gradient.dtype, {samples, heads, queries, keys});
+  for (int axis = 0; axis < gradient.rank; ++axis) {
+    if (stride_of(gradient, axis) != stride_of(dense, axis))
+      throw InvalidArgument(message(argument, ": has gaps or axes out of order; expected contiguous memory"));
+  }
+  const Forward& forward = backward.forward;
+  const bool is_shared = samples < forward.signature.samples || heads < forward.signature.heads ||
+                         keys < total_rows(forward.keys);
+  if (backward.deterministic && is_shared) {
+    throw Unsupported(message(argument, ": has shape ", shape_text(gradient),
+                              "; to be deterministic, expand the mask to every sample, head and key"));
+  }
+  return strided_mask(gradient);
 }
 
 std::vector<ValueCheck> value_checks(const Forward& forward) {

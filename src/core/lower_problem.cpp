@@ -115,6 +115,12 @@ void check_total(const std::vector<Operand>& pieces, std::string_view name) {
 
 }  // namespace
 
+void check_differentiable(const Problem& problem) {
+  if (problem.precision != Precision::kExact)
+    throw Unsupported("precision: '8bit' has no gradient; use 'exact'");
+  if (problem.sparse != 1) throw Unsupported("sparse: has no gradient; leave it out, or use a block mask");
+}
+
 LoweredProblem lower_problem(const Problem& problem) {
   const Signature signature = find_signature(problem);
   LoweredProblem lowered{.forward = {.signature = signature,

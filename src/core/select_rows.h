@@ -15,7 +15,8 @@ void skip_rows(int rows, Tensors&... tensors) {
 
 inline void narrow(QueryOperand& piece, plan::Span rows) {
   piece.extent.rows = rows.size();
-  skip_rows(rows.begin, piece.q, piece.out, piece.lse, piece.mask, piece.transform.cos, piece.transform.sin);
+  skip_rows(rows.begin, piece.q, piece.out, piece.lse, piece.lse_tangent, piece.mask, piece.transform.cos,
+            piece.transform.sin);
 }
 
 inline void narrow(KeyOperand& piece, plan::Span rows) {

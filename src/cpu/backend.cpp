@@ -8,6 +8,7 @@
 #include "base/message.h"
 #include "cpu/backward.h"
 #include "cpu/forward.h"
+#include "cpu/jvp.h"
 #include "cpu/pack.h"
 #include "cpu/plan_prepass.h"
 #include "cpu/rowwise.h"
@@ -81,7 +82,7 @@ class CpuBackend final : public Backend {
   void attend(const Forward& problem) override {
     const plan::PlanPrepass prepass = plan::make_plan(problem, {kTileRows}, threads_, memory_);
     run_plan_prepass(prepass, threads_);
-    run_forward(problem, prepass.plan, kernel_, threads_);
+    (problem.has_tangents ? run_jvp : run_forward)(problem, prepass.plan, kernel_, threads_);
   }
 
   void regroup(const sparse::Sample& sample) override { cpu::regroup(sample, kernel_, threads_); }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cpu/buffer.h"
+#include "cpu/mask_gradient.h"
 #include "cpu/rowwise.h"
 #include "cpu/stage.h"
 #include "cpu/tile.h"
@@ -262,6 +263,7 @@ void run_backward(const Backward& problem, const plan::KeyPlan& plan, const Pane
   job.semaphores.resize(work_count);
   prepare_queries(job, threads);
   if (work_count == 0) return;
+  if (problem.mask_gradient.present()) add_mask_gradient(problem, job.plan, job.terms, kernel, threads);
 
   threads = std::min(threads, work_count);
   std::vector<KeyWorker> workers = make_workers<KeyWorker>(threads, job);

@@ -12,7 +12,7 @@ import braid_attn as braid
 from braid_attn.compat._approximation import installed
 from poison import poisoned_allocations
 
-pytest.register_assert_rewrite("gradients", "reference", "sharding")
+pytest.register_assert_rewrite("gradients", "reference", "sharding", "tangents")
 
 hypothesis.settings.register_profile(
     "seeded",

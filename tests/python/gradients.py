@@ -12,15 +12,16 @@ import reference
 from reference import BOUND
 
 
-def map_inputs(value, change):
-    """`value`, with `change` applied to each tensor in it that has a gradient."""
+def map_inputs(value, change, *, ropes=False):
+    """`value`, with `change` applied to each floating tensor in it, but for tables of RoPE unless `ropes`."""
     if isinstance(value, torch.Tensor):
         return change(value) if value.is_floating_point() else value
     if isinstance(value, (list, tuple)):
-        return type(value)(map_inputs(item, change) for item in value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, braid.Rope):
+        return type(value)(map_inputs(item, change, ropes=ropes) for item in value)
+    if dataclasses.is_dataclass(value) and (ropes or not isinstance(value, braid.Rope)):
         fields = {
-            field.name: map_inputs(getattr(value, field.name), change) for field in dataclasses.fields(value)
+            field.name: map_inputs(getattr(value, field.name), change, ropes=ropes)
+            for field in dataclasses.fields(value)
         }
         return dataclasses.replace(value, **fields)
     return value
@@ -30,7 +31,7 @@ def flatten(results):
     return [results] if isinstance(results, torch.Tensor) else [x for part in results for x in flatten(part)]
 
 
-def gradients_of(function, inputs, *, dtype=None, seeds=None):
+def gradients_of(function, inputs, *, dtype=None, seeds=None, ropes=False):
     """The gradient of each tensor in `inputs`, and the seeds: those of the results, random by default."""
     leaves = []
 
@@ -38,18 +39,18 @@ def gradients_of(function, inputs, *, dtype=None, seeds=None):
         leaves.append(x.detach().to(dtype or x.dtype).requires_grad_())
         return leaves[-1]
 
-    results = flatten(function(*map_inputs(inputs, leaf)))
+    results = flatten(function(*map_inputs(inputs, leaf, ropes=ropes)))
     if seeds is None:
         seeds = [torch.randn_like(result) for result in results]
     cast = [seed.to(result.dtype) for seed, result in zip(seeds, results, strict=True)]
     return torch.autograd.grad(results, leaves, cast, materialize_grads=True), seeds
 
 
-def assert_gradients(function, exact, inputs, *, unfused=None, bound=None):
+def assert_gradients(function, exact, inputs, *, unfused=None, bound=None, ropes=False):
     """Within three times the base bound, or 1.25 times the error of the `unfused` steps."""
-    got, seeds = gradients_of(function, inputs)
-    want, _ = gradients_of(exact, inputs, dtype=torch.float64, seeds=seeds)
-    others = gradients_of(unfused, inputs, seeds=seeds)[0] if unfused else want
+    got, seeds = gradients_of(function, inputs, ropes=ropes)
+    want, _ = gradients_of(exact, inputs, dtype=torch.float64, seeds=seeds, ropes=ropes)
+    others = gradients_of(unfused, inputs, seeds=seeds, ropes=ropes)[0] if unfused else want
     limits = [bound or 3 * max(BOUND.get(x.dtype, 0) for x in (mine, seeds[0])) for mine in got]
     assert_near(got, want, others, limits, lambda: cancelling_terms(exact, inputs, seeds))
     return got

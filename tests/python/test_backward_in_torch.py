@@ -5,7 +5,6 @@ import weakref
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import braid_attn as braid
@@ -206,32 +205,9 @@ def test_changing_what_the_backward_pass_needs_raises(bf16, changed):
         out.sum().backward()
 
 
-@pytest.mark.parametrize("name", ["rope", "shift", "mask"])
-def test_gradients_of_rotations_and_masks_are_refused_not_dropped(bf16, name):
-    stream, past = bf16.stream(9), braid.KV(*bf16.qkv(2, 0, 4, 3, 64)[1:], bf16.rope(1, 32))
-    mask = bf16.randn(1, 1, 9, 13)
-    {"rope": stream.rope.sin, "shift": past.shift.cos, "mask": mask}[name].requires_grad_()
-    (out,) = braid.joint_attention([stream], past=[past], mask=mask)
-    with pytest.raises(NotImplementedError, match=f"^{name}: requires a gradient"):
-        out.sum().backward()
-    if name == "rope":
-        with pytest.raises(NotImplementedError, match=r"^rope: requires a gradient"):
-            braid.norm_rope(stream.q, None, stream.rope).sum().backward()
-
-
 def test_second_derivatives_are_refused_not_dropped(bf16):
     x = bf16.randn(1, 4, 2, 64).requires_grad_()
     for out in (braid.attention(x, x, x), braid.norm_rope(x, braid.RMSNorm(None, 1e-6))):
         (gradient,) = torch.autograd.grad(out.sum(), x, create_graph=True)
         with pytest.raises(NotImplementedError, match="second derivatives"):
             gradient.sum().backward()
-
-
-def test_forward_mode_and_functional_gradients_are_refused_not_dropped():
-    x = torch.randn(1, 4, 2, 64)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        braid.attention(forward_ad.make_dual(x, x), x, x)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(braid.norm_rope, (x,), (x,))
-    with pytest.raises(NotImplementedError, match=r"under torch\.func"):
-        torch.func.vjp(braid.norm_rope, x)

@@ -227,14 +227,12 @@ def test_tensors_without_memory_go_to_the_op(inputs, dispatched):
         joint(inputs[0], inputs[1].to_sparse())
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_function_transforms_see_the_op(inputs, dispatched):
     x = inputs[0]
     assert_same(torch.vmap(braid.gated_residual)(x, x, x), [braid.gated_residual(y, y, y) for y in x])
     assert_same([torch.func.functionalize(braid.norm_rope)(x)], [x])
-    assert dispatched == ["gated_residual", "norm_rope"]
-    with pytest.raises(NotImplementedError, match=r"torch\.func"):
-        torch.func.grad(lambda y: braid.norm_rope(y).sum())(x)
+    assert set(dispatched) == {"gated_residual", "norm_rope"}
+    assert_same([torch.func.grad(lambda y: braid.norm_rope(y).sum())(x)], [torch.ones_like(x)])
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -242,8 +240,7 @@ def test_a_tangent_is_not_dropped(inputs, grad):
     x, weight = inputs
     with torch.set_grad_enabled(grad), forward_ad.dual_level():
         dual = forward_ad.make_dual(weight, weight)
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            joint(x, dual)
+        assert all(forward_ad.unpack_dual(out).tangent.any() for out in joint(x, dual))
 
 
 @pytest.mark.usefixtures("_each_reader")

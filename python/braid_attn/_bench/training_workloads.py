@@ -1,4 +1,4 @@
-"""The benchmark's backward passes. Their FLOPs are 2.5 times those of the forward pass."""
+"""The benchmark's derivatives. A backward pass has 2.5 times the FLOPs of a forward pass, and a JVP 3."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._attention import attention
 from .._torch_compat import keeping_saved_tensors, set_deterministic_algorithms
-from .comparison import BRAID, Calls, Comparison, Metrics, Workload
+from .comparison import BRAID, Calls, Comparison, Metrics, Workload, error_against_float64
 from .layer_workloads import Layer
 from .masked_workloads import Grouped
 from .peers import Attend, Peer, after_steps, any_sdpa, heads_first_copy, peers
@@ -104,6 +104,42 @@ class DenseBackward(Workload):
         shapes = [(1, rows, self.heads, self.head_dim) for rows in (self.queries, self.keys, self.keys)]
         inputs = [torch.randn(shape, device=device, dtype=self.dtype) for shape in shapes]
         return backward_comparison(inputs, attention, peers(device))
+
+
+@dataclass(frozen=True)
+class DenseJvp(Workload):
+    """The output and its tangent. No peer has them in linear memory, so the baseline is the forward pass."""
+
+    rows: int
+    heads: int
+    head_dim: int = 128
+
+    def describe(self) -> str:
+        return f"output + tangent, {self.rows} rows, {self.heads} x {self.head_dim}"
+
+    def prepare(self, device: torch.device) -> Comparison:
+        shape = 1, self.rows, self.heads, self.head_dim
+        tensors = tuple(torch.randn(shape, device=device, dtype=torch.bfloat16) for _ in range(6))
+        primals, tangents = tensors[:3], tensors[3:]
+        rows = slice(None, None, max(1, self.rows // 199))
+
+        def first_head(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return (q[rows] @ k.T * self.head_dim**-0.5).softmax(-1) @ v
+
+        wide = tuple(x[0, :, 0].double() for x in tensors)
+        want = torch.func.jvp(first_head, wide[:3], wide[3:])
+        flops = 4 * primals[0].numel() * self.rows
+        forward = "Braid, forward pass alone"
+        return Comparison(
+            {
+                BRAID: [lambda: torch.func.jvp(attention, primals, tangents)],
+                forward: [partial(attention, *primals)],
+            },
+            Metrics(lambda got: _worst_error([x[0, rows, 0] for x in got], want), 3 * flops),
+            _TOLERANCE,
+            {forward: Metrics(error_against_float64(*primals), flops)},
+            measures_memory=device.type == "cuda",
+        )
 
 
 @dataclass(frozen=True)

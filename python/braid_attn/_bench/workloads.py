@@ -13,7 +13,7 @@ from .layer_workloads import EightBitLayer, HostLayer, Layer
 from .masked_workloads import DenseMask, Packed, Padded, chunks, h3_training
 from .sparse_workloads import Sparse
 from .step_workloads import LoraStep, ModelStep, SparseStep, UncompiledStep
-from .training_workloads import DenseBackward, GroupedBackward, LayerTraining, ModulationBackward
+from .training_workloads import DenseBackward, DenseJvp, GroupedBackward, LayerTraining, ModulationBackward
 from .video_workloads import Cached, Modulation
 
 _FLUX = models.Size(heads=24, blocks=2, text_rows=512, side=64)
@@ -91,6 +91,7 @@ WORKLOADS: dict[str, Workload] = {
     "auraflow-backward": DenseBackward(4360, 4360, 12, 256),
     "flux-fp32-backward": DenseBackward(4608, 4608, 24, dtype=torch.float32),
     "h3-train-backward": GroupedBackward(_H3_TRAIN),
+    "16k-jvp": DenseJvp(16_384, 16),
     "flux-layer-training": LayerTraining(_FLUX_LAYER),
     "modulate-norm-backward": ModulationBackward(_MODULATE_NORM),
     "gated-residual-backward": ModulationBackward(_GATED_RESIDUAL),

@@ -1,15 +1,25 @@
 """The op of an MLP's activation, and its backward op."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .. import _native
 from .autograd import Derivative, Saved, new_gradients, with_nones
 from .call import NO_TRANSFORMS, new_like, new_output
 from .registration import define_op
+from .tangents import tangents_by
 
 GELU, GELU_TANH, SILU = range(3)  # Exported programs store these.
+_FUNCTIONS: dict[int, Callable[[Tensor], Tensor]] = {
+    GELU: functional.gelu,
+    GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    SILU: functional.silu,
+}
 
 _ACTIVATE = "int function, Tensor x, Tensor? factor"
 
@@ -45,9 +55,19 @@ def _rule(saved: Saved) -> dict[str, Any]:
     return {"x": of_x, "factor": of_factor, "prefix": of_prefix}
 
 
+def _definition(function: int, x: Tensor, factor: Tensor | None, prefix: Tensor | None) -> Tensor:
+    out = _FUNCTIONS[function](x.float())
+    if factor is not None:
+        out = out * factor
+    return out if prefix is None else torch.cat([prefix.float(), out], -1)
+
+
 # cat([prefix, function(x) * factor], -1), for [B, S, C] tensors.
 activate = define_op(
-    f"activate({_ACTIVATE}, Tensor? prefix) -> Tensor", _run, _allocate, Derivative(_rule, unread=("prefix",))
+    f"activate({_ACTIVATE}, Tensor? prefix) -> Tensor",
+    _run,
+    _allocate,
+    Derivative(_rule, unread=("prefix",), tangents=tangents_by(_definition)),
 )
 _backward = define_op(
     f"activate_backward(Tensor gradient, bool[] wanted, {_ACTIVATE}) -> Tensor[]",

@@ -1,6 +1,7 @@
 """The autograd rule of Braid's ops.
 
-This replaces ``register_autograd``, which overlooks lists of optional tensors, and forward mode.
+This replaces ``register_autograd``, which overlooks lists of optional tensors, forward mode and
+``torch.func``.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,14 +12,19 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._torch_compat import DispatchKeySet, are_function_transforms_active, is_forward_mode
+from .._torch_compat import (
+    DispatchKeySet,
+    apply_at_this_level,
+    are_function_transforms_active,
+    is_forward_mode,
+    run_for_lower_levels,
+)
 from .call import new_like
 
 Arguments = tuple[Any, ...]
 Gradients = Sequence[Tensor | None]
-
-# Maps op arguments that get no gradient to the names that users know them by.
-_PUBLIC_NAMES = {"tables": "rope", "shifts": "shift"}
+# Takes the op and its arguments, some of them dual tensors. Returns the op's results, as dual tensors.
+TangentRule = Callable[[Callable[..., Any], Arguments], Any]
 
 
 def tensors_in(arguments: Arguments) -> list[Tensor]:
@@ -61,17 +67,23 @@ class Saved(NamedTuple):
     wanted: Mapping[str, Any]  # The arguments by name, with a bool in place of each tensor.
 
 
-def _refuse_second_derivative(_: Saved) -> NoReturn:
-    raise NotImplementedError("create_graph: Braid has no second derivatives; only first ones are provided")
+def refuse_second_derivative(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "Braid has no second derivatives; detach a tangent, or a gradient from create_graph, before "
+        "differentiating what depends on it"
+    )
 
 
 class Derivative(NamedTuple):
-    """An op's autograd rules. The default raises, so that a gradient is never silently missing."""
+    """An op's autograd rules. The defaults raise, so that a derivative is never silently missing."""
 
-    backward: Callable[[Saved], Mapping[str, Any]] = _refuse_second_derivative  # Gives gradients by name.
+    backward: Callable[[Saved], Mapping[str, Any]] = refuse_second_derivative  # Gives gradients by name.
     # Takes the context, the op and its arguments. Returns the op's results, and more tensors to save.
     forward: Callable[..., tuple[Any, Sequence[Tensor]]] = lambda _, run, arguments: (run(*arguments), ())
     unread: tuple[str, ...] = ()  # The arguments that the backward rule does not need.
+    tangents: TangentRule = refuse_second_derivative
+    # Moves out of the op, and into others, what the backward rule cannot differentiate.
+    prepare: Callable[[Arguments], Arguments] = lambda arguments: arguments
 
 
 def saveable(x: Tensor) -> Tensor:
@@ -81,10 +93,42 @@ def saveable(x: Tensor) -> Tensor:
     return x[tuple(slice(1 if stride == 0 else None) for stride in x.stride())].clone().expand(x.shape)
 
 
+def _has_tangent(x: Tensor | None) -> bool:
+    return x is not None and forward_ad.unpack_dual(x).tangent is not None
+
+
+def _gradients(ctx: Any, gradients: Gradients) -> list[Tensor | None]:
+    """One for each tensor among the op's arguments."""
+    spec, saved, needed = ctx.spec, ctx.saved_tensors, ctx.needs_input_grad[1:]
+    wanted = dict(zip(ctx.names, spec.filled(needed), strict=False))
+    found = ctx.derivative.backward(
+        Saved(spec.filled(saved[: len(needed)]), saved[len(needed) :], gradients, wanted)
+    )
+
+    results = []
+    for (number, index), is_needed in zip(spec.places, needed, strict=True):
+        name = ctx.names[number]
+        gradient = found[name][index] if name in found and index is not None else found.get(name)
+        if is_needed and gradient is None:
+            raise NotImplementedError(f"{name}: requires a gradient, which Braid does not provide; detach it")
+        results.append(gradient)
+    return results
+
+
+def _gradients_with_nan_tangents(ctx: Any, gradients: Gradients) -> list[Tensor | None]:
+    """For a backward pass within a ``dual_level``, where torch also propagates the tangents of gradients.
+
+    Those are second derivatives, and nearly always unused. So they are NaN, which fails only a caller who
+    reads them.
+    """
+    results = _gradients(ctx, [None if x is None else forward_ad.unpack_dual(x).primal for x in gradients])
+    return [None if x is None else forward_ad.make_dual(x, torch.full_like(x, torch.nan)) for x in results]
+
+
 class _Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
-        ctx.names, ctx.derivative, run, arguments = call
+        ctx.names, ctx.derivative, ctx.had_tangents, run, arguments = call
         results, extras = ctx.derivative.forward(ctx, run, arguments)
         ctx.spec = _ArgumentSpec(arguments)
         unread = ctx.derivative.unread
@@ -100,45 +144,34 @@ class _Differentiated(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
-        spec, saved, needed = ctx.spec, ctx.saved_tensors, ctx.needs_input_grad[1:]
-        wanted = dict(zip(ctx.names, spec.filled(needed), strict=False))
-        found = ctx.derivative.backward(
-            Saved(spec.filled(saved[: len(needed)]), saved[len(needed) :], gradients, wanted)
-        )
-
-        results = []
-        for (number, index), is_needed in zip(spec.places, needed, strict=True):
-            name = ctx.names[number]
-            gradient = found[name][index] if name in found and index is not None else found.get(name)
-            if is_needed and gradient is None:
-                raise NotImplementedError(
-                    f"{_PUBLIC_NAMES.get(name, name)}: requires a gradient, which Braid does not provide "
-                    "for rotations and masks; detach it"
-                )
-            results.append(gradient)
-        return None, *results
+        in_dual_level = is_forward_mode() and not are_function_transforms_active()
+        if in_dual_level and (ctx.had_tangents or any(map(_has_tangent, gradients))):
+            return None, *_gradients_with_nan_tangents(ctx, gradients)
+        return None, *_gradients(ctx, gradients)
 
 
 def autograd_rule(
-    name: str, names: list[str], run_below: Callable[..., Any], derivative: Derivative
+    names: list[str], run_below: Callable[..., Any], derivative: Derivative
 ) -> Callable[..., Any]:
     """``names`` are those of the op's arguments. ``run_below`` takes the dispatch keys before them."""
 
-    def rule(keys: DispatchKeySet, *arguments: Any) -> Any:
+    def record(keys: DispatchKeySet, had_tangents: bool, *arguments: Any) -> Any:
+        """Runs the op on tensors that have no tangents, and adds it to autograd's graph."""
         run = partial(run_below, keys)
         tensors = tensors_in(arguments)
-        if is_forward_mode() and any(
-            forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-        ):
-            raise NotImplementedError(f"braid.{name} has no forward-mode gradient; detach its inputs")
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            if are_function_transforms_active():
-                raise NotImplementedError(
-                    f"braid.{name} has no gradient under torch.func; use torch.autograd"
-                )
-            apply: Callable[..., Any] = _Differentiated.apply
-            return apply((names, derivative, run, arguments), *tensors)
-        return run(*arguments)
+        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+            return run(*arguments)
+        if (prepared := derivative.prepare(arguments)) is not arguments:
+            arguments, tensors = prepared, tensors_in(prepared)
+        apply: Callable[..., Any] = _Differentiated.apply
+        if are_function_transforms_active():
+            apply, run = partial(apply_at_this_level, _Differentiated), partial(run_for_lower_levels, run)
+        return apply((names, derivative, had_tangents, run, arguments), *tensors)
+
+    def rule(keys: DispatchKeySet, *arguments: Any) -> Any:
+        if is_forward_mode() and any(map(_has_tangent, tensors_in(arguments))):
+            return derivative.tangents(partial(record, keys, True), arguments)
+        return record(keys, False, *arguments)
 
     return rule
 

@@ -27,9 +27,9 @@ def _widths(problem: Problem) -> tuple[int, int]:
 
 
 def _forward(*arguments: Any, out_val: object, **named: Any) -> int:
-    """``Q K^T`` and ``P V``."""
+    """``Q K^T`` and ``P V``, and two more products for the tangent of each."""
     problem = Problem(*arguments, **named)
-    return 2 * _pairs(problem) * sum(_widths(problem))
+    return (2 if problem.tangents is None else 6) * _pairs(problem) * sum(_widths(problem))
 
 
 def _backward(*arguments: Any, out_val: object, **named: Any) -> int:

@@ -11,6 +11,7 @@ from .. import _native
 from .._encoding import TABLES_EACH, affine_wanted
 from .autograd import Arguments, Derivative, Saved, new_gradients, or_zeros, with_nones
 from .call import new_like, new_lse, new_output
+from .joint_derivatives import apply_learned_rotations, tangent_rule
 from .problem import BackwardInputs, Problem, ProblemGradients, schema_of
 from .registration import HAS_CUDA_GRAPH_TAG, can_skip_dispatcher, dispatch, register, register_decomposition
 
@@ -27,7 +28,7 @@ def attention(problem: Problem) -> list[Tensor]:
 
 
 def attention_backward(inputs: BackwardInputs, problem: Problem) -> list[Tensor]:
-    """The gradients of every q, and then of the k, the v and the tables that are wanted."""
+    """The gradients of every q, and then of the k, the v, the tables and the mask that are wanted."""
     arguments = (*inputs, *problem)
     if can_skip_dispatcher(arguments):
         return _run_backward(inputs, problem)
@@ -55,15 +56,30 @@ def _allocate(problem: Problem) -> tuple[list[Tensor], list[Tensor], list[Tensor
     return outs, lses, kept
 
 
+def _allocate_tangents(problem: Problem, outs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    return ([], []) if problem.tangents is None else (list(map(new_like, outs)), list(map(new_lse, outs)))
+
+
+def _allocate_all(problem: Problem) -> list[Tensor]:
+    outs, lses, kept = _allocate(problem)
+    out_tangents, lse_tangents = _allocate_tangents(problem, outs)
+    return outs + lses + kept + out_tangents + lse_tangents
+
+
 def run(problem: Problem) -> list[Tensor]:
     outs, lses, kept = _allocate(problem)
-    _native.attention(problem, outs, lses, kept)
-    return outs + lses + kept
+    if problem.tangents is None:
+        _native.attention(problem, outs, lses, kept)
+        return outs + lses + kept
+    out_tangents, lse_tangents = _allocate_tangents(problem, outs)
+    _native.attention_jvp(problem, outs, lses, kept, out_tangents, lse_tangents)
+    return outs + lses + kept + out_tangents + lse_tangents
 
 
 def _allocate_backward(inputs: BackwardInputs, problem: Problem) -> list[Tensor]:
     wanted = [True] * len(problem.q) + 2 * inputs.wanted_keys + inputs.wanted_tables
-    return new_gradients([*problem.q, *problem.k, *problem.v, *problem.tables], wanted)
+    tensors = [*problem.q, *problem.k, *problem.v, *problem.tables, problem.mask]
+    return new_gradients(tensors, [*wanted, problem.wants_mask_gradient])
 
 
 def _by_name(results: list[Tensor], inputs: BackwardInputs) -> dict[str, list[Tensor | None]]:
@@ -72,15 +88,31 @@ def _by_name(results: list[Tensor], inputs: BackwardInputs) -> dict[str, list[Te
     return {name: with_nones(rest, flags) for name, flags in wanted.items()}
 
 
+def _unshared(mask: Tensor, problem: Problem) -> Tensor:
+    """The mask, with an element for every sample, head and key, which a deterministic gradient needs."""
+    samples, _, heads, _ = problem.q[0].shape
+    return mask.expand(samples, heads, -1, sum(k.shape[1] for k in problem.k))
+
+
 def _run_backward(inputs: BackwardInputs, problem: Problem) -> list[Tensor]:
     results = _allocate_backward(inputs, problem)
+    deterministic = problem.deterministic or torch.are_deterministic_algorithms_enabled()
+    mask_sums = None
+    if problem.wants_mask_gradient and problem.mask is not None:
+        mask = _unshared(problem.mask, problem) if deterministic else problem.mask
+        problem, mask_sums = problem._replace(mask=mask), results[-1]
+        if mask_sums.dtype != torch.float32 or mask_sums.shape != mask.shape:
+            mask_sums = mask.new_empty(size=mask.shape, dtype=torch.float32)
     gradients = ProblemGradients(
         inputs.out_gradients,
         inputs.lse_gradients,
         **_by_name(results, inputs),
-        deterministic=problem.deterministic or torch.are_deterministic_algorithms_enabled(),
+        deterministic=deterministic,
+        mask=mask_sums,
     )
     _native.attention_backward(problem, inputs.outs, inputs.lses, gradients)
+    if mask_sums is not None and mask_sums is not results[-1]:
+        results[-1].copy_(mask_sums.sum_to_size(results[-1].shape))
     return results
 
 
@@ -106,7 +138,7 @@ def _forward_rule(ctx: Any, run: Callable[..., Any], arguments: Arguments) -> tu
     return results if problem.return_lse else results[:count] + results[2 * count :], results[: 2 * count]
 
 
-def _backward_rule(saved: Saved) -> dict[str, list[Tensor | None]]:
+def _backward_rule(saved: Saved) -> dict[str, Any]:
     arguments, extras, gradients, wanted = saved
     problem = Problem(*arguments)
     count = len(problem.q)
@@ -118,7 +150,10 @@ def _backward_rule(saved: Saved) -> dict[str, list[Tensor | None]]:
     ]
     lse_gradients = [gradients[count + index] if problem.return_lse else None for index in range(count)]
     inputs = BackwardInputs(outs, lses, list(map(or_zeros, gradients, outs)), lse_gradients, keys, tables)
-    return _by_name(attention_backward(inputs, problem), inputs)
+    if problem.tangents is not None or wanted.get("mask"):
+        problem = problem._replace(tangents=None, wants_mask_gradient=bool(wanted["mask"]))
+    results = attention_backward(inputs, problem)
+    return {**_by_name(results, inputs), "mask": results[-1] if problem.wants_mask_gradient else None}
 
 
 def _register_overloads(name: str, arguments: str, *rules: Any) -> tuple[_Op, _Op]:
@@ -130,10 +165,10 @@ def _register_overloads(name: str, arguments: str, *rules: Any) -> tuple[_Op, _O
     """
     default, overload = (f"{name}{suffix}({arguments}) -> Tensor[]" for suffix in ("", ".uncaptured"))
     if HAS_CUDA_GRAPH_TAG:
-        return register(default, *rules), register(
-            overload, *rules, is_captured=False, host_argument="ranges"
+        return register(default, *rules, has_samples=True), register(
+            overload, *rules, has_samples=True, is_captured=False, host_argument="ranges"
         )
-    op = register(default, *rules, host_argument="ranges")
+    op = register(default, *rules, has_samples=True, host_argument="ranges")
     register_decomposition(overload, op)  # AOTInductor could not call a named overload in torch 2.6.
     return op, getattr(torch.ops.braid, name).uncaptured
 
@@ -142,8 +177,8 @@ _forward, _forward_uncaptured = _register_overloads(
     "attention",
     schema_of(Problem),
     lambda *arguments: run(Problem(*arguments)),
-    lambda *arguments: [x for results in _allocate(Problem(*arguments)) for x in results],
-    Derivative(_backward_rule, _forward_rule),
+    lambda *arguments: _allocate_all(Problem(*arguments)),
+    Derivative(_backward_rule, _forward_rule, ("tangents",), tangent_rule, apply_learned_rotations),
 )
 _backward, _backward_uncaptured = _register_overloads(
     "attention_backward",

@@ -17,10 +17,13 @@ from .._encoding import (
     Encoded,
     Tables,
     affine_wanted,
+    decode,
 )
+from . import definitions
 from .autograd import Arguments, Derivative, Saved, new_gradients, or_zeros, saveable, with_nones
 from .call import NO_TRANSFORMS, new_like
 from .registration import define_op
+from .tangents import tangents_by
 
 _MODULATE = f"Tensor x, Tensor shift, Tensor scale, Tensor? index, {TRANSFORM_SCHEMA}"
 _GATE = "Tensor update, Tensor gate, Tensor? index"
@@ -117,8 +120,15 @@ def _modulate_rule(saved: Saved) -> dict[str, Any]:
     return {"x": of_x, "shift": of_shift, "scale": of_scale, "tables": of_tables}
 
 
+def _modulate_definition(x: Tensor, shift: Tensor, scale: Tensor, index: Tensor | None, *norm: Any) -> Tensor:
+    return definitions.modulate(x, shift, scale, index, decode(*norm)[0][0])
+
+
 modulate = define_op(
-    f"modulate({_MODULATE}) -> Tensor", _run_modulate, _allocate_like, Derivative(_modulate_rule)
+    f"modulate({_MODULATE}) -> Tensor",
+    _run_modulate,
+    _allocate_like,
+    Derivative(_modulate_rule, tangents=tangents_by(_modulate_definition)),
 )
 _modulate_backward = define_op(
     f"modulate_backward(Tensor gradient, bool[] wanted, {_MODULATE}) -> Tensor[]",
@@ -160,7 +170,12 @@ gated_residual = define_op(
     f"gated_residual(Tensor residual, {_GATE}) -> Tensor",
     _run_gated_residual,
     _allocate_like,
-    Derivative(_gated_residual_rule, _gated_residual_forward, unread=("residual", "update")),
+    Derivative(
+        _gated_residual_rule,
+        _gated_residual_forward,
+        unread=("residual", "update"),
+        tangents=tangents_by(definitions.gated_residual),
+    ),
 )
 _gated_residual_backward = define_op(
     f"gated_residual_backward(Tensor gradient, bool[] wanted, {_GATE}) -> Tensor[]",
@@ -236,6 +251,17 @@ def _residual_modulate_rule(saved: Saved) -> dict[str, Any]:
     }
 
 
+def _residual_modulate_definition(x: Tensor, update: Tensor | None, *arguments: Any) -> list[Tensor]:
+    gate, shift, scale, index = arguments[:4]
+    (update_norm, _), (sum_norm, _) = decode(*arguments[4:7])
+    if update is None:
+        return [definitions.modulate(x, shift, scale, index, sum_norm)]
+    total = definitions.gated_residual(x, update, gate, index, update_norm)
+    return (
+        [total] if sum_norm is None else [total, definitions.modulate(total, shift, scale, index, sum_norm)]
+    )
+
+
 # Both of the above in one pass, where any part may be absent. It takes two norms, and returns
 #   sum = x + first_norm(update) * gate,                     if there is an update, and
 #   out = second_norm(sum) * (1 + scale) + shift, in dtype,  if there is a second norm or no update.
@@ -244,5 +270,10 @@ residual_modulate = define_op(
     f"{TRANSFORM_SCHEMA}, ScalarType? dtype=None) -> Tensor[]",
     _run_residual_modulate,
     _allocate_residual_modulate,
-    Derivative(_residual_modulate_rule, _residual_modulate_forward, unread=("x", "update")),
+    Derivative(
+        _residual_modulate_rule,
+        _residual_modulate_forward,
+        unread=("x", "update"),
+        tangents=tangents_by(_residual_modulate_definition),
+    ),
 )

@@ -54,6 +54,10 @@ class Problem(NamedTuple):
     sparse: Annotated[float | None, "float?"] = None
     # The start and stop of a slice of rows, for each query piece and then each key piece.
     dense_rows: Annotated[list[int] | None, "SymInt[]?"] = None
+    # Forward mode: the tangents of each q, each k, each v and the mask, those of q and k after their
+    # transforms and shifts. The results then end in the tangents of all outputs, and of all LSEs.
+    tangents: OptionalTables = None
+    wants_mask_gradient: Flag = False  # The backward op's results then end in it.
 
     def leading_values(self) -> Tensor:
         """The first stream's values, which set the head dim of all values and outputs."""
@@ -81,6 +85,7 @@ class ProblemGradients(NamedTuple):
     v: Sequence[Any]
     tables: Sequence[Tensor | None]
     deterministic: bool
+    mask: Tensor | None = None
 
 
 def single_problem(

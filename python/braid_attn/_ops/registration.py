@@ -17,6 +17,7 @@ from .._torch_compat import (
     redispatch_below_autograd,
 )
 from .autograd import Arguments, Derivative, autograd_rule, tensors_in
+from .batching import batching_rule
 
 Result = TypeVar("Result")
 
@@ -45,13 +46,14 @@ def register(
     allocate: Callable[..., Any],
     derivative: Derivative | None = None,
     *,
+    has_samples: bool = False,
     is_captured: bool = True,
     host_argument: str | None = None,
 ) -> OpOverload:
     """``allocate`` makes the op's outputs, which is all that tracing needs.
 
-    ``is_captured`` says whether the compiler may put the op in its own CUDA graphs. ``host_argument`` is on
-    the CPU wherever the others are.
+    ``has_samples`` says whether ``vmap`` can fold its axis into theirs, and ``is_captured`` whether the
+    compiler may put the op in its own CUDA graphs. ``host_argument`` is on the CPU wherever the others are.
     """
     full_name = schema.partition("(")[0]
     name, _, overload = full_name.partition(".")
@@ -83,9 +85,11 @@ def register(
 
     for key in ("CPU", "CUDA"):
         _LIBRARY.impl(full_name, run, key)
-    rule = autograd_rule(name, names, run_below, derivative or Derivative())
+    rule = autograd_rule(names, run_below, derivative or Derivative())
     _LIBRARY.impl(full_name, rule, "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_LIBRARY)
+    if has_samples:
+        torch.library.register_vmap(op, batching_rule(op, allocate), lib=_LIBRARY)
     return op
 
 
@@ -96,10 +100,15 @@ def register_decomposition(schema: str, decomposition: Callable[..., Any]) -> No
 
 
 def define_op(
-    schema: str, run: Callable[..., Any], allocate: Callable[..., Any], derivative: Derivative | None = None
+    schema: str,
+    run: Callable[..., Any],
+    allocate: Callable[..., Any],
+    derivative: Derivative | None = None,
+    *,
+    has_samples: bool = True,
 ) -> Any:
     """Registers an op, and returns the function that calls it."""
-    op = register(schema, run, allocate, derivative)
+    op = register(schema, run, allocate, derivative, has_samples=has_samples)
 
     def call(*arguments: Any) -> Any:
         return run(*arguments) if can_skip_dispatcher(arguments) else dispatch(op, arguments)

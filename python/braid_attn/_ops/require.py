@@ -18,5 +18,8 @@ def _run(verdicts: Tensor, values: Tensor, argument: str, expected: str) -> Tens
 
 # Returns 1 if all the verdicts are true. If not, the CPU raises, and a GPU returns NaN and raises later.
 require = define_op(
-    "require(Tensor verdicts, Tensor values, str argument, str expected) -> Tensor", _run, _allocate
+    "require(Tensor verdicts, Tensor values, str argument, str expected) -> Tensor",
+    _run,
+    _allocate,
+    has_samples=False,
 )

@@ -8,10 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from .. import _native
-from .._encoding import TRANSFORM_SCHEMA, affine_wanted
+from .._encoding import TRANSFORM_SCHEMA, affine_wanted, decode
+from . import definitions
 from .autograd import Derivative, Saved, new_gradients, or_zeros, with_nones
 from .call import new_like, new_lse
 from .registration import define_op
+from .tangents import tangents_by
 
 
 def _allocate_like(first: Tensor, *_: object) -> Tensor:
@@ -37,14 +39,25 @@ def _run_norm_rope_backward(gradient: Tensor, wanted: list[bool], x: Tensor, *tr
 def _norm_rope_rule(saved: Saved) -> dict[str, Any]:
     tables = affine_wanted(saved.wanted["tables"])
     of_x, *rest = _norm_rope_backward(saved.gradients[0], tables, *saved.arguments)
-    return {"x": of_x, "tables": with_nones(iter(rest), tables)}
+    of_tables = with_nones(iter(rest), tables)
+    if any(saved.wanted["tables"][2:]):
+        (gradient,), (x, *transform) = saved.gradients, saved.arguments
+        ((norm, rope),) = decode(*transform)
+        assert gradient is not None
+        assert rope is not None
+        of_tables[2:] = definitions.rope_gradients(gradient, x, norm, rope)
+    return {"x": of_x, "tables": of_tables}
+
+
+def _norm_rope_definition(x: Tensor, *transform: Any) -> Tensor:
+    return definitions.norm_rope(x, *decode(*transform)[0])
 
 
 norm_rope = define_op(
     f"norm_rope(Tensor x, {TRANSFORM_SCHEMA}) -> Tensor",
     _run_norm_rope,
     _allocate_like,
-    Derivative(_norm_rope_rule),
+    Derivative(_norm_rope_rule, tangents=tangents_by(_norm_rope_definition)),
 )
 _norm_rope_backward = define_op(
     f"norm_rope_backward(Tensor gradient, bool[] wanted_tables, Tensor x, {TRANSFORM_SCHEMA}) -> Tensor[]",
@@ -86,7 +99,7 @@ merge = define_op(
     "merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)",
     _run_merge,
     _allocate_merge,
-    Derivative(_merge_rule),
+    Derivative(_merge_rule, tangents=tangents_by(definitions.merge)),
 )
 _merge_backward = define_op(
     "merge_backward(Tensor out_gradient, Tensor lse_gradient, Tensor[] outs, Tensor[] lses) -> Tensor[]",
