@@ -2,7 +2,7 @@
 
 Such a library may gather keys from other ranks or change the scores, so Braid's stand-ins pass the call on.
 What a mode or a tensor subclass does cannot be known without running it, so all but the known ones count.
-So do the modes of torch that need its own attention: ``sdpa_kernel(MATH)``, forward mode and ``torch.func``.
+So do the modes of torch that need its own attention: ``sdpa_kernel(MATH)``, and nested derivatives.
 """
 
 import logging
@@ -21,6 +21,7 @@ from ._recomputation import running_checkpoints
 from ._torch_compat import (
     are_function_transforms_active,
     constant_in_graphs,
+    derivative_levels,
     dispatch_modes,
     function_modes,
     is_forward_mode,
@@ -65,11 +66,20 @@ def _is_math_selected() -> bool:
 @constant_in_graphs  # Dynamo sets these states as it traces the contexts that set them.
 def _mode_of_torch() -> str | None:
     """The states of torch in which only its own attention will do."""
-    if are_function_transforms_active():
-        return "a transform of torch.func is active"
-    if is_forward_mode():
-        return "forward-mode differentiation is active"
+    if are_function_transforms_active() and derivative_levels() > 1:
+        return "torch.func is taking a second derivative"
     return "sdpa_kernel selects the MATH backend" if _is_math_selected() else None
+
+
+@constant_in_graphs
+def in_forward_mode() -> bool:
+    return is_forward_mode()
+
+
+@constant_in_graphs
+def is_differentiating() -> bool:
+    """Whether forward mode or ``torch.func`` may differentiate a tensor whose ``requires_grad`` is false."""
+    return is_forward_mode() or (are_function_transforms_active() and derivative_levels() > 0)
 
 
 def _note_in_checkpoints(reason: str | None) -> None:

@@ -35,6 +35,7 @@ OpOverload = torch._ops.OpOverload
 DispatchKeySet = _C.DispatchKeySet
 below_autograd = _C._AutoDispatchBelowAutograd
 are_function_transforms_active = _C._are_functorch_transforms_active
+has_amx = torch.cpu._is_amx_tile_supported
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 current_raw_stream = getattr(_C, "_cuda_getCurrentRawStream", None)  # A build without CUDA lacks it.
 pytree = _pytree
@@ -57,10 +58,45 @@ def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def apply_at_this_level(function: type[torch.autograd.Function], *arguments: Any) -> Any:
-    """``function.apply`` in an op's autograd kernel, which ``torch.func`` runs once at each level."""
-    with enable_single_level_autograd_function():
-        return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+def derivative_levels() -> int:
+    """How many differentiating transforms of ``torch.func`` are active. A ``dual_level`` counts as one."""
+    kinds = _C._functorch.TransformType
+    active = [level.key() for level in _C._functorch.get_interpreter_stack() or ()]
+    return active.count(kinds.Grad) + max(active.count(kinds.Jvp), is_forward_mode())
+
+
+def applier_at_one_level(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """``function.apply`` for an op's autograd kernel, which ``torch.func`` runs once at each level."""
+    rules = {name: vars(function)[name] for name in ("forward", "backward")}
+    single: Any = type(function.__name__, (torch.autograd.function._SingleLevelFunction,), rules)
+
+    def apply(*arguments: Any) -> Any:
+        with enable_single_level_autograd_function():
+            return single.apply(*arguments)
+
+    return apply
+
+
+def register_vmap(op: OpOverload, rule: Callable[..., Any], library: torch.library.Library) -> None:
+    """As ``torch.library.register_vmap``, but also if only the tensors in an optional list are mapped.
+
+    The dispatcher does not look into such a list for its keys.
+    """
+
+    def is_mapped(x: object) -> bool:
+        return (
+            isinstance(x, torch.Tensor)
+            and _C._functorch.is_batchedtensor(x)
+            and _C._functorch.maybe_get_level(x) == _C._functorch.current_level()
+        )
+
+    def find_keys(keys: DispatchKeySet, *arguments: Any) -> Any:
+        if any(map(is_mapped, _pytree.tree_leaves(arguments))):
+            return op.redispatch(DispatchKeySet(_C.DispatchKey.FuncTorchBatched), *arguments)
+        return op.redispatch(keys - DispatchKeySet(_C.DispatchKey.FuncTorchVmapMode), *arguments)
+
+    torch.library.register_vmap(op, rule, lib=library)
+    library.impl(op, find_keys, "FuncTorchVmapMode", with_keyset=True)
 
 
 def run_for_lower_levels(run: Callable[..., Any], *arguments: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from hypothesis.internal.conjecture import providers
 
 import braid_attn as braid
+from braid_attn import _native
 from braid_attn.compat._approximation import installed
 from poison import poisoned_allocations
 
@@ -27,6 +28,7 @@ hypothesis.settings.load_profile("seeded")
 providers.is_local_module_file = lambda _: False
 
 os.environ["BRAID_8BIT"] = "always"  # Or calls as short as most tests' would run exactly.
+os.environ["BRAID_STAND_INS"] = "always"  # Or they would leave some dtypes and head dims to torch.
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 NEEDS_GPU = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU of compute capability 8.0 or more")
@@ -104,6 +106,12 @@ def bf16(request):
     return request.param
 
 
+@pytest.fixture(params=[_choice("cpu", torch.float32), _choice("cuda", torch.float32)])
+def fp32(request):
+    """Every device, for tests that need a tight bound."""
+    return request.param
+
+
 @pytest.fixture(params=[_choice("cuda", torch.bfloat16)])
 def gpu(request):
     return request.param
@@ -124,6 +132,16 @@ def eight_bit(request):
 def wired(request):
     """For ranks that are processes."""
     return request.param
+
+
+@pytest.fixture
+def native_calls(monkeypatch):
+    """The names of the native functions of attention, as they are called."""
+    names = []
+    for name in ("attention", "attention_jvp", "attention_backward"):
+        run = getattr(_native, name)
+        monkeypatch.setattr(_native, name, lambda *x, name=name, run=run: names.append(name) or run(*x))
+    return names
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Checks tangents against those of the float64 reference."""
 
+import pytest
 import torch
 from torch.autograd import forward_ad
 
@@ -7,6 +8,18 @@ import braid_attn as braid
 import reference
 from gradients import flatten, map_inputs
 from reference import BOUND
+
+
+def by_func(function, inputs, tangents):
+    return torch.func.jvp(function, inputs, tangents)
+
+
+def by_duals(function, inputs, tangents):
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(function(*map(forward_ad.make_dual, inputs, tangents))))
+
+
+each_way = pytest.mark.parametrize("jvp", [by_func, by_duals])
 
 
 def tangents_of(function, inputs, *, dtype=None, seeds=None):

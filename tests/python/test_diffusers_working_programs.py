@@ -84,7 +84,6 @@ def with_one_rotation_for_all_rows():
     [
         (in_float64, "the dtype is torch.float64"),
         (with_a_wide_head, "a head dim is above 512"),
-        (with_a_learned_mask, "the mask needs a gradient"),
         (with_learned_tables, "a table of RoPE needs a gradient"),
         (with_one_rotation_for_all_rows, "a table of RoPE has other rows or samples than its input"),
     ],
@@ -101,6 +100,18 @@ def test_a_fused_layer_steps_aside(make, reason):
     got, counts = with_fallbacks(lambda: run(enabled_copy(stock)))
     torch.testing.assert_close(got, run(stock), rtol=0, atol=0)
     assert counts == {reason: 1}
+
+
+@torch.enable_grad()
+def test_a_fused_layer_gives_the_gradient_of_its_mask():
+    stock, inputs = with_a_learned_mask()
+
+    def run(layer):
+        return torch.autograd.grad(layer(**inputs).square().sum(), inputs["attention_mask"])
+
+    got, counts = with_fallbacks(lambda: run(enabled_copy(stock)))
+    torch.testing.assert_close(got, run(stock))
+    assert not counts
 
 
 @pytest.mark.parametrize("make", [tiny_models.qwen_image, tiny_models.wan, other_models.hunyuan_video_15])

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from torch.autograd import forward_ad
 
 import braid_attn as braid
 from conftest import Backend
@@ -64,6 +65,27 @@ def test_that_comparison_needs_the_gradients_of_the_keys(name, monkeypatch):
         braid.Stream, "__init__", lambda self, q, k, v, **rest: stream(self, q, k.detach(), v, **rest)
     )
     assert train(name, Backend("cpu", torch.float32))[1] > 2e-2
+
+
+def train_mean_flow(backend):
+    example = runpy.run_path(str(EXAMPLES / "mean_flow.py"))
+    curves = example["train_both"](backend.device, backend.dtype)
+    return curves[0], example["largest_gap"](curves)
+
+
+def test_mean_flow_follows_the_loss_curve_of_plain_pytorch(bf16):
+    is_cpu = bf16.device == "cpu"
+    losses, gap = train_mean_flow(Backend("cpu", torch.float32) if is_cpu else bf16)
+    assert losses[-5:].mean() < 0.9 * losses[:5].mean()
+    assert gap < (1e-3 if is_cpu else 5e-2)
+
+
+def test_that_comparison_needs_the_tangent_of_attention(monkeypatch):
+    attend = braid.joint_attention
+    monkeypatch.setattr(
+        braid, "joint_attention", lambda streams: [forward_ad.unpack_dual(x).primal for x in attend(streams)]
+    )
+    assert train_mean_flow(Backend("cpu", torch.float32))[1] > 2e-2
 
 
 def fine_tune(backend):

@@ -143,7 +143,7 @@ def heads(width=8, **options):
         (heads, {"dropout_p": 0.5}, "dropout_p is not 0"),
         (lambda: heads(640), {}, "a head dim is above 512"),
         (lambda: heads(dtype=torch.float64), {}, "the dtype is torch.float64"),
-        (heads, {"attn_mask": torch.ones(5, 5, requires_grad=True)}, "the mask needs a gradient"),
+        (heads, {"attn_mask": torch.ones(5, 5, requires_grad=True)}, None),
         (lambda: heads().as_subclass(Marked), {}, "a tensor is a Marked"),
         (heads, {"precision": "8bit"}, "8 bits do not take float32"),
         (lambda: heads(160).half(), {"precision": "8bit"}, "8 bits take head dims up to 128"),
@@ -192,6 +192,10 @@ def second_derivative(attend, x):
     return torch.autograd.grad(first.square().sum(), x)
 
 
+def mapped(attend, x):
+    return torch.vmap(attend)(torch.stack([x, -x]))
+
+
 def forward_mode(attend, x):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(attend(forward_ad.make_dual(x, x.cos()))).tangent
@@ -203,10 +207,7 @@ def forward_mode(attend, x):
     "transform",
     [
         second_derivative,
-        forward_mode,
-        lambda attend, x: torch.func.jvp(attend, (x,), (x.cos(),)),
-        lambda attend, x: torch.func.grad(lambda y: attend(y).square().sum())(x),
-        lambda attend, x: torch.vmap(attend)(torch.stack([x, -x])),
+        lambda attend, x: torch.func.jvp(torch.func.grad(lambda y: attend(y).square().sum()), (x,), (x,)),
         pytest.param(
             lambda attend, x: torch.jit.trace(attend, x, check_trace=False)(-x),
             marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch has no TorchScript"),
@@ -217,6 +218,33 @@ def test_transforms_that_only_torch_has(stand_in, transform):
     x = heads()  # With narrower values, torch takes its MATH backend, which has all derivatives.
     want = transform(lambda y: torch_sdpa(y, y, y[..., :4]), x)
     torch.testing.assert_close(transform(lambda y: stand_in(y, y, y[..., :4]), x), want, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@each_stand_in
+@pytest.mark.parametrize(
+    "transform",
+    [
+        forward_mode,
+        lambda attend, x: torch.func.jvp(attend, (x,), (x.cos(),)),
+        lambda attend, x: torch.func.grad(lambda y: attend(y).square().sum())(x),
+        mapped,
+    ],
+)
+def test_transforms_that_braid_has(stand_in, transform):
+    x = heads()
+    want = transform(lambda y: torch_sdpa(y, y, y[..., :4]), x)
+    with record_sdpa() as calls:
+        torch.testing.assert_close(transform(lambda y: stand_in(y, y, y[..., :4]), x), want)
+    is_seen = (stand_in, transform) != (in_the_process, mapped)  # vmap decomposes torch's op first.
+    assert [call.on_braid for call in calls] == [True] * is_seen
+
+
+@each_stand_in
+def test_8_bits_leave_forward_mode_to_torch(stand_in):
+    with record_sdpa() as calls:
+        forward_mode(lambda y: stand_in(y, y, y[..., :4], precision="8bit"), heads().half())
+    assert [call.reason for call in calls] == ["8 bits have no gradient"]
 
 
 @pytest.mark.parametrize(

@@ -231,7 +231,7 @@ def test_function_transforms_see_the_op(inputs, dispatched):
     x = inputs[0]
     assert_same(torch.vmap(braid.gated_residual)(x, x, x), [braid.gated_residual(y, y, y) for y in x])
     assert_same([torch.func.functionalize(braid.norm_rope)(x)], [x])
-    assert set(dispatched) == {"gated_residual", "norm_rope"}
+    assert dispatched == ["gated_residual", "gated_residual", "norm_rope"]  # vmap's rule calls the op again.
     assert_same([torch.func.grad(lambda y: braid.norm_rope(y).sum())(x)], [torch.ones_like(x)])
 
 

@@ -5,8 +5,10 @@ import torch
 
 import braid_attn as braid
 import reference
+from conftest import Backend
 from gradients import assert_gradients, deterministic, gradients_of
 from problems import ROPES
+from sharding import as_threads, shard_of
 from tangents import joint_pair
 
 
@@ -90,6 +92,27 @@ def test_the_rotations_of_streams_and_the_shifts_of_the_past(each_kernel):
     shifts = each_kernel.rope(1, 32), each_kernel.rope(2, 1, 3, 20, layout="half"), None
     past = [braid.KV(*each_kernel.qkv(2, 0, 15, 3, 64)[1:], shift) for shift in shifts]
     assert_table_gradients([each_kernel.stream(rows) for rows in (9, 40)], past=past)
+
+
+@pytest.mark.parametrize(("ring", "ulysses"), [(2, 1), (1, 2)])
+def test_the_tables_gradients_sum_over_ranks(ring, ulysses):
+    streams = [Backend("cpu", torch.float32).stream(rows, heads=2) for rows in (5, 20)]
+    lengths = [None, [12, 8]]
+
+    def attend(streams, shard, groups):
+        shards = [shard_of(*pair, shard) for pair in zip(streams, lengths, strict=True)]
+        text, image = braid.distributed.joint_attention(shards, replicated=[0], **groups)
+        return text.square().sum() / 2 + image.square().sum()
+
+    def whole(streams):
+        return sum(out.square().sum() for out in braid.joint_attention(streams))
+
+    def gradients(function):
+        return gradients_of(function, [streams], seeds=[torch.ones(())], ropes=True)[0]
+
+    shares = as_threads(ring, ulysses, lambda *place: gradients(lambda streams: attend(streams, *place)))
+    for *parts, want in zip(*shares, gradients(whole), strict=True):
+        reference.assert_close(sum(parts), want, 3e-5)
 
 
 def test_a_complex_table(bf16):

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .._torch_compat import (
     DispatchKeySet,
-    apply_at_this_level,
+    applier_at_one_level,
     are_function_transforms_active,
     is_forward_mode,
     run_for_lower_levels,
 )
 from .call import new_like
+from .duals import has_tangent, make_dual, may_have_tangents, unpack
 
 Arguments = tuple[Any, ...]
 Gradients = Sequence[Tensor | None]
@@ -93,10 +93,6 @@ def saveable(x: Tensor) -> Tensor:
     return x[tuple(slice(1 if stride == 0 else None) for stride in x.stride())].clone().expand(x.shape)
 
 
-def _has_tangent(x: Tensor | None) -> bool:
-    return x is not None and forward_ad.unpack_dual(x).tangent is not None
-
-
 def _gradients(ctx: Any, gradients: Gradients) -> list[Tensor | None]:
     """One for each tensor among the op's arguments."""
     spec, saved, needed = ctx.spec, ctx.saved_tensors, ctx.needs_input_grad[1:]
@@ -121,8 +117,8 @@ def _gradients_with_nan_tangents(ctx: Any, gradients: Gradients) -> list[Tensor 
     Those are second derivatives, and nearly always unused. So they are NaN, which fails only a caller who
     reads them.
     """
-    results = _gradients(ctx, [None if x is None else forward_ad.unpack_dual(x).primal for x in gradients])
-    return [None if x is None else forward_ad.make_dual(x, torch.full_like(x, torch.nan)) for x in results]
+    results = _gradients(ctx, [None if x is None else unpack(x)[0] for x in gradients])
+    return [None if x is None else make_dual(x, torch.full_like(x, torch.nan)) for x in results]
 
 
 class _Differentiated(torch.autograd.Function):
@@ -145,9 +141,12 @@ class _Differentiated(torch.autograd.Function):
         if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
         in_dual_level = is_forward_mode() and not are_function_transforms_active()
-        if in_dual_level and (ctx.had_tangents or any(map(_has_tangent, gradients))):
+        if in_dual_level and (ctx.had_tangents or any(map(has_tangent, gradients))):
             return None, *_gradients_with_nan_tangents(ctx, gradients)
         return None, *_gradients(ctx, gradients)
+
+
+_apply_at_one_level = applier_at_one_level(_Differentiated)
 
 
 def autograd_rule(
@@ -165,11 +164,11 @@ def autograd_rule(
             arguments, tensors = prepared, tensors_in(prepared)
         apply: Callable[..., Any] = _Differentiated.apply
         if are_function_transforms_active():
-            apply, run = partial(apply_at_this_level, _Differentiated), partial(run_for_lower_levels, run)
+            apply, run = _apply_at_one_level, partial(run_for_lower_levels, run)
         return apply((names, derivative, had_tangents, run, arguments), *tensors)
 
     def rule(keys: DispatchKeySet, *arguments: Any) -> Any:
-        if is_forward_mode() and any(map(_has_tangent, tensors_in(arguments))):
+        if may_have_tangents() and any(map(has_tangent, tensors_in(arguments))):
             return derivative.tangents(partial(record, keys, True), arguments)
         return record(keys, False, *arguments)
 

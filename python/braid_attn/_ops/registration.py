@@ -15,9 +15,11 @@ from .._torch_compat import (
     below_autograd,
     is_forward_mode,
     redispatch_below_autograd,
+    register_vmap,
 )
 from .autograd import Arguments, Derivative, autograd_rule, tensors_in
 from .batching import batching_rule
+from .duals import note_trace
 
 Result = TypeVar("Result")
 
@@ -34,7 +36,10 @@ def can_skip_dispatcher(arguments: Arguments) -> bool:
 
 def dispatch(op: Callable[..., Result], arguments: Arguments) -> Result:
     """Calls the op, and skips its autograd rule where that has nothing to do."""
-    if is_compiling() or is_forward_mode() or torch.is_grad_enabled():
+    if is_compiling():
+        note_trace()
+        return op(*arguments)
+    if is_forward_mode() or torch.is_grad_enabled():
         return op(*arguments)
     with below_autograd():
         return op(*arguments)
@@ -89,14 +94,15 @@ def register(
     _LIBRARY.impl(full_name, rule, "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     if has_samples:
-        torch.library.register_vmap(op, batching_rule(op, allocate), lib=_LIBRARY)
+        register_vmap(op, batching_rule(op, allocate), _LIBRARY)
     return op
 
 
 def register_decomposition(schema: str, decomposition: Callable[..., Any]) -> None:
     """An op that only calls others, and so has their gradients, shapes, tags and FLOPs."""
     _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _LIBRARY.impl(schema.partition("(")[0], decomposition, "CompositeImplicitAutograd")
+    for key in ("CompositeImplicitAutograd", "FuncTorchVmapMode"):
+        _LIBRARY.impl(schema.partition("(")[0], decomposition, key)
 
 
 def define_op(

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .._torch_compat import pytree
 from .autograd import Arguments, Derivative, TangentRule, tensors_in
+from .duals import make_dual, unpack
 from .registration import register
 
 
@@ -28,21 +28,21 @@ torch.library.register_vmap(_tangent, lambda _, axes, *arguments: (_tangent(*arg
 
 
 def tangent_of(x: Tensor | None) -> Tensor | None:
-    tangent = None if x is None else forward_ad.unpack_dual(x).tangent
+    tangent = None if x is None else unpack(x)[1]
     return None if tangent is None else tangent.detach()
 
 
 def without_tangents(arguments: Any) -> Any:
-    return pytree.tree_map_only(Tensor, lambda x: forward_ad.unpack_dual(x).primal, arguments)
+    return pytree.tree_map_only(Tensor, lambda x: unpack(x)[0], arguments)
 
 
 def with_tangents(
     results: Sequence[Tensor], tangents: Sequence[Tensor | None], arguments: Arguments
 ) -> list[Tensor]:
     """Makes dual tensors of the results of an op on these dual ``arguments``."""
-    sources = [part for x in tensors_in(arguments) for part in forward_ad.unpack_dual(x) if part is not None]
+    sources = [part for x in tensors_in(arguments) for part in unpack(x) if part is not None]
     return [
-        result if tangent is None else forward_ad.make_dual(result, _tangent(tangent, sources, result.dtype))
+        result if tangent is None else make_dual(result, _tangent(tangent, sources, result.dtype))
         for result, tangent in zip(results, tangents, strict=True)
     ]
 

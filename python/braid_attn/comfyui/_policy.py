@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from .._checks import MAX_SPARSE_HEAD_DIM, MIN_SPARSE_KEYS
+from ..compat._sdpa_support import needs_gradient
 from ._call import Call
 from ._routes import Route
 from ._settings import Settings
@@ -84,7 +83,7 @@ class Policy:
             return f"sparse attention begins at {MIN_SPARSE_KEYS} rows"
         if head_dim > MAX_SPARSE_HEAD_DIM:
             return f"sparse attention takes head dims up to {MAX_SPARSE_HEAD_DIM}"
-        if torch.is_grad_enabled() and any(x.requires_grad for x in (call.q, call.k, call.v)):
+        if needs_gradient((call.q, call.k, call.v)):
             return "sparse attention has no gradient"
         text = text_rows(self._inputs, call)
         if text is None:

@@ -16,6 +16,7 @@ from .._checks import require_precision
 from .._torch_compat import TORCH_SDPA, disable_dynamo
 from ._sdpa_record import pass_on, record
 from ._sdpa_support import Arguments, is_causal_bias, unsupported
+from ._slow_cases import slow_call
 
 PATCHED = "torch.nn.functional.scaled_dot_product_attention has been replaced"
 
@@ -73,6 +74,7 @@ def _result_follows_query(
         and query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
         and (query.is_cuda or query.shape[-1] == value.shape[-1])
         and (query.is_cuda or mask is None or (query.dim(), mask.dim()) != (4, 3))
+        and (query.is_cuda or mask is None or not mask.requires_grad)
     )
 
 
@@ -188,7 +190,7 @@ def scaled_dot_product_attention(
     patch = foreign_sdpa()
     if patch is not None and not _is_running(patch):  # A patch may itself end in this function.
         reason, function = PATCHED, functional.scaled_dot_product_attention
-    elif found := unsupported(call, precision):
+    elif found := unsupported(call, precision) or slow_call(call):
         reason, function = found, TORCH_SDPA
     else:
         return serve(call, precision)

@@ -19,6 +19,7 @@ from .._torch_compat import TORCH_SDPA, TRACED_CHECKPOINT, allow_modes_in_subgra
 from ._sdpa import PATCHED, foreign_sdpa, serve
 from ._sdpa_record import pass_on
 from ._sdpa_support import Arguments, unsupported
+from ._slow_cases import slow_call
 
 _MULTI_HEAD = functional.multi_head_attention_forward
 _MODES_ATTRIBUTE = "_braid_sdpa_modes"  # On a checkpoint: the modes that have dealt with it.
@@ -68,11 +69,18 @@ class SdpaMode(TorchFunctionMode):
 
     def attend(self, call: Arguments, on_torch: Callable[[], Tensor]) -> Tensor:
         """A patch and the modes that began after this one have had their turn, and the others have not."""
-        if reason := unsupported(call, "exact" if self.requires_precision else self.precision):
+        reason = unsupported(call, "exact" if self.requires_precision else self.precision)
+        if reason is None and not self.approximates():
+            reason = slow_call(call)
+        if reason:
             out: Tensor = pass_on(reason, call.query, call.key, on_torch)
             return out
         self._enter_recomputation()
         return self.serve(call)
+
+    def approximates(self) -> bool:
+        """Whether Braid must run a call even where its exact attention is slower than torch's."""
+        return self.requires_precision
 
     def serve(self, call: Arguments) -> Tensor:
         return serve(call, self.precision)

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from .._autocast import is_autocasting
 from .._checks import MAX_8BIT_HEAD_DIM, MAX_HEAD_DIM
 from .._info import kernel
-from .._interception import intercepting_mode, intercepting_tensor
+from .._interception import intercepting_mode, intercepting_tensor, is_differentiating
 from .._torch_compat import constant_in_graphs, is_jit_tracing
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -43,14 +43,15 @@ def is_causal_bias(mask: object) -> bool:
     return type(mask).__name__ == "CausalBias"
 
 
-def _dtype_under_autocast(x: Tensor) -> torch.dtype:
+def dtype_under_autocast(x: Tensor) -> torch.dtype:
     if x.is_floating_point() and x.dtype != torch.float64 and is_autocasting(x):
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype
 
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    """Or a tangent."""
+    return is_differentiating() or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 
 @functools.cache
@@ -97,10 +98,10 @@ def unsupported_tensors(tensors: Sequence[Any]) -> str | None:
             return "a tensor is nested or sparse"
         if x.device != tensors[0].device:
             return "the tensors are on different devices"
-    dtype = _dtype_under_autocast(tensors[0])
+    dtype = dtype_under_autocast(tensors[0])
     if dtype not in _DTYPES:
         return f"the dtype is {dtype}"
-    if any(_dtype_under_autocast(x) != dtype for x in tensors[1:3]):
+    if any(dtype_under_autocast(x) != dtype for x in tensors[1:3]):
         return "query, key and value differ in dtype"
     return _missing_kernel(tensors[0].device)
 
@@ -136,17 +137,15 @@ def _shape_of_scores(call: Arguments) -> list[int] | None:
 def unsupported_mask(mask: Tensor, query: Tensor, scores: list[int]) -> str | None:
     if is_causal_bias(mask):
         return None if [vars(mask)["seq_len_q"], vars(mask)["seq_len_kv"]] == scores[-2:] else _SHAPES
-    if _dtype_under_autocast(mask) not in (torch.bool, torch.float32, _dtype_under_autocast(query)):
+    if dtype_under_autocast(mask) not in (torch.bool, torch.float32, dtype_under_autocast(query)):
         return f"the mask's dtype is {mask.dtype}"
-    if needs_gradient([mask]):
-        return "the mask needs a gradient"
     if mask.dim() < 2 and query.dim() == 4:  # Only some of torch's kernels take it.
         return "the mask has under two axes"
     return None if _broadcast(mask.shape, scores) == scores else _SHAPES
 
 
 def unsupported_in_8_bits(tensors: Sequence[Tensor]) -> str | None:
-    if _dtype_under_autocast(tensors[0]) == torch.float32:
+    if dtype_under_autocast(tensors[0]) == torch.float32:
         return "8 bits do not take float32"
     if any(x.shape[-1] > MAX_8BIT_HEAD_DIM for x in tensors):
         return f"8 bits take head dims up to {MAX_8BIT_HEAD_DIM}"

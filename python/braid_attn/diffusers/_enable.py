@@ -20,6 +20,7 @@ from ._report import Report
 from ._sparse_choice import DENSE_STEPS, Shares, SparseChoice
 from ._sparsity import set_exact, sparsity_note
 from ._substitution import has_processor, is_braids, reason_to_keep, substitute
+from ._support import slow_case_note
 
 
 def _modules_of(model: Any) -> Iterator[Any]:
@@ -133,6 +134,7 @@ def enable(
     for path, layer in layers.items():
         notes = report.fused if path in report.fused else report.plain
         notes[path] += sparsity_note(layer) + ("; in 8 bits" if chosen_precision(layer) == "8bit" else "")
+        notes[path] += slow_case_note(layer)
     return report
 
 

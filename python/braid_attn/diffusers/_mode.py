@@ -60,6 +60,9 @@ class LayerMode(SdpaMode):
         elif sizes[-1] == self.rows:
             self.joins.append((sum(sizes), TextRows(sum(sizes[:-1]), is_first=True)))
 
+    def approximates(self) -> bool:
+        return super().approximates() or self.sparsity is not None
+
     def serve(self, call: Arguments) -> Tensor:
         return serve(
             call, self.precision, None if self.sparsity is None else self._sparse(call, self.sparsity)

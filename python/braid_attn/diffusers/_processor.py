@@ -20,7 +20,7 @@ from ._patches import interceptor_of, is_defined_in
 from ._precision import head_dim_of, precision_of
 from ._sharding import ROWS_ATTRIBUTE
 from ._sparsity import sparse_rows, sparse_streams, sparsity_now
-from ._support import unsupported_inputs, unsupported_streams
+from ._support import learned_tables, unsupported_inputs, unsupported_streams
 
 Call = TypeVar("Call", bound=Callable[..., Any])
 
@@ -214,6 +214,8 @@ class FusedProcessor(HasDispatcherSettings):
             precision_of(attn),
             sparsity_now(attn),
         )
+        if reason := learned_tables(streams):
+            raise UnsupportedError(reason)
         if rows is not None:
             sparse = sparse_rows(sparsity, rows, streams, text)
             outs = rows.attend(streams, mask=mask, precision=precision, sparse=sparse)

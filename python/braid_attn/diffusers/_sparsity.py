@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._checks import MAX_SPARSE_HEAD_DIM
-from .._interception import count_fallback
+from .._interception import count_fallback, is_differentiating
 from .._recomputation import running_checkpoints
 from .._stream import Stream
 from ..compat._sdpa_support import is_causal_bias, needs_gradient
@@ -88,7 +88,7 @@ def is_key_mask(mask: Tensor, keys: int) -> bool:
 
 def _will_be_differentiated(tensors: Sequence[Tensor]) -> bool:
     """A reentrant checkpoint runs its forward pass without gradients."""
-    if torch.is_grad_enabled() or is_dynamo_compiling():
+    if torch.is_grad_enabled() or is_dynamo_compiling() or is_differentiating():
         return needs_gradient(tensors)
     return bool(running_checkpoints())
 

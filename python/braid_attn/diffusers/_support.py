@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
@@ -15,7 +16,9 @@ from ..compat._sdpa_support import (
     unsupported_tensors,
     unsupported_trace,
 )
-from ._precision import head_dim_of
+from ..compat._slow_cases import slow_case
+from ._precision import chosen_precision, head_dim_of, precision_of
+from ._sparsity import sparsity_now
 
 
 def flex_mask_among(arguments: Iterable[object]) -> str | None:
@@ -25,19 +28,46 @@ def flex_mask_among(arguments: Iterable[object]) -> str | None:
     return None
 
 
-def unsupported_inputs(layer: Any, states: Tensor, arguments: Iterable[object]) -> str | None:
+def unsupported_inputs(layer: Any, states: Tensor, arguments: Sequence[object]) -> str | None:
     """What shows before the projections, which then need not run twice."""
-    if head_dim_of(layer) > MAX_HEAD_DIM:
+    head_dim = head_dim_of(layer)
+    if head_dim > MAX_HEAD_DIM:
         return WIDE_HEAD
-    return unsupported_trace() or unsupported_tensors([states]) or flex_mask_among(arguments)
+    if reason := unsupported_trace() or unsupported_tensors([states]) or flex_mask_among(arguments):
+        return reason
+
+    def has_gradients() -> bool:
+        return needs_gradient([x for x in (*arguments, *layer.parameters()) if isinstance(x, Tensor)])
+
+    reason = slow_case(states, head_dim, has_gradients)
+    return reason if reason and precision_of(layer) == "exact" and sparsity_now(layer) is None else None
+
+
+def slow_case_note(layer: Any) -> str:
+    """For the report, by the layer's weights as they are now. Each call decides for itself."""
+    weight = next((x for x in layer.parameters() if x.is_floating_point()), None)
+    if weight is None or chosen_precision(layer) != "exact":
+        return ""
+    if reason := slow_case(weight, head_dim_of(layer), lambda: False):
+        return f"; exact calls are left to torch, since {reason}"
+    reason = slow_case(weight, head_dim_of(layer), lambda: True)
+    return "" if reason is None else f"; training is left to torch, since {reason}"
+
+
+def learned_tables(streams: Sequence[Stream]) -> str | None:
+    """Many models repeat each entry, and Braid reads one copy, which would get the gradient of both."""
+    if torch.is_grad_enabled():
+        for stream in streams:
+            for rope in ropes_of(stream):
+                if rope is not None and (rope.cos.requires_grad or rope.sin.requires_grad):
+                    return "a table of RoPE needs a gradient"
+    return None
 
 
 def _unsupported_ropes(stream: Stream) -> str | None:
     for rope, x in zip(ropes_of(stream), (stream.q, stream.k), strict=True):
         if rope is None:
             continue
-        if needs_gradient((rope.cos, rope.sin)):
-            return "a table of RoPE needs a gradient"
         samples, rows = (1, *rope.cos.shape[:2])[:2] if rope.cos.dim() == 2 else rope.cos.shape[:2]
         if rows != x.shape[1] or (samples != 1 and samples != x.shape[0]):
             return "a table of RoPE has other rows or samples than its input"

@@ -8,7 +8,14 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module
 
-from ..._torch_compat import disable_dynamo, forward_hooks_of, global_hooks, modules_in
+from ..._torch_compat import (
+    are_function_transforms_active,
+    disable_dynamo,
+    forward_hooks_of,
+    global_hooks,
+    is_forward_mode,
+    modules_in,
+)
 from ...compat._sdpa_support import unsupported_tensors, unsupported_trace
 from .._patches import interceptor_of, interceptor_of_sdpa
 from .._processor import FusedProcessor
@@ -21,7 +28,12 @@ _HARMLESS_HOOKS = "torch.", "braid_attn."  # They track modules, and change noth
 
 
 def _may_fuse(arguments: Iterable[object]) -> bool:
-    """Whatever makes attention run as stock does so here, as it may need torch's second derivatives."""
+    """Whatever makes attention run as stock does so here, as it may need torch's second derivatives.
+
+    Forward mode and ``torch.func`` do too: tangents have no fused kernel, and wrapped tensors no memory.
+    """
+    if is_forward_mode() or are_function_transforms_active():
+        return False
     tensors = [each for each in arguments if isinstance(each, Tensor)]
     if not tensors or any(type(each) is not Tensor for each in tensors):
         return False

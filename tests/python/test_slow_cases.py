@@ -1,0 +1,80 @@
+"""The stand-ins leave to torch the calls in which it is faster."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import braid_attn as braid
+from braid_attn.compat import _slow_cases, record_sdpa
+from braid_attn.compat._slow_cases import SLOW_CASES, SlowCase
+from test_diffusers_working_programs import enabled_copy, flux_layer, with_fallbacks
+from test_sdpa_fallback import each_stand_in
+
+WIDE = SlowCase("above 8 channels", "cpu", (torch.float32,), 9)
+TRAINED = SlowCase("with gradients", "cpu", (torch.float32,), only_with_gradients=True)
+WITH_AMX = SlowCase("with AMX", "cpu", (torch.bfloat16,), only_with_amx=True)
+
+
+@pytest.fixture(autouse=True)
+def _cases_on_the_cpu(monkeypatch):
+    monkeypatch.delenv("BRAID_STAND_INS")
+    monkeypatch.setattr(_slow_cases, "SLOW_CASES", (WIDE, TRAINED, WITH_AMX))
+
+
+def reason_for(stand_in, x):
+    with record_sdpa() as calls:
+        stand_in(x, x, x)
+    return calls[0].reason
+
+
+@each_stand_in
+def test_a_call_goes_to_torch_only_in_a_slow_case(stand_in, monkeypatch):
+    narrow, wide = torch.randn(1, 2, 5, 8), torch.randn(1, 2, 5, 16)
+    assert reason_for(stand_in, narrow) is None
+    assert reason_for(stand_in, wide) == "torch is faster above 8 channels"
+    assert reason_for(stand_in, wide.half()) is None
+    assert reason_for(stand_in, narrow.requires_grad_()) == TRAINED.reason
+    for has_amx in (False, True):
+        monkeypatch.setattr(_slow_cases, "has_amx", lambda has_amx=has_amx: has_amx)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert reason_for(stand_in, wide) == (WITH_AMX.reason if has_amx else None)
+    with forward_ad.dual_level():
+        assert reason_for(stand_in, forward_ad.make_dual(wide, wide.cos())) is None
+
+
+def test_the_setting(monkeypatch):
+    x = torch.randn(1, 2, 5, 16)
+    monkeypatch.setenv("BRAID_STAND_INS", "always")
+    assert reason_for(braid.compat.scaled_dot_product_attention, x) is None
+    monkeypatch.setenv("BRAID_STAND_INS", "1")
+    with pytest.raises(ValueError, match="BRAID_STAND_INS: is '1'"):
+        braid.compat.scaled_dot_product_attention(x, x, x)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("dim", "grad", "case"), [(8, False, None), (8, True, TRAINED), (16, False, WIDE)])
+def test_a_fused_layer(dim, grad, case, compiled):
+    stock, x = flux_layer(dim), torch.randn(2, 5, 16)
+    layer = torch.compile(enabled_copy(stock), backend="eager", fullgraph=True, disable=not compiled)
+    with torch.set_grad_enabled(grad):
+        got, counts = with_fallbacks(lambda: layer(x))
+        torch.testing.assert_close(got, stock(x))
+    assert set(counts) == ({case.reason} if case else set())
+
+
+def test_the_report_says_which_layers_are_left_to_torch():
+    layers = torch.nn.ModuleList([flux_layer(8), flux_layer(16), flux_layer(16).half()])
+    assert list(braid.diffusers.enable(layers).fused.values()) == [
+        f"in place of FluxAttnProcessor; training is left to torch, since {TRAINED.reason}",
+        f"in place of FluxAttnProcessor; exact calls are left to torch, since {WIDE.reason}",
+        "in place of FluxAttnProcessor",
+    ]
+
+
+@pytest.mark.parametrize("case", SLOW_CASES, ids=lambda case: case.description)
+def test_each_listed_case(bf16, case, monkeypatch):
+    monkeypatch.setattr(_slow_cases, "SLOW_CASES", SLOW_CASES)
+    monkeypatch.setattr(_slow_cases, "has_amx", lambda: True)
+    x = bf16.randn(1, 2, 5, max(8, -(-case.min_head_dim // 8) * 8)).to(case.dtypes[0])
+    reason = reason_for(braid.compat.scaled_dot_product_attention, x.requires_grad_(case.only_with_gradients))
+    assert (reason == case.reason) == (bf16.device == case.device_type)
