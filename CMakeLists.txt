@@ -49,6 +49,8 @@ braid_bundle(braid core.cpp
   src/core/shard.cpp
   src/core/sparse.cpp
   src/core/sparse_batches.cpp
+  src/core/sparse_slices.cpp
+  src/core/sparse_stages.cpp
   src/core/verify.cpp
   src/core/workspace.cpp
   src/plan/blocks.cpp

@@ -17,19 +17,17 @@ namespace {
 
 /// Writes the kept K and V. If the attention kernel `is_needed`, also rewrites inputs that it cannot use.
 void prepare_inputs(Backend& backend, const Problem& problem, LoweredProblem& lowered, bool is_needed) {
-  auto& [forward, key_transforms, sparsity] = lowered;
+  Forward& forward = lowered.forward;
   const Signature& signature = forward.signature;
 
-  // Sparse attention reads the keys before any attention kernel does, so it leaves nothing for those to
-  // apply.
-  const bool kernel_prepares = !sparsity && backend.prepares_queries(signature);
-  const bool quantizer_transforms = !sparsity && signature.precision == Precision::kEightBit;
+  const bool kernel_prepares = backend.prepares_queries(signature);
+  const bool quantizer_transforms = signature.precision == Precision::kEightBit;
 
   Prepass prepass(backend);
-  if (!sparsity) prepass.consider_queries(forward);
+  prepass.consider_queries(forward);
   for (std::size_t index = 0; index < forward.keys.size(); ++index) {
     KeyOperand& piece = forward.keys[index];
-    RowTransform& transform = key_transforms[index];
+    RowTransform& transform = lowered.key_transforms[index];
     if (const auto& kept = problem.keys[index].kept) {
       prepass.keep(piece.k, piece.extent, transform, strided(kept->k));
       prepass.keep(piece.v, signature.of_values(piece.extent), {}, strided(kept->v));
@@ -66,6 +64,7 @@ void attention_on(Backend& backend, const Problem& problem, const Round& round) 
       forward.queries, [](const QueryOperand& piece) { return piece.extent.elements() > 0; });
   const std::vector<ValueCheck> checks = value_checks(forward);
   backend.check_before(checks);
+  if (lowered.sparsity && has_queries) return attend_sparsely(backend, problem, std::move(lowered));
   prepare_inputs(backend, problem, lowered, has_queries);
   if (!has_queries) return;
 
@@ -74,12 +73,8 @@ void attention_on(Backend& backend, const Problem& problem, const Round& round) 
   for (QueryOperand& piece : forward.queries)
     postpass.consider(piece.out, forward.signature.of_values(piece.extent));
   postpass.divert();
-  if (lowered.sparsity) {
-    attend_sparsely(backend, forward, *lowered.sparsity);
-  } else {
-    align_pieces(forward);
-    backend.attend(forward);
-  }
+  align_pieces(forward);
+  backend.attend(forward);
   if (!checks.empty()) backend.check_after(checks, results_of(forward));
   if (round.is_last) postpass.run();
 }

@@ -4,302 +4,171 @@
 #include <utility>
 #include <vector>
 
-#include "core/align_pieces.h"
+#include "core/postpass.h"
 #include "core/prepass.h"
 #include "core/select_rows.h"
 #include "core/sparse_batches.h"
+#include "core/sparse_slices.h"
+#include "core/sparse_stages.h"
 #include "core/workspace.h"
 
 namespace braid {
 namespace {
 
-/// A call may hold this much beyond the size of q, k and v, less what split-KV and small tables take.
-constexpr std::size_t kSpareBytes = std::size_t{256 - 64} << 20;
+std::size_t less(std::size_t bytes, std::size_t taken) { return bytes - std::min(bytes, taken); }
 
-void attend_dense_queries(Backend& backend, Forward forward, const std::vector<plan::Span>& rows) {
-  const Memory::Scope scope(backend.memory());
-  forward.queries = select_rows(forward.queries, rows);
-  forward.signature.precision = Precision::kExact;  // They are few, and 8 bits would quantise all the keys.
-  Prepass prepass(backend);
-  prepass.consider_queries(forward);
-  prepass.run();
-  backend.attend(forward);
+/// Of one sample's q, k and v.
+std::size_t operand_bytes(const Forward& forward) {
+  const Signature& signature = forward.signature;
+  const std::size_t elements =
+      std::size_t{1} * total_rows(forward.queries) * signature.heads * signature.head_dim +
+      std::size_t{1} * total_rows(forward.keys) * signature.key_heads *
+          (signature.head_dim + signature.value_dim);
+  return elements * size_of(signature.dtype);
 }
 
-/// Attends the queries that are not dense, one sample at a time.
-class SparseAttention {
+/// Applies norms and RoPE to whole tensors, since a norm may span the heads. Its copies have no padding, so
+/// that none is larger than its source.
+class Transforms {
  public:
-  SparseAttention(Backend& backend, const Forward& forward, const Sparsity& sparsity)
-      : backend_(backend),
-        queries_(select_rows(forward.queries, sparsity.queries.sparse)),
-        keys_(select_rows(forward.keys, sparsity.keys.sparse)),
-        dense_keys_(select_rows(forward.keys, sparsity.keys.dense)),
-        sample_{.signature = forward.signature,
-                .scale = forward.scale,
-                .share = sparsity.share,
-                .dense_keys = total_rows(dense_keys_)},
-        spare_sms_(forward.round.spare_sms) {
-    transform_queries();
-    allocate_sample();
-    const std::size_t allowed = operand_bytes(forward) + kSpareBytes;
-    shape_ = choose_batch_shape(backend, sample_, weighed_at_once_,
-                                allowed - std::min(allowed, memory().obtained_bytes()));
+  explicit Transforms(Backend& backend) : backend_(backend) {}
+
+  /// Points `tensor` at `target`, or at a new copy if that is absent. `run` fills it.
+  void add(Input& tensor, const Extent& extent, const RowTransform& transform, Output target = {}) {
+    if (extent.elements() == 0) return;
+    const std::size_t rows = extent.rows;
+    if (transform.scope == NormScope::kAllHeads) sample_bytes_ += rows * sizeof(Moments);
+    if (!target.present()) {
+      const std::size_t bytes = rows * extent.heads * extent.channels * size_of(tensor.dtype);
+      target =
+          strided(MutableView::contiguous(backend_.memory().allocate(bytes * extent.samples), tensor.dtype,
+                                          {extent.samples, extent.rows, extent.heads, extent.channels}));
+      sample_bytes_ += bytes;
+    }
+    jobs_.push_back({extent, std::exchange(tensor, target.as_input()), transform, target});
   }
 
-  void run(int sample) {
-    const Memory::Scope scope(memory());
-    select_sample(sample);
-    backend_.regroup(sample_);
-    if (!dense_keys_.empty()) probe_dense_keys();
-    if (keeps_weights()) {
-      weigh({0, sample_.queries.heads, 0, sample_.queries.blocks()});
-    } else {
-      for_each_key_batch([&](int head, int heads) {
-        for_each_query_batch(head, heads, [&](sparse::ProbeRange probes) { weigh(probes); });
-      });
-    }
-    backend_.find_threshold(sample_);
-    for_each_key_batch([&](int head, int heads) { run_heads(head, heads); });
+  /// Returns the memory that one sample has taken.
+  std::size_t run() {
+    if (!jobs_.empty()) backend_.rewrite(jobs_);
+    return sample_bytes_;
   }
 
  private:
-  /// If the weights of all probes do not fit at once, each batch's are computed twice: for the threshold, and
-  /// for its own lists.
-  [[nodiscard]] bool keeps_weights() const {
-    return weighed_at_once_ >= sample_.queries.heads * sample_.queries.blocks();
-  }
-
-  void weigh(sparse::ProbeRange probes) {
-    sample_.weighed = probes;
-    backend_.weigh_blocks(sample_);
-  }
-
-  template <typename Visit>
-  void for_each_key_batch(Visit visit) const {
-    for (int head = 0; head < sample_.keys.heads; head += shape_.key_heads)
-      visit(head, std::min(shape_.key_heads, sample_.keys.heads - head));
-  }
-
-  template <typename Visit>
-  void for_each_query_batch(int first_key_head, int key_heads, Visit visit) const {
-    const int group = sample_.group_heads();
-    const int blocks = sample_.queries.blocks();
-    for (int block = 0; block < blocks; block += shape_.query_blocks)
-      visit(
-          {first_key_head * group, key_heads * group, block, std::min(shape_.query_blocks, blocks - block)});
-  }
-
-  void run_heads(int first_head, int heads) {
-    const Memory::Scope scope(memory());
-    const sparse::KeyBatch keys = allocate_key_batch(backend_, sample_, first_head, heads);
-    backend_.summarize(sample_, keys);
-    for_each_query_batch(first_head, heads, [&](sparse::ProbeRange probes) {
-      const Memory::Scope inner_scope(memory());
-      if (!keeps_weights()) weigh(probes);
-      const sparse::QueryBatch batch =
-          allocate_query_batch(backend_, sample_, keys, probes.first_block, probes.blocks);
-      backend_.fit_summaries(sample_, batch);
-      attend_blocks(batch);
-      attend_summaries(batch);
-      backend_.combine(sample_, batch);
-    });
-  }
-
-  /// The probes' softmax includes the dense keys. Its output is not needed.
-  void probe_dense_keys() {
-    const Memory::Scope scope(memory());
-    const Extent extent = probe_extent();
-    Forward forward = exact_problem(1, extent.heads, sample_.keys.heads);
-    const auto [out] =
-        allocate_tensors(backend_, forward.signature.dtype, forward.signature.of_values(extent));
-    const auto lse =
-        MutableView::contiguous(sample_.dense_lses, DType::kFloat32, {1, extent.heads, extent.rows});
-    forward.queries = {
-        {.extent = extent, .q = sample_.probes.as_input(), .out = out, .lse = strided_lse(lse)}};
-    append_dense_keys(forward, 0);
-    backend_.attend(forward);
-  }
-
-  /// Each block of queries has its own biases, so it runs as a sample of its own, and they share their keys.
-  void attend_summaries(const sparse::QueryBatch& batch) {
-    const auto by_block = [](Output tensor) {
-      tensor.sample_stride = tensor.row_stride * sparse::kBlockRows;
-      return tensor;
-    };
-    const int channels = sample_.signature.head_dim;
-    const int parts = sample_.parts();
-    Forward forward = exact_problem(batch.blocks, batch.heads, batch.keys.heads);
-    forward.queries = {{.extent = {batch.blocks, sparse::kBlockRows, batch.heads, channels},
-                        .q = by_block(batch.q).as_input(),
-                        .out = by_block(batch.of_summaries.out),
-                        .lse = by_block(batch.of_summaries.lse)}};
-    forward.keys = {{.extent = {batch.blocks, parts, batch.keys.heads, channels},
-                     .k = batch.keys.summary_k.as_input(),
-                     .v = batch.keys.summary_v.as_input()}};
-    forward.dense_mask = {.data = batch.biases,
-                          .sample_stride = parts,
-                          .head_stride = std::int64_t{batch.blocks} * parts,
-                          .channel_stride = 1};
-    forward.has_key_biases = true;
-    backend_.attend(forward);
-  }
-
-  void attend_blocks(const sparse::QueryBatch& batch) {
-    const int channels = sample_.signature.head_dim;
-    Forward forward = exact_problem(1, batch.heads, batch.keys.heads);
-    forward.signature.precision = sample_.signature.precision;
-    forward.queries = {{.extent = {1, batch.blocks * sparse::kBlockRows, batch.heads, channels},
-                        .q = batch.q.as_input(),
-                        .out = batch.of_blocks.out,
-                        .lse = batch.of_blocks.lse}};
-
-    // The padding stays in only if dense keys must follow it.
-    const int rows = dense_keys_.empty() ? sample_.keys.size : sample_.keys.blocks() * sparse::kBlockRows;
-    const bool has_dead_keys =
-        rows > sample_.keys.size ||
-        std::ranges::any_of(keys_, [](const KeyOperand& piece) { return piece.mask.present(); });
-    forward.keys = {{.extent = {1, rows, batch.keys.heads, channels},
-                     .k = batch.keys.k.as_input(),
-                     .v = batch.keys.v.as_input(),
-                     .mask = has_dead_keys ? Input{batch.keys.mask, DType::kUInt8, 0, 1} : Input{}}};
-    append_dense_keys(forward, batch.keys.first_head);
-
-    const std::int64_t capacity = sample_.list_capacity();
-    forward.blocks = {.extent = {1, batch.blocks, batch.heads, sample_.list_capacity()},
-                      .indices = {batch.indices, DType::kInt32, 0, capacity, batch.blocks * capacity, 1},
-                      .counts = {batch.counts, DType::kInt32, 0, 1, batch.blocks, 1},
-                      .query_block = sparse::kBlockRows,
-                      .key_block = sparse::kBlockRows};
-    forward.may_have_dead_keys = false;
-    align_pieces(forward);
-    backend_.attend(forward);
-  }
-
-  [[nodiscard]] Forward exact_problem(int samples, int heads, int key_heads) const {
-    const Signature& signature = sample_.signature;
-    return {
-        .signature = {signature.dtype, samples, heads, key_heads, signature.head_dim, signature.value_dim},
-        .scale = sample_.scale,
-        .round = {.spare_sms = spare_sms_}};
-  }
-
-  void append_dense_keys(Forward& forward, int first_head) const {
-    const Site first{.sample = sample_index_, .head = first_head};
-    for (const KeyOperand& piece : dense_keys_) {
-      forward.keys.push_back(
-          {.extent = {1, piece.extent.rows, forward.signature.key_heads, piece.extent.channels},
-           .k = piece.k.from_site(first),
-           .v = piece.v.from_site(first),
-           .mask = piece.mask.from_site(first)});
-    }
-  }
-
-  /// The output holds the transformed queries: a batch reads its rows before it writes them.
-  void transform_queries() {
-    const Signature& signature = sample_.signature;
-    Prepass prepass(backend_);
-    for (QueryOperand& piece : queries_) {
-      const Output room =
-          signature.head_dim <= signature.value_dim ? piece.out : Output{.dtype = signature.dtype};
-      prepass.consider(piece.q, piece.extent, std::exchange(piece.transform, {}), room);
-    }
-    prepass.run();
-  }
-
-  void allocate_sample() {
-    const Signature& signature = sample_.signature;
-    sample_.queries = allocate_grouping(total_rows(queries_), signature.heads, sparse::kBlockRows);
-    sample_.keys = allocate_grouping(total_rows(keys_), signature.key_heads, sparse::kPartRows);
-    const std::size_t probes = std::size_t{1} * sample_.queries.blocks() * signature.heads;
-    allocate_descriptors_and_weights();
-    sample_.variances = memory().allocate_array<float>(signature.key_heads);
-    sample_.probes = allocate_tensors(backend_, signature.dtype, probe_extent())[0];
-    if (!dense_keys_.empty()) sample_.dense_lses = memory().allocate_array<float>(probes);
-    sample_.rankings = memory().allocate_array<sparse::Ranking>(probes);
-    sample_.sampled_priorities = memory().allocate_array<std::uint32_t>(sparse::kThresholdSamples + probes);
-    sample_.threshold = memory().allocate_array<std::uint32_t>(1);
-  }
-
-  /// They share their memory, since the weights are written once the rows are in order.
-  void allocate_descriptors_and_weights() {
-    const std::size_t of_queries = std::size_t{1} * sample_.queries.size * sample_.queries.heads;
-    const std::size_t of_keys = std::size_t{1} * sample_.keys.size * sample_.keys.heads;
-    const std::size_t probe_bytes = sample_.keys.blocks() * sizeof(sparse::BlockWeights);
-    const std::size_t bytes =
-        std::max((of_queries + of_keys) * sizeof(sparse::Descriptor), sample_.group_heads() * probe_bytes);
-    weighed_at_once_ = static_cast<int>(std::min(bytes / probe_bytes, of_queries));
-    void* const shared = memory().allocate(bytes);
-    sample_.queries.descriptors = static_cast<sparse::Descriptor*>(shared);
-    sample_.keys.descriptors = sample_.queries.descriptors + of_queries;
-    sample_.weights = static_cast<sparse::BlockWeights*>(shared);
-  }
-
-  sparse::Grouping allocate_grouping(int size, int heads, int leaf_rows) {
-    return {.size = size,
-            .heads = heads,
-            .leaf_rows = leaf_rows,
-            .live = memory().allocate_array<int>(1),
-            .orders = memory().allocate_array<int>(std::size_t{1} * heads * size),
-            .means = memory().allocate_array<float>(std::size_t{1} * heads * sparse::kMaxChannels),
-            .projections = memory().allocate_array<sparse::Projection>(std::size_t{1} * heads * size)};
-  }
-
-  void select_sample(int sample) {
-    sample_index_ = sample;
-    sample_.queries.rows = pieces_of(queries_, &QueryOperand::q);
-    sample_.queries.masks = pieces_of(queries_, &QueryOperand::mask);
-    sample_.keys.rows = pieces_of(keys_, &KeyOperand::k);
-    sample_.keys.masks = pieces_of(keys_, &KeyOperand::mask);
-    sample_.values = pieces_of(keys_, &KeyOperand::v);
-    sample_.out = pieces_of(queries_, &QueryOperand::out);
-    sample_.lse = pieces_of(queries_, &QueryOperand::lse);
-    sample_.dense_masks = pieces_of(dense_keys_, &KeyOperand::mask);
-  }
-
-  template <typename Operand, typename Void>
-  sparse::Pieces<Void> pieces_of(const std::vector<Operand>& operands, BasicStrided<Void> Operand::* tensor) {
-    std::vector<typename sparse::Pieces<Void>::Piece> pieces;
-    pieces.reserve(operands.size());
-    int first_row = 0;
-    for (const Operand& operand : operands) {
-      pieces.push_back({(operand.*tensor).from_site({.sample = sample_index_}), first_row});
-      first_row += operand.extent.rows;
-    }
-    return {pieces, memory()};
-  }
-
-  [[nodiscard]] Extent probe_extent() const {
-    return {1, sample_.queries.blocks(), sample_.queries.heads, sample_.signature.head_dim};
-  }
-
-  static std::size_t operand_bytes(const Forward& forward) {
-    const Signature& signature = forward.signature;
-    const std::size_t elements =
-        std::size_t{1} * total_rows(forward.queries) * signature.heads * signature.head_dim +
-        std::size_t{1} * total_rows(forward.keys) * signature.key_heads *
-            (signature.head_dim + signature.value_dim);
-    return elements * signature.samples * size_of(signature.dtype);
-  }
-
-  Memory& memory() { return backend_.memory(); }
-
   Backend& backend_;
-  std::vector<QueryOperand> queries_;
-  std::vector<KeyOperand> keys_;
-  std::vector<KeyOperand> dense_keys_;
-  sparse::Sample sample_;
-  int spare_sms_;
-  int weighed_at_once_ = 0;  ///< How many probes' weights there is room for.
-  BatchShape shape_{};
-  int sample_index_ = 0;
+  std::vector<Rewrite> jobs_;
+  std::size_t sample_bytes_ = 0;
 };
+
+void transform_keys(const Problem& problem, LoweredProblem& lowered, Transforms& transforms) {
+  Forward& forward = lowered.forward;
+  for (std::size_t index = 0; index < forward.keys.size(); ++index) {
+    KeyOperand& piece = forward.keys[index];
+    const RowTransform& transform = lowered.key_transforms[index];
+    if (const auto& kept = problem.keys[index].kept) {
+      transforms.add(piece.k, piece.extent, transform, strided(kept->k));
+      transforms.add(piece.v, forward.signature.of_values(piece.extent), {}, strided(kept->v));
+    } else if (!transform.is_identity()) {
+      transforms.add(piece.k, piece.extent, transform);
+    }
+  }
+}
+
+/// The output holds the queries that are not dense: a batch reads its rows before it writes them.
+void transform_queries(SparseProblem& problem, Transforms& transforms) {
+  const auto transform = [&](QueryOperand& piece, const Output& target) {
+    if (!piece.transform.is_identity())
+      transforms.add(piece.q, piece.extent, std::exchange(piece.transform, {}), target);
+  };
+  const bool fits = problem.signature.head_dim <= problem.signature.value_dim;
+  for (QueryOperand& piece : problem.queries) transform(piece, fits ? piece.out : Output{});
+  for (QueryOperand& piece : problem.dense_queries) transform(piece, {});
+}
+
+/// Repacks what the kernels cannot address, and applies the shifts.
+void attend_slice(Backend& backend, SparseProblem slice, BatchShape batches) {
+  const Memory::Scope scope(backend.memory());
+  const Signature& signature = slice.signature;
+  Prepass prepass(backend);
+  Postpass postpass(backend);
+  for_each_query_piece(slice, [&](QueryOperand& piece) {
+    prepass.consider(piece.q, piece.extent);
+    postpass.consider(piece.out, signature.of_values(piece.extent));
+  });
+  for_each_key_piece(slice, [&](KeyOperand& piece) {
+    const Output workspace{.dtype = repacked_key_dtype(backend, piece)};
+    prepass.consider(piece.k, piece.extent, std::exchange(piece.shift, {}), workspace);
+    prepass.consider(piece.v, signature.of_values(piece.extent));
+  });
+  prepass.run();
+  postpass.divert();
+  run_sparse_stages(backend, slice, batches);
+  postpass.run();
+}
+
+Output allocate_lse(Memory& memory, const Extent& extent) {
+  return strided_lse(MutableView::contiguous(memory.allocate_array<float>(extent.positions() * extent.heads),
+                                             DType::kFloat32, {extent.samples, extent.heads, extent.rows}));
+}
+
+/// Attends to each slice of the keys, and merges the results.
+void attend_and_merge(Backend& backend, const SparseProblem& problem, int key_slices, BatchShape batches) {
+  Memory& memory = backend.memory();
+  const Memory::Scope scope(memory);
+  std::vector<Merge> merges;
+  for_each_query_piece(problem, [&](const QueryOperand& piece) {
+    merges.push_back({.extent = problem.signature.of_values(piece.extent),
+                      .out = piece.out,
+                      .lse = piece.lse.present() ? piece.lse : allocate_lse(memory, piece.extent)});
+  });
+
+  // All results come first, or they would take the blocks of memory that the next slice is to reuse.
+  std::vector<SparseProblem> slices;
+  for (int first = 0; first < key_slices; ++first) {
+    SparseProblem slice = slice_keys(problem, {first, key_slices});
+    if (slice.keys.empty() && slice.dense_keys.empty()) break;  // Every piece is shorter than `first`.
+    auto merge = merges.begin();
+    for_each_query_piece(slice, [&](QueryOperand& piece) {
+      piece.out = allocate_tensors(backend, slice.signature.dtype, merge->extent)[0];
+      piece.lse = allocate_lse(memory, piece.extent);
+      merge++->parts.push_back({piece.out.as_input(), piece.lse.as_input()});
+    });
+    slices.push_back(std::move(slice));
+  }
+  for (SparseProblem& slice : slices) attend_slice(backend, std::move(slice), batches);
+  for (const Merge& merge : merges) backend.merge(merge);
+}
 
 }  // namespace
 
-void attend_sparsely(Backend& backend, const Forward& forward, const Sparsity& sparsity) {
-  if (!sparsity.queries.dense.empty()) attend_dense_queries(backend, forward, sparsity.queries.dense);
-  SparseAttention attention(backend, forward, sparsity);
-  for (int sample = 0; sample < forward.signature.samples; ++sample) attention.run(sample);
+void attend_sparsely(Backend& backend, const Problem& problem, LoweredProblem lowered,
+                     std::size_t spare_bytes) {
+  const Forward& forward = lowered.forward;
+  const Sparsity& sparsity = lowered.sparsity.value();
+  Transforms transforms(backend);
+  transform_keys(problem, lowered, transforms);
+  SparseProblem whole{.signature = forward.signature,
+                      .scale = forward.scale,
+                      .share = sparsity.share,
+                      .spare_sms = forward.round.spare_sms,
+                      .queries = select_rows(forward.queries, sparsity.queries.sparse),
+                      .dense_queries = select_rows(forward.queries, sparsity.queries.dense),
+                      .keys = select_rows(forward.keys, sparsity.keys.sparse),
+                      .dense_keys = select_rows(forward.keys, sparsity.keys.dense)};
+  transform_queries(whole, transforms);
+  const std::size_t transformed = transforms.run();
+
+  // Slices change the result, so they are chosen as for one sample alone. Batches do not.
+  const std::size_t operands = operand_bytes(forward);
+  const Slicing slicing = choose_slicing(backend, whole, less(operands + spare_bytes, transformed));
+  const std::size_t room =
+      less(operands * whole.signature.samples + spare_bytes, backend.memory().obtained_bytes());
+  const BatchShape batches = choose_batches(backend, whole, slicing, room);
+
+  for_each_query_slice(whole, slicing, [&](SparseProblem slice) {
+    if (slicing.key_slices > 1) return attend_and_merge(backend, slice, slicing.key_slices, batches);
+    attend_slice(backend, std::move(slice), batches);
+  });
 }
 
 }  // namespace braid

@@ -18,35 +18,77 @@ int even_share(int count, std::size_t most) {
   return ceil_div(count, ceil_div(count, static_cast<int>(std::clamp<std::size_t>(most, 1, count))));
 }
 
+std::size_t row_bytes(const Backend& backend, const Signature& signature, int channels) {
+  return std::size_t{1} * padded_channels(backend, channels) * size_of(signature.dtype);
+}
+
+/// What a batch takes for each of its key heads, and for each block of queries of all that one's heads.
+struct BatchBytes {
+  std::size_t head;
+  std::size_t block;
+
+  BatchBytes(const Backend& backend, const sparse::Sample& sample) {
+    const Signature& signature = sample.signature;
+    const std::size_t k = row_bytes(backend, signature, signature.head_dim);
+    const std::size_t v = row_bytes(backend, signature, signature.value_dim);
+    const int queries = sample.queries.blocks() * kBlockRows;
+    head = ((k + v) * (sparse::kPartRows + 1) + sparse::kPartRows) * sample.parts() +
+           backend.key_copy_bytes(signature, queries) * sample.list_capacity() * kBlockRows;
+
+    // The block pre-pass copies a list, and the plan pre-pass keeps a few bits for each bias.
+    const std::size_t list = (std::max(k, v) + v + 2 * sizeof(float)) * kBlockRows +
+                             2 * sizeof(int) * sample.list_capacity() + (sizeof(float) + 1) * sample.parts();
+    block = list * sample.group_heads();
+  }
+};
+
 }  // namespace
 
-BatchShape choose_batch_shape(const Backend& backend, const sparse::Sample& sample, int most_probes,
-                              std::size_t room) {
+sparse::Sample sizes_of(const SparseProblem& problem) {
+  const Signature& signature = problem.signature;
+  return {.signature = signature,
+          .scale = problem.scale,
+          .share = problem.share,
+          .queries = {.size = total_rows(problem.queries), .heads = signature.heads, .leaf_rows = kBlockRows},
+          .keys = {.size = total_rows(problem.keys),
+                   .heads = signature.key_heads,
+                   .leaf_rows = sparse::kPartRows},
+          .dense_keys = total_rows(problem.dense_keys)};
+}
+
+std::size_t weight_bytes(const sparse::Sample& sample) {
+  return std::max((sample.queries.all_rows() + sample.keys.all_rows()) * sizeof(sparse::Descriptor),
+                  sample.group_heads() * probe_weight_bytes(sample));
+}
+
+std::size_t sample_bytes(const Backend& backend, const sparse::Sample& sample) {
   const Signature& signature = sample.signature;
-  const auto row_bytes = [&](int channels) {
-    return std::size_t{1} * padded_channels(backend, channels) * size_of(signature.dtype);
-  };
-  const std::size_t k_bytes = row_bytes(signature.head_dim);
-  const std::size_t v_bytes = row_bytes(signature.value_dim);
+  constexpr std::size_t kDirectionBytes = 1;  // The directions of all large nodes take less for each row.
+  constexpr std::size_t kOfRow = sizeof(int) + sizeof(sparse::Projection) + kDirectionBytes;
+  constexpr std::size_t kOfHead = (sparse::kMaxChannels + 1) * sizeof(float);
+  const std::size_t of_probe = row_bytes(backend, signature, signature.head_dim) +
+                               row_bytes(backend, signature, signature.value_dim) + sizeof(float) +
+                               sizeof(sparse::Ranking) + sizeof(std::uint32_t);
+  return weight_bytes(sample) + kOfRow * (sample.queries.all_rows() + sample.keys.all_rows()) +
+         kOfHead * (signature.heads + signature.key_heads) +
+         of_probe * signature.heads * sample.queries.blocks();
+}
 
-  constexpr std::size_t kQuantizedRowBytes = 2 * kMaxEightBitHeadDim + 48;
-  std::size_t head_bytes = (k_bytes + v_bytes) * sample.parts() * (sparse::kPartRows + 1);
-  if (signature.precision == Precision::kEightBit)
-    head_bytes += kQuantizedRowBytes * sample.list_capacity() * kBlockRows;
+std::size_t least_batch_bytes(const Backend& backend, const sparse::Sample& sample) {
+  const BatchBytes bytes(backend, sample);
+  return bytes.head +
+         std::max(std::min(bytes.block * sample.queries.blocks(), kLeastQueryBytes), bytes.block);
+}
 
-  // The block pre-pass copies a list, and the plan pre-pass keeps a few bits for each bias.
-  const std::size_t list_bytes = (std::max(k_bytes, v_bytes) + v_bytes + 2 * sizeof(float)) * kBlockRows +
-                                 2 * sizeof(int) * sample.list_capacity() +
-                                 (sizeof(float) + 1) * sample.parts();
-  const std::size_t block_bytes = list_bytes * sample.group_heads();
-
-  room = std::min(room, kMostBatchBytes + head_bytes);
+BatchShape choose_batch_shape(const Backend& backend, const sparse::Sample& sample, std::size_t room) {
+  const BatchBytes bytes(backend, sample);
+  room = std::min(room, kMostBatchBytes + bytes.head);
   const int blocks = sample.queries.blocks();
-  const std::size_t most_blocks = most_probes / sample.group_heads();
+  const std::size_t most_blocks = weight_bytes(sample) / probe_weight_bytes(sample) / sample.group_heads();
   const int heads = even_share(sample.keys.heads,
-                               std::min(room / (head_bytes + block_bytes * blocks), most_blocks / blocks));
-  const std::size_t for_queries = std::max(room / heads, head_bytes + kLeastQueryBytes) - head_bytes;
-  return {heads, even_share(blocks, std::min(for_queries / block_bytes, most_blocks / heads))};
+                               std::min(room / (bytes.head + bytes.block * blocks), most_blocks / blocks));
+  const std::size_t for_queries = std::max(room / heads, bytes.head + kLeastQueryBytes) - bytes.head;
+  return {heads, even_share(blocks, std::min(for_queries / bytes.block, most_blocks / heads))};
 }
 
 sparse::KeyBatch allocate_key_batch(Backend& backend, const sparse::Sample& sample, int first_head,

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "core/sparse_problem.h"
 #include "ir/backend.h"
 
 namespace braid {
@@ -12,10 +13,24 @@ struct BatchShape {
   int query_blocks;  ///< All of them, unless one head of keys alone is too large.
 };
 
-/// The largest even batches that fit in `room` bytes, with what the attention kernels allocate for them, and
-/// have at most `most_probes` blocks of queries.
-BatchShape choose_batch_shape(const Backend& backend, const sparse::Sample& sample, int most_probes,
-                              std::size_t room);
+/// One sample of a problem, with no tensors yet.
+sparse::Sample sizes_of(const SparseProblem& problem);
+
+inline std::size_t probe_weight_bytes(const sparse::Sample& sample) {
+  return sample.keys.blocks() * sizeof(sparse::BlockWeights);
+}
+
+/// The memory that holds the descriptors, and then the weights of as many probes as fit.
+std::size_t weight_bytes(const sparse::Sample& sample);
+
+/// All that lasts for a sample, with those weights.
+std::size_t sample_bytes(const Backend& backend, const sparse::Sample& sample);
+
+/// The smallest batch that keeps a GPU busy, with what the attention kernels allocate for it.
+std::size_t least_batch_bytes(const Backend& backend, const sparse::Sample& sample);
+
+/// The largest even batches that fit in `room` bytes, and whose weights fit in `weight_bytes`.
+BatchShape choose_batch_shape(const Backend& backend, const sparse::Sample& sample, std::size_t room);
 
 sparse::KeyBatch allocate_key_batch(Backend& backend, const sparse::Sample& sample, int first_head,
                                     int heads);

@@ -6,6 +6,7 @@
 #include "base/message.h"
 #include "cuda/attention/forward/params.h"
 #include "cuda/norm_rope/norm_rope.h"
+#include "cuda/quant/params.h"
 #include "cuda/rowwise/rowwise.h"
 #include "cuda/rowwise/verify.h"
 #include "cuda/runtime/queue.h"
@@ -77,6 +78,14 @@ class CudaBackend final : public Backend {
     const int channels = kernel.pass == Pass::kEightBit ? kMaxEightBitHeadDim : kernel.channels;
     const std::size_t row_bytes = carried_row_bytes(channels) * ceil_div(signature.value_dim, channels);
     return row_bytes * round_up(rows, kernel.tile_rows) * signature.heads * signature.samples;
+  }
+
+  [[nodiscard]] std::size_t key_copy_bytes(const Signature& signature, int queries) const override {
+    if (signature.precision == Precision::kEightBit) return quant::kBlockBytes / quant::kBlockKeys;
+    if (target_.newest != Isa::kWgmma) return 0;
+    const int copies = int{sm90::may_realign(signature.head_dim, queries)} +
+                       int{sm90::may_realign(signature.value_dim, queries)};
+    return std::size_t{1} * copies * sm90::kRealignedChannels * size_of(signature.dtype);
   }
 
   Memory& memory() override { return queue_; }

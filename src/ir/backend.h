@@ -61,6 +61,11 @@ class Backend {
   /// The size of the carry between the forward rounds of this many queries.
   [[nodiscard]] virtual std::size_t carry_bytes(const Signature& signature, int rows) const = 0;
 
+  /// The most that `attend` allocates for each key of each head, to copy it for this many queries.
+  [[nodiscard]] virtual std::size_t key_copy_bytes(const Signature& /*signature*/, int /*queries*/) const {
+    return 0;
+  }
+
   virtual Memory& memory() = 0;
   virtual void clear(void* memory, std::size_t bytes) = 0;
 

@@ -99,6 +99,7 @@ struct Grouping {
   Descriptor* descriptors = nullptr;  ///< By row.
   Projection* projections = nullptr;  ///< By position.
 
+  [[nodiscard]] std::int64_t all_rows() const { return std::int64_t{heads} * size; }
   [[nodiscard]] BRAID_HOST_DEVICE int blocks() const { return ceil_div(size, kBlockRows); }
   [[nodiscard]] BRAID_HOST_DEVICE int live_blocks() const { return ceil_div(*live, kBlockRows); }
   [[nodiscard]] BRAID_HOST_DEVICE int* order(int head) const { return orders + std::int64_t{head} * size; }

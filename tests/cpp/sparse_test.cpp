@@ -2,12 +2,14 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <random>
 #include <utility>
 #include <vector>
 
 #include "braid/braid.h"
 #include "core/attention.h"
+#include "core/sparse.h"
 #include "plan/select.h"
 #include "plan/thread_group.h"
 #include "reference.h"
@@ -120,6 +122,161 @@ TEST(Sparse, ReusesOneSamplesMemoryForTheNext) {
   test::StrictBackend three;
   SparseCall(3, 200, 2, 2, 0.1).run(three);
   EXPECT_EQ(three.memory().obtained_bytes(), one.memory().obtained_bytes());
+}
+
+/// Counts the memory of calls that are too large to run. Attention copies keys as it does on Hopper.
+class DryBackend final : public test::StrictBackend {
+ public:
+  int regroups = 0;
+
+  test::GuardedMemory& memory() override { return memory_; }
+
+  [[nodiscard]] std::optional<EightBitCosts> eight_bit_costs(const Signature& /*signature*/) const override {
+    return EightBitCosts{};
+  }
+  [[nodiscard]] std::size_t key_copy_bytes(const Signature& signature, int queries) const override {
+    if (signature.precision == Precision::kEightBit) return 304;
+    return signature.head_dim == 72 && queries >= 2048 ? 512 : 0;
+  }
+  void attend(const Forward& problem) override {
+    const Signature& signature = problem.signature;
+    memory_.allocate(key_copy_bytes(signature, total_rows(problem.queries)) * total_rows(problem.keys) *
+                     signature.key_heads * signature.samples);
+  }
+
+  void clear(void* /*memory*/, std::size_t /*bytes*/) override {}
+  void rewrite(std::span<const Rewrite> /*jobs*/) override {}
+  void merge(const Merge& /*job*/) override {}
+  void regroup(const sparse::Sample& /*sample*/) override { ++regroups; }
+  void weigh_blocks(const sparse::Sample& /*sample*/) override {}
+  void find_threshold(const sparse::Sample& /*sample*/) override {}
+  void summarize(const sparse::Sample& /*sample*/, const sparse::KeyBatch& /*batch*/) override {}
+  void fit_summaries(const sparse::Sample& /*sample*/, const sparse::QueryBatch& /*batch*/) override {}
+  void combine(const sparse::Sample& /*sample*/, const sparse::QueryBatch& /*batch*/) override {}
+
+ private:
+  class Unbacked final : public test::GuardedMemory {
+   public:
+    const void* upload(const void* /*source*/, std::size_t bytes) override { return allocate(bytes); }
+
+   protected:
+    void* obtain(std::size_t /*bytes*/) override { return GuardedMemory::obtain(16); }
+  } memory_;
+};
+
+/// A call in bf16 whose tensors are never read.
+struct DryCall {
+  int samples = 1;
+  int queries = 0;
+  int keys = 0;
+  int heads = 1;
+  int key_heads = 1;
+  int head_dim = 128;
+  int value_dim = 128;
+  int dense = 0;
+  bool is_aligned = true;
+  bool has_norms = false;
+  Precision precision = Precision::kExact;
+
+  void run(Backend& backend) const {
+    std::uintptr_t address = is_aligned ? 0 : 2;
+    const auto view = [&](int rows, int its_heads, int dim) {
+      address += std::uintptr_t{1} << 44;
+      return MutableView::contiguous(std::bit_cast<void*>(address), DType::kBFloat16,
+                                     {samples, rows, its_heads, dim});
+    };
+    Problem problem{
+        .queries = {{.q = view(queries, heads, head_dim), .out = view(queries, heads, value_dim)}},
+        .keys = {{.k = view(keys, key_heads, head_dim), .v = view(keys, key_heads, value_dim)}},
+        .sparse = 0.1};
+    problem.precision = precision;
+    problem.queries[0].dense = {0, std::min(dense, queries / 2)};
+    problem.keys[0].dense = {0, dense};
+    if (has_norms) problem.queries[0].transform.norm = problem.keys[0].transform.norm = Norm{};
+    attention_on(backend, problem);
+  }
+
+  [[nodiscard]] std::size_t operand_bytes() const {
+    return std::size_t{2} * samples *
+           (std::size_t{1} * queries * heads * head_dim +
+            std::size_t{1} * keys * key_heads * (head_dim + value_dim));
+  }
+};
+
+TEST(Sparse, TakesAtMostItsOperandsAnd256MegabytesForAnyShapeAndLayout) {
+  std::mt19937 random(0);
+  const auto any_of = [&](std::initializer_list<int> values) {
+    return values.begin()[random() % values.size()];
+  };
+  for (int trial = 0; trial < 300; ++trial) {
+    DryCall call{.samples = any_of({1, 1, 3}),
+                 .keys = any_of({9'000, 75'600, 750'000, 3'000'001}),
+                 .key_heads = any_of({1, 1, 2, 5}),
+                 .head_dim = any_of({4, 16, 72, 100, 128, 128}),
+                 .dense = any_of({0, 0, 77, 4000}),
+                 .is_aligned = any_of({0, 1}) == 1,
+                 .has_norms = any_of({0, 1}) == 1,
+                 .precision = any_of({0, 1}) == 1 ? Precision::kEightBit : Precision::kExact};
+    call.queries = any_of({1, 5000, call.keys, call.keys});
+    call.heads = call.key_heads * any_of({1, 1, call.queries == 1 ? 6000 : 3});
+    call.value_dim = any_of({call.head_dim, call.head_dim, 8, 128});
+    DryBackend backend;
+    call.run(backend);
+    constexpr std::size_t kTables = 1 << 20;
+    EXPECT_LE(backend.memory().obtained_bytes(), call.operand_bytes() + kSparseSpareBytes + kTables)
+        << call.samples << " x " << call.queries << " x " << call.keys << " rows, " << call.heads << " / "
+        << call.key_heads << " heads of " << call.head_dim << " / " << call.value_dim << ", trial " << trial;
+  }
+}
+
+TEST(Sparse, RoutesAVideoModelsCallAsAWhole) {
+  for (const auto& [rows, heads] : {std::pair{32'760, 2}, {75'600, 40}, {119'056, 3}, {750'000, 2}}) {
+    DryBackend backend;
+    DryCall{.queries = rows,
+            .keys = rows,
+            .heads = heads,
+            .key_heads = heads,
+            .dense = 256,
+            .has_norms = true,
+            .precision = Precision::kEightBit}
+        .run(backend);
+    EXPECT_EQ(backend.regroups, 1) << rows;
+  }
+}
+
+TEST(Sparse, IsExactForEqualQueriesInSlicesOfHeadsAndRows) {
+  constexpr int kQueries = 151;
+  constexpr int kKeys = 2 * kMinKeys + 1;
+  constexpr int kDim = 5;
+  std::mt19937 random(0);
+  std::vector<float> q = test::normal(std::size_t{4} * kDim, 1, random);
+  std::vector<float> k = test::normal(std::size_t{2} * kKeys * kDim, 1, random);
+  std::vector<float> v = test::normal(k.size(), 1, random);
+  std::vector<float> out(q.size() * kQueries);
+  std::vector<float> lse(out.size() / kDim);
+  const auto view = [&](std::vector<float>& x, int rows, int heads) {
+    return MutableView::contiguous(x.data(), DType::kFloat32, {1, rows, heads, kDim});
+  };
+  MutableView same_rows = view(q, 1, 4);
+  same_rows.shape[1] = kQueries;
+  same_rows.strides[1] = 0;
+  Problem problem{.queries = {{.q = same_rows, .out = view(out, kQueries, 4)}},
+                  .keys = {{.k = view(k, kKeys, 2), .v = view(v, kKeys, 2)}}};
+  problem.queries[0].lse = MutableView::contiguous(lse.data(), DType::kFloat32, {1, 4, kQueries});
+  problem.queries[0].dense = {7, 9};
+  problem.keys[0].dense = {100, 101};
+  attention(problem);
+  const std::vector<double> want(out.begin(), out.end());
+  const std::vector<double> want_lse(lse.begin(), lse.end());
+
+  std::ranges::fill(out, NAN);
+  std::ranges::fill(lse, NAN);
+  problem.sparse = 0.1;
+  test::StrictBackend backend;
+  attend_sparsely(backend, problem, lower_problem(problem), 0);
+  EXPECT_EQ(backend.sparse_batches, 4 * 2 * 2);  // Heads, and slices of queries and of keys.
+  EXPECT_LT(test::relative_error(out, want), 0x1p-8);
+  EXPECT_LT(test::relative_error(lse, want_lse), 1e-4);
 }
 
 TEST(Sparse, AgreesOnEveryInstructionSet) {

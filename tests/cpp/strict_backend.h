@@ -17,7 +17,7 @@
 namespace braid::test {
 
 /// Scratch memory that begins as NaN, and is checked for overruns.
-class GuardedMemory final : public Memory {
+class GuardedMemory : public Memory {
  public:
   ~GuardedMemory() override {
     for (const std::vector<std::byte>& block : blocks_)
@@ -43,7 +43,7 @@ class GuardedMemory final : public Memory {
 };
 
 /// For fp32. Its attention really reads and writes the padding.
-class StrictBackend final : public Backend {
+class StrictBackend : public Backend {
  public:
   // What the core has asked for.
   int clears = 0;

@@ -1,5 +1,6 @@
 """sparse= under compile, export and CUDA graphs, and its memory."""
 
+import dataclasses
 import io
 
 import pytest
@@ -8,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import braid_attn as braid
 from braid_attn._ops.problem import single_problem
+from reference import error
 
 
 class Layer(torch.nn.Module):
@@ -51,11 +53,25 @@ def test_a_cuda_graph_replays_with_new_rows(gpu):
         assert torch.equal(out, Layer()(*inputs))
 
 
-@pytest.mark.parametrize(("rows", "heads"), [(32_760, 40), (75_600, 10), (750_000, 2)])
-def test_extra_memory_is_at_most_the_inputs_and_256_mb(gpu, rows, heads):
-    stream = gpu.stream(rows, batch=1, heads=heads, dim=128)
+@pytest.mark.parametrize(
+    ("rows", "heads", "dim", "precision"),
+    [
+        (32_760, 40, 128, "8bit"),
+        (75_600, 10, 128, "8bit"),
+        (750_000, 2, 128, "8bit"),
+        (750_000, 1, 128, "8bit"),
+        (75_600, 20, 100, "8bit"),
+        (750_000, 1, 72, "exact"),
+    ],
+)
+def test_extra_memory_is_at_most_the_inputs_and_256_mb(gpu, rows, heads, dim, precision):
+    """Summaries are exact for equal queries, so this also checks calls that run in slices."""
+    stream = gpu.stream(rows, batch=1, heads=heads, dim=dim)
+    stream = dataclasses.replace(stream, q=stream.q[:, :1], rope=None)
+    (want,) = braid.joint_attention([stream])
+    stream = dataclasses.replace(stream, q=stream.q.repeat(1, rows, 1, 1))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    (out,) = braid.joint_attention([stream], sparse=0.1, precision="8bit")
+    (out,) = braid.joint_attention([stream], sparse=0.1, precision=precision)
     assert torch.cuda.max_memory_allocated() - before - out.nbytes <= 3 * stream.q.nbytes + (256 << 20)
-    assert out.isfinite().all()
+    assert error(out, want.expand_as(out)) < 0.1

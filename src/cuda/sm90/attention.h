@@ -19,6 +19,12 @@ namespace backward {
 void run(const cuda::KernelSpec& kernel, const Backward& problem, cuda::Queue& queue);
 }  // namespace backward
 
+/// Whether the forward kernel reads a copy of keys or values that are not 32-byte aligned, and its width.
+constexpr bool may_realign(int channels, int queries) {
+  return channels > 64 && channels < 96 && queries >= 2048;
+}
+inline constexpr int kRealignedChannels = 128;
+
 /// Makes a TMA tensor map with boxes of `box_rows` rows. An empty tensor is never loaded, so its map is
 /// blank.
 CUtensorMap make_map(const Input& tensor, const Extent& extent, int box_rows);

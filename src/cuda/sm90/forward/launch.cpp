@@ -13,11 +13,10 @@ namespace {
 Input aligned(const Forward& problem, const Input& tensor, const Extent& extent, std::vector<Rewrite>& copies,
               cuda::Queue& queue) {
   constexpr int kSectorBytes = 32;
-  constexpr int kEnoughQueries = 2048;
-  constexpr int kPitch = 128;
-  const bool is_slow = extent.channels > 64 && extent.channels < 96 && !is_aligned(tensor, kSectorBytes);
-  if (!is_slow || problem.segments || total_rows(problem.queries) < kEnoughQueries || extent.elements() == 0)
-    return tensor;
+  constexpr int kPitch = kRealignedChannels;
+  const bool is_slow =
+      may_realign(extent.channels, total_rows(problem.queries)) && !is_aligned(tensor, kSectorBytes);
+  if (!is_slow || problem.segments || extent.elements() == 0) return tensor;
   const std::int64_t row = std::int64_t{extent.heads} * kPitch;
   void* const memory = queue.allocate(extent.positions() * row * size_of(tensor.dtype));
   const Output copy{memory, tensor.dtype, extent.rows * row, row, kPitch, 1};
