@@ -47,7 +47,7 @@ void residual_modulate(const TensorView& residual, const Update& update,
                        const std::optional<TensorView>& index, const MutableView& sum,
                        const std::optional<NextNorm>& next, const Context& context = {});
 
-/// out = function(x) * factor, in fp32. All are [B,S,C] of one dtype.
+/// out = function(x) * factor, in fp32. All are [B,S,C] of one dtype. `out` may be `x` itself.
 void activate(Activation function, const TensorView& x, const std::optional<TensorView>& factor,
               const MutableView& out, const Context& context = {});
 

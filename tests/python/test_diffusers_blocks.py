@@ -5,7 +5,7 @@ import functools
 import importlib
 import itertools
 import pickle
-from collections import Counter
+from collections import Counter, defaultdict
 
 import diffusers
 import pytest
@@ -13,6 +13,7 @@ import torch
 from diffusers.models.activations import GELU
 from diffusers.models.normalization import RMSNorm
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
+from torch._dynamo.testing import CompileCounter
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
@@ -125,21 +126,30 @@ def test_rows_pass_through_memory_once_between_projections(bf16, make, passes):
 @pytest.mark.parametrize("make", FAMILIES)
 @torch.no_grad()
 def test_a_blocks_error_against_fp32_is_no_more_than_stocks(bf16, make):
-    """Both have Braid's attention. Most of the error is in roundings that they share, so chance counts."""
-    subject = make().to(bf16.device, bf16.dtype)
-    braid.diffusers.enable(subject.model)
-    for block, arguments, options in calls_of_blocks(subject).values():
-        wide = pytree.tree_map_only(
-            torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, (arguments, options)
-        )
-        stock_forward = type(block).stock_class.forward
-        results = (
-            stock_forward(copy.deepcopy(block).float(), *wide[0], **wide[1]),
-            stock_forward(block, *arguments, **options),
-            block(*arguments, **options),
-        )
-        want, stock, got = (torch.cat([x.flatten() for x in pytree.tree_leaves(each)]) for each in results)
-        assert error(got, want) <= error(stock, want) * 1.03
+    """Both have Braid's attention.
+
+    Wan's stock block rounds just where Braid does, and nearly all of Qwen-Image's error is the rounding of
+    its residual. Their errors therefore equal Braid's but for chance, which is 0.3% over these samples.
+    """
+    results = defaultdict(list)
+    for _ in range(6):
+        subject = make().to(bf16.device, bf16.dtype)
+        braid.diffusers.enable(subject.model)
+        for name, (block, arguments, options) in calls_of_blocks(subject).items():
+            wide = pytree.tree_map_only(
+                torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, (arguments, options)
+            )
+            stock_forward = type(block).stock_class.forward
+            outs = (
+                stock_forward(copy.deepcopy(block).float(), *wide[0], **wide[1]),
+                stock_forward(block, *arguments, **options),
+                block(*arguments, **options),
+            )
+            flat = [torch.cat([x.flatten().float() for x in pytree.tree_leaves(each)]) for each in outs]
+            results[name].append(torch.stack(flat))
+    chance = 0.01 if make in (tiny_models.wan, tiny_models.qwen_image) else 0
+    for want, stock, got in (torch.cat(each, 1) for each in results.values()):
+        assert error(got, want) <= error(stock, want) * (1 + chance)
 
 
 def peak_bytes(run):
@@ -179,6 +189,125 @@ def test_single_stream_blocks_do_not_join_again_what_the_last_one_split():
         return sum(event.name == "aten::cat" for event in profiled(lambda: blocks[1](image, text, temb)))
 
     assert (joins(*outs), joins(*outs[::-1]), joins(outs[0][:, :-1], outs[1])) == (0, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "passes"), [(tiny_models.wan, 7), (tiny_models.flux, 15), (tiny_models.qwen_image, 13)]
+)
+@torch.no_grad()
+def test_the_work_outside_the_blocks_is_fused_too(bf16, make, passes):
+    """In Wan, a block's last residual connection also shares a pass with the norm after it."""
+    stock, subject, _ = enabled(lambda: make().to(bf16.device, bf16.dtype))
+    names = Counter(event.name for event in profiled(subject))
+    assert (names["braid::residual_modulate"], names["aten::layer_norm"], names["aten::conv3d"]) == (
+        passes,
+        0,
+        0,
+    )
+    assert error(subject(), stock()) < 2e-2
+
+
+def double_input(module):
+    return module.register_forward_pre_hook(lambda _, x: (x[0] * 2, *x[1:]))
+
+
+def hold_blocks_in_a_list(model):
+    vars(model)["blocks"] = [Wrapper(block) for block in model.blocks]
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, x, *others):
+        return self.block(x * (2 if isinstance(x, torch.Tensor) else 1), *others)
+
+
+MODEL_CHANGES = {
+    "hook on the patch embedding": lambda model: double_input(model.patch_embedding),
+    "padding of the patch embedding": lambda model: vars(model.patch_embedding).update(
+        _conv_forward=lambda x, *others: functional.conv3d(x.flip(-1), *others, model.config.patch_size)
+    ),
+    "hook on a block": lambda model: double_input(model.blocks[1]),
+    "forward of a block": lambda model: replace_forward(model.blocks[0]),
+    "hook on the output norm": lambda model: model.norm_out.register_forward_hook(lambda *call: call[2] * 2),
+    "hook on the last projection": lambda model: double_input(model.proj_out),
+    "dropout": lambda model: vars(model.blocks[0].ffn.net[1]).update(p=1.0, training=True),
+    "blocks in a list": hold_blocks_in_a_list,
+}
+
+
+@pytest.mark.parametrize("name", MODEL_CHANGES)
+@torch.no_grad()
+def test_a_fused_model_runs_what_was_changed_in_it(name):
+    stock, subject, _ = enabled()
+    before = stock()
+    for each in (stock, subject):
+        MODEL_CHANGES[name](each.model)
+    assert error(before, stock()) > 1e-3
+    assert error(subject(), stock()) < 1e-5
+
+
+@torch.no_grad()
+def test_a_model_whose_forward_tests_types_runs_as_stock(monkeypatch):
+    kind = diffusers.WanTransformer3DModel
+    scope = {"__name__": kind.__module__, "torch": torch, "today": kind.forward}
+    rare = "if attention_kwargs and torch.is_tensor(timestep): timestep = timestep * 2"
+    names = "hidden_states, timestep, encoder_hidden_states"
+    exec(
+        f"def forward(self, {names}, return_dict=True, attention_kwargs=None):\n {rare}\n"
+        f" return today(self, {names}, return_dict=return_dict)",
+        scope,
+    )
+    monkeypatch.setattr(kind, "forward", scope["forward"])
+    stock, subject, report = enabled()
+    assert report.stock == {"": "its forward tests the type of a value"}
+    for each in (stock, subject):
+        each.inputs["attention_kwargs"] = {"scale": 1.0}
+    assert error(subject(), stock()) < 1e-5
+
+
+@torch.no_grad()
+def test_a_fused_model_keeps_its_output_its_name_and_its_compiled_blocks(tmp_path):
+    stock, subject, _ = enabled()
+    out, want = (each.model(**each.inputs) for each in (subject, stock))
+    assert (type(out), type(out.sample), type(out[0])) == (type(want), torch.Tensor, torch.Tensor)
+    subject.model.save_pretrained(tmp_path)
+    assert type(diffusers.AutoModel.from_pretrained(str(tmp_path))) is type(stock.model)
+    counter = CompileCounter()
+    subject.model.compile_repeated_blocks(backend=counter, fullgraph=True)
+    assert error(subject(), stock()) < 1e-5
+    assert counter.frame_count == 1
+
+
+@torch.no_grad()
+def test_an_activation_overwrites_only_what_nothing_else_can_read(backend, monkeypatch):
+    def run(program):
+        addresses.clear()
+        got, want = run_fused(program, block, inlined, x), program(block, x)
+        assert error(got, want) < 2e-2
+        return got.data_ptr() == addresses[0]
+
+    def view_and_activation(y):
+        view, activated = y[:], functional.gelu(y)
+        return view, activated
+
+    def forward(self, x):
+        addresses.append((out := functional.linear(x, self.weight)).data_ptr())
+        return out
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", forward)
+    block = torch.nn.ModuleDict({"up": torch.nn.Linear(8, 24)}).to(backend.device, backend.dtype)
+    x, addresses, inlined = backend.randn(2, 5, 8), [], {torch.nn.Linear: forward}
+    assert run(lambda block, x: functional.gelu(block.up(x)))
+    assert run(lambda block, x: functional.silu(block.up(x)) * block.up(x))
+    assert not run(lambda block, x: functional.gelu(y := block.up(x)).sin() + y)
+    assert not run(lambda block, x: torch.stack(view_and_activation(block.up(x))))
+    assert not run(lambda block, x: functional.silu(y := block.up(x)) * y)
+    seen = []
+    block.up.register_forward_hook(lambda *call: seen.append(call[2]))
+    assert not run(lambda block, x: functional.gelu(block.up(x)))
 
 
 def gradients(subject):
@@ -337,7 +466,8 @@ def test_a_release_whose_block_has_changed_gives_its_own_result(monkeypatch, cod
     monkeypatch.setattr(WanTransformerBlock, "forward", scope["forward"])
     stock, subject, report = enabled()
     assert error(subject(), stock()) < 1e-5
-    assert bool(fused_passes(subject)) == bool(report.blocks) == (RELEASES[code] is None)
+    passes_in_blocks = fused_passes(subject) - 1  # The model's output norm is one.
+    assert bool(passes_in_blocks) == bool(report.blocks) == (RELEASES[code] is None)
     assert all(RELEASES[code] in reason for reason in report.stock.values())
 
 
@@ -372,6 +502,7 @@ def test_copies_stay_fused_and_disable_gives_the_class_back():
     for each in (copy.deepcopy(subject), pickle.loads(pickle.dumps(subject))):
         assert fused_passes(each) == fused_passes(subject) > 0
     braid.diffusers.disable(subject.model)
+    assert type(subject.model) is type(stock.model)
     assert type(subject.model.blocks[0]) is WanTransformerBlock
     assert torch.equal(subject(), stock())
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from .. import _native
 from .autograd import Derivative, Saved, new_gradients, with_nones
 from .call import NO_TRANSFORMS, new_like, new_output
-from .registration import define_op
+from .registration import can_skip_dispatcher, define_op
 
 GELU, GELU_TANH, SILU = range(3)  # Exported programs store these.
 
@@ -54,3 +54,12 @@ _backward = define_op(
     _run_backward,
     lambda _, wanted, _function, x, factor: new_gradients([x, factor], wanted),
 )
+
+
+def activate_reusing_input(function: int, x: Tensor, factor: Tensor | None) -> Tensor:
+    """Overwrites ``x``, which is never read again, unless autograd or a tracer would see the op."""
+    if not can_skip_dispatcher((x, factor)):
+        out: Tensor = activate(function, x, factor, None)
+        return out
+    _native.activate(function, x, factor, x)
+    return x

@@ -16,7 +16,7 @@ from ._attachment import Attachment, Targets
 from ._enable import layers_with_processors
 from ._forward import route_forward_through_hooks
 from ._fused_registry import fused_processor_for
-from ._layer import adopt
+from ._layer import adopt, stock_class_of
 from ._plan import Plan
 from ._plans import plan_for, planned_classes
 from ._sharding import SHARDING_ATTRIBUTE, Sharding
@@ -29,7 +29,7 @@ def _apply_plan(model: torch.nn.Module, plan: Plan, targets: Targets, sharding: 
             layer.processor = fused
             adopt(layer, with_processor=True)
     setattr(model, SHARDING_ATTRIBUTE, sharding)
-    Attachment(type(model), plan, sharding).install(model, targets)
+    Attachment(stock_class_of(model), plan, sharding).install(model, targets)
     route_forward_through_hooks(model)
 
 

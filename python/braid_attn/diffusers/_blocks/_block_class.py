@@ -1,7 +1,7 @@
-"""Gives a block a class whose ``forward`` is fused."""
+"""Gives a block, an output layer or a model a class whose ``forward`` is fused."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.compiler import is_compiling
@@ -9,7 +9,8 @@ from torch.nn import Module
 
 from .._alias import alias_of
 from .._layer import EnabledLayer
-from ._call import run_block
+from ._call import inlined_in_model, run_block
+from ._module_view import Inlined
 
 
 def _fused_forward(stock: type[Module]) -> Callable[..., Any]:
@@ -33,4 +34,12 @@ class FusedBlock(EnabledLayer):
 
     @classmethod
     def _braid_subclass(cls, stock: type, members: dict[str, Any]) -> type:
-        return alias_of(stock, stock.__name__, (cls, stock), members | {"forward": _fused_forward(stock)})
+        forward = _fused_forward(stock)
+
+        def inlined(self: Module, arguments: Iterable[object]) -> Inlined | None:
+            is_unchanged = type(self).forward is forward and type(self).__call__ is Module.__call__
+            return inlined_in_model(stock, self, arguments) if is_unchanged else None
+
+        return alias_of(
+            stock, stock.__name__, (cls, stock), members | {"forward": forward, "_braid_inlined": inlined}
+        )

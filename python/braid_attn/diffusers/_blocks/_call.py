@@ -8,14 +8,21 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module
 
-from ..._torch_compat import disable_dynamo, forward_hooks_of, global_hooks, modules_in
+from ..._torch_compat import (
+    disable_dynamo,
+    forward_hooks_of,
+    global_hooks,
+    has_hooks,
+    is_compiled,
+    modules_in,
+)
 from ...compat._sdpa_support import unsupported_tensors, unsupported_trace
 from .._patches import interceptor_of, interceptor_of_sdpa
 from .._processor import FusedProcessor
 from ._check import verdict_on
 from ._deferred import Deferred, computed
 from ._models import SAMPLES, name_of
-from ._module_view import ModuleView, run_fused
+from ._module_view import Inlined, ModuleView, run_fused
 
 _HARMLESS_HOOKS = "torch.", "braid_attn."  # They track modules, and change nothing.
 
@@ -43,12 +50,29 @@ def interceptor_within(block: Module) -> str | None:
     return None
 
 
+def _checkpoints_blocks(model: Module) -> bool:
+    """Its function for that takes a real block."""
+    return torch.is_grad_enabled() and bool(vars(model).get("gradient_checkpointing"))
+
+
 @disable_dynamo
 def run_block(stock: type[Module], block: Module, /, *arguments: Any, **options: Any) -> Any:
     verdict = verdict_on(stock)
-    if verdict.reason or not _may_fuse((*arguments, *options.values())) or interceptor_within(block):
+    is_stock = verdict.reason or not _may_fuse((*arguments, *options.values()))
+    if is_stock or interceptor_within(block) or _checkpoints_blocks(block):
         return stock.forward(block, *arguments, **options)
     return run_fused(stock.forward, block, verdict.inlined, *arguments, **options)
+
+
+def inlined_in_model(stock: type[Module], block: Module, arguments: Iterable[object]) -> Inlined | None:
+    """What may be inlined in a block, if its model need not call it. Its results then stay deferred."""
+    if has_hooks(block) or "forward" in vars(block) or is_compiled(block) or global_hooks():
+        return None
+    for each in arguments:
+        if isinstance(each, Tensor) or (isinstance(each, Deferred) and not each.has_plain_type()):
+            return None
+    verdict = verdict_on(stock)
+    return None if verdict.reason or interceptor_of_sdpa() or interceptor_within(block) else verdict.inlined
 
 
 def join_activated(prefix: Tensor, activation: Module, x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,10 +14,17 @@ from torch.nn import Module, functional
 
 from ..._torch_compat import pytree
 from .._patches import is_defined_in
-from ._models import INLINED, INPUTS, SAMPLES, SIZES, Sample, name_of
+from ._models import INLINED, INPUTS, MODELS, SAMPLES, SIZES, Sample, name_of
 from ._module_view import Inlined, run_fused
+from ._shortcuts import SHORTCUTS, are_shortcuts_valid
 
 _TOLERANCE = 1e-4
+
+# A model has branches that no small input reaches, and a deferred tensor would fail these tests in them.
+_TYPE_TESTS = {"isinstance", "is_tensor", "type"}
+
+
+_FUNCTIONS = attrgetter("layer_norm", "rms_norm", "gelu", "silu", "linear", "conv3d", "dropout")
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,8 @@ def _check(kind: type[Module]) -> Verdict:
     for sample in SAMPLES[name_of(kind)]:
         block = _small_block(kind, sample)
         for part in {type(module) for module in block.modules()}:
-            if part.__name__ in INLINED and is_defined_in(part.forward, "torch", "diffusers"):
+            is_listed = part.__name__ in INLINED or (part in SHORTCUTS and are_shortcuts_valid())
+            if is_listed and is_defined_in(part.forward, "torch", "diffusers"):
                 inlined[part] = part.forward
         specs = _arguments_for(kind.forward, {**INPUTS, **sample.inputs})
         inputs = {name: _random(spec) for name, spec in specs.items()}
@@ -104,6 +113,8 @@ def _check(kind: type[Module]) -> Verdict:
 def _verdict(kind: type[Module], forward: Callable[..., Any], *_functions: object) -> Verdict:
     if not is_defined_in(forward, "diffusers"):
         return Verdict("its forward has been replaced")
+    if name_of(kind) in MODELS and _TYPE_TESTS & set(inspect.unwrap(forward).__code__.co_names):
+        return Verdict("its forward tests the type of a value")
     # A new thread has none of the caller's modes, such as autocast, a default device or a checkpoint's hooks.
     with torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1) as thread:
         torch.default_generator.manual_seed(0)
@@ -115,6 +126,4 @@ def _verdict(kind: type[Module], forward: Callable[..., Any], *_functions: objec
 
 def verdict_on(kind: Any) -> Verdict:
     """The check runs again if the class's ``forward``, or a function that it may defer, has been replaced."""
-    return _verdict(
-        kind, kind.forward, functional.layer_norm, functional.rms_norm, functional.gelu, functional.silu
-    )
+    return _verdict(kind, kind.forward, *_FUNCTIONS(functional))

@@ -5,12 +5,13 @@ from typing import Any
 from torch.nn import Module
 
 from ..._pipeline import named_models
+from .._forward import has_own_forward
 from .._layer import adopt_as
 from .._report import Report
 from ._block_class import FusedBlock
 from ._call import interceptor_within
 from ._check import verdict_on
-from ._models import BLOCKS, INLINED, name_of
+from ._models import BLOCKS, FUSED, INLINED, name_of
 from ._module_view import Inlined, reason_to_call
 
 
@@ -18,7 +19,7 @@ def _reason_to_keep(block: Module, listed: type[Module]) -> str | None:
     if not isinstance(block, FusedBlock):
         if type(block) is not listed:
             return f"{type(block).__name__} is a subclass of {listed.__name__}"
-        if "forward" in vars(block):
+        if has_own_forward(block):
             return "a hook has replaced its forward"
     return verdict_on(listed).reason
 
@@ -36,19 +37,24 @@ def _report_parts(module: Module, path: str, inlined: Inlined, report: Report) -
 
 def _listed_class_of(module: Module) -> type[Module] | None:
     bases: list[Any] = [base for base in type(module).__mro__ if not issubclass(base, FusedBlock)]
-    return next((base for base in bases if name_of(base) in BLOCKS), None)
+    return next((base for base in bases if name_of(base) in FUSED), None)
 
 
 def fuse_blocks(model: Any, report: Report) -> None:
     for root, name in named_models(model).items():
+        within_blocks: set[Module] = set()
         for path, module in root.named_modules(prefix=name):
             listed = _listed_class_of(module)
-            if listed is None:
+            if listed is None or module in within_blocks:
                 continue
+            if name_of(listed) in BLOCKS:
+                within_blocks.update(module.modules())
             if reason := _reason_to_keep(module, listed):
                 report.stock[path] = reason
                 continue
             adopt_as(module, FusedBlock)
+            if name_of(listed) not in BLOCKS:
+                continue
             if reason := interceptor_within(module):  # It is fused once that ends.
                 report.stock[path] = reason
                 continue

@@ -29,7 +29,7 @@ _CONTAINERS = tuple, list, dict
 def defer(value: Any, readers: list[weakref.ref[Value]] | None = None) -> Any:
     """With a stand-in for each tensor, also within a tuple."""
     if type(value) is tuple:
-        return tuple([defer(item, readers) for item in value])
+        return tuple([Deferred(x, readers) if type(x) is Tensor else defer(x, readers) for x in value])
     return Deferred(value, readers) if isinstance(value, Tensor) else value
 
 
@@ -60,21 +60,29 @@ def call_with_tensors(function: Callable[..., Any], /, *arguments: Any, **option
     return defer(_call(function, arguments, options, Value.writable))
 
 
+def _is_in_place(name: str) -> bool:
+    return name in _IN_PLACE or (name[-1] == "_" and name[0] != "_")
+
+
 def _run(name: str, function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]) -> Any:
     """Runs an operation of torch's, whose results may be views of its first argument."""
-    is_in_place = name in _IN_PLACE or (name[-1] == "_" and name[0] != "_")
-    writes = is_in_place or "out" in options or options.get("inplace")
+    writes = _is_in_place(name) or "out" in options or options.get("inplace")
     result = _call(function, arguments, options, Value.writable if writes else Value.tensor)
     return defer(result, arguments[0].readers if arguments and type(arguments[0]) is Deferred else None)
 
 
 def _method(name: str) -> Callable[..., Any]:
-    rule = METHODS.get(name)
+    rule, is_in_place = METHODS.get(name), _is_in_place(name)
 
     def method(self: Deferred, /, *arguments: Any, **options: Any) -> Any:
-        if rule is not None and (result := rule(self, *map(defer, arguments), **options)) is not None:
-            return result
-        return _run(name, getattr(type(self.tensor()), name), (self, *arguments), options)
+        if rule is not None:
+            operands = [Deferred(each) if isinstance(each, Tensor) else each for each in arguments]
+            if (result := rule(self, *operands, **options)) is not None:
+                return result
+        function = getattr(type(tensor := self.tensor()), name)
+        if options or is_in_place:
+            return _run(name, function, (self, *arguments), options)
+        return defer(function(tensor, *_computed_items(arguments, Value.tensor)), self.readers)
 
     return method
 
@@ -115,5 +123,5 @@ class Deferred(Value):
 
 
 # Python looks operators up on the class. The others are frequent, and found sooner there.
-for _name in {*_OPERATORS, *METHODS, "chunk", "unsqueeze"}:
+for _name in {*_OPERATORS, *METHODS, "chunk"}:
     setattr(Deferred, _name, _method(_name))

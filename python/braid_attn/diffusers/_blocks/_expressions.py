@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass
 
 import torch
@@ -81,7 +82,19 @@ class Activated(Expression):
     factor: Value | None = None
 
     def compute(self, dtype: torch.dtype) -> Tensor:
+        if self.source.is_unshared and self._is_last_reader():
+            return activation.activate_reusing_input(
+                self.function, self.source.readable(), _read(self.factor)
+            )
         return self.behind(None)
+
+    def _is_last_reader(self) -> bool:
+        """Whether the source ends once this lets go of it: no variable or other expression holds it."""
+        source, tensor = weakref.ref(self.source), self.source.tensor()
+        del self.source
+        held = source()
+        self.source = Value(tensor) if held is None else held
+        return held is None
 
     def behind(self, prefix: Value | None) -> Tensor:
         """With the channels of ``prefix`` before its own."""
@@ -147,7 +160,9 @@ class Updated(Expression):
         return super().operands() + ([] if self.normed is None else self.normed.operands())
 
     def compute(self, dtype: torch.dtype) -> Tensor:
-        residual = self.residual.readable().to(dtype)
+        residual = self.residual.readable()
+        if residual.dtype != dtype:
+            residual = residual.to(dtype)
         if self.gate is None and self.normed is None and dtype in (self.update.dtype, torch.float32):
             return residual + self.update.readable()
         return _residual_modulate(residual, self, None, dtype)[0]

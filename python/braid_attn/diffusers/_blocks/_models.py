@@ -1,4 +1,4 @@
-"""The blocks that are fused, each with the small calls on which it is checked.
+"""The blocks, output layers and models that are fused, each with the small calls on which it is checked.
 
 Classes are named and not imported, since not all are in every release.
 """
@@ -114,8 +114,50 @@ BLOCKS: dict[str, list[Sample]] = {
     ],
 }
 
+# The modules that hold the row-wise work after a model's last block.
+OUTPUT_LAYERS = {
+    "diffusers.models.normalization.AdaLayerNormContinuous": [
+        Sample(
+            {"conditioning_embedding": (2, C)},
+            {**_each("embedding_dim conditioning_embedding_dim", C), "norm_type": norm},
+        )
+        for norm in ("layer_norm", "rms_norm")
+    ],
+    "diffusers.models.transformers.transformer_z_image.FinalLayer": [
+        Sample({"c": (2, C)}, {"out_channels": 4})
+    ],
+}
+
+_VIDEO = {"hidden_states": (2, 2, 2, 4, 4), "timestep": (2,)}
+_WAN_SIZES = {
+    **_each("text_dim freq_dim image_dim rope_max_seq_len", C),
+    **_each("in_channels out_channels vace_in_channels", 2),
+    "num_layers": 1,
+    "vace_layers": [0],
+}
+_WAN_MODEL = [
+    Sample(_VIDEO, _WAN_SIZES),
+    Sample(
+        {**_VIDEO, "timestep": (2, 8), "encoder_hidden_states_image": TEXT, "return_dict": False}, _WAN_SIZES
+    ),
+]
+
+# The models that do such work in their own `forward`.
+MODELS = {
+    f"diffusers.models.transformers.transformer_{name}": each
+    for name, each in {
+        "wan.WanTransformer3DModel": _WAN_MODEL,
+        "chronoedit.ChronoEditTransformer3DModel": _WAN_MODEL,
+        "wan_vace.WanVACETransformer3DModel": [
+            Sample({**_VIDEO, "control_hidden_states": (2, 2, 1, 4, 4)}, _WAN_SIZES)
+        ],
+    }.items()
+}
+
+FUSED = BLOCKS | OUTPUT_LAYERS | MODELS
+
 # An activation within an attention layer is checked as a block is.
-SAMPLES = BLOCKS | {"diffusers.models.transformers.transformer_flux2.Flux2SwiGLU": _SINGLE}
+SAMPLES = FUSED | {"diffusers.models.transformers.transformer_flux2.Flux2SwiGLU": _SINGLE}
 
 # The submodules that hold row-wise work, by the names of their classes in torch or diffusers.
 INLINED = {

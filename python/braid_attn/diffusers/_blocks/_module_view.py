@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import MethodType
 from typing import Any
 
-from diffusers.models.normalization import RMSNorm as DiffusersRMSNorm
+from diffusers.utils import BaseOutput
 from torch import Tensor
 from torch.nn import Module
 
-from ..._torch_compat import has_hooks, is_compiled
-from ..._transforms import RMSNorm
+from ..._torch_compat import has_hooks, is_compiled, modules_in
 from .._patches import is_defined_in
 from ._deferred import Deferred, call_with_tensors, computed, defer
-from ._rules import normalize
+from ._shortcuts import SHORTCUTS
 
 # The classes whose code may run on deferred tensors, each with the `forward` that was checked.
 Inlined = Mapping[type, Callable[..., Any]]
@@ -42,9 +41,13 @@ class ModuleView:
         object.__setattr__(self, "_inlined", inlined)
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._module, name)
+        value: Any = modules_in(self._module).get(name)
+        if value is None or name in vars(self._module):
+            value = getattr(self._module, name)
         if isinstance(value, Module):
             return ModuleView(value, self._inlined)
+        if type(value) in (list, tuple) and value and all(isinstance(each, Module) for each in value):
+            return [ModuleView(each, self._inlined) for each in value]
         if (
             isinstance(value, MethodType)
             and value.__self__ is self._module
@@ -61,25 +64,39 @@ class ModuleView:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         module, kind = self._module, type(self._module)
-        if kind not in self._inlined or reason_to_call(module, self._inlined):
-            return call_with_tensors(module, *arguments, **options)
-        if kind is DiffusersRMSNorm:
-            return self._rms_norm(*arguments, **options)
-        return kind.forward(self, *arguments, **options)
+        if "_braid_inlined" in vars(kind):  # It is a fused block, within a model.
+            if (inlined := module._braid_inlined((*arguments, *options.values()))) is not None:
+                return _run_deferred(kind.stock_class.forward, module, inlined, arguments, options)
+        elif kind in self._inlined and not reason_to_call(module, self._inlined):
+            if (shortcut := SHORTCUTS.get(kind)) is None:
+                return kind.forward(self, *arguments, **options)
+            is_one_input = len(arguments) == 1 and not options and type(arguments[0]) is Deferred
+            if is_one_input and (result := shortcut(module, arguments[0])) is not None:
+                return result
+        return call_with_tensors(module, *arguments, **options)
 
-    def _rms_norm(self, hidden_states: Any) -> Any:
-        """diffusers spells this norm out in elementary operations."""
-        weight, result = self.weight, None
-        if isinstance(hidden_states, Deferred) and self.bias is None:
-            dtype = (hidden_states if weight is None else weight).dtype
-            result = normalize(RMSNorm, hidden_states, weight, None, self.eps, dtype)
-        return call_with_tensors(self._module, hidden_states) if result is None else result
+
+def _as_argument(value: Any) -> Any:
+    """A tensor is deferred, but not one within a container."""
+    if type(value) is Deferred:
+        return value
+    return Deferred(value) if isinstance(value, Tensor) else computed(value, Deferred.writable)
+
+
+def _run_deferred(
+    forward: Callable[..., Any],
+    block: Module,
+    inlined: Inlined,
+    arguments: Sequence[Any],
+    options: dict[str, Any],
+) -> Any:
+    named = {name: _as_argument(each) for name, each in options.items()}
+    return forward(ModuleView(block, inlined), *map(_as_argument, arguments), **named)
 
 
 def run_fused(
     forward: Callable[..., Any], block: Module, inlined: Inlined, /, *arguments: Any, **options: Any
 ) -> Any:
     """``forward(block, *arguments, **options)``, in as few passes over memory as its code allows."""
-    given = [Deferred(each) if isinstance(each, Tensor) else each for each in arguments]
-    named = {name: Deferred(each) if isinstance(each, Tensor) else each for name, each in options.items()}
-    return computed(forward(ModuleView(block, inlined), *given, **named))
+    result = _run_deferred(forward, block, inlined, arguments, options)
+    return type(result)(**computed(dict(result))) if isinstance(result, BaseOutput) else computed(result)

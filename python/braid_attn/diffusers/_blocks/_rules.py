@@ -49,6 +49,8 @@ def _narrow(x: Value) -> Value:
 
 
 def _cast(x: Value, dtype: object = None, *others: object, **options: object) -> Value | None:
+    if isinstance(dtype, torch.device) and dtype == x.device and not (others or options):
+        return x
     if (
         others
         or options
@@ -196,13 +198,17 @@ def _add(a: Any, b: Any) -> Value | None:
 
 def _subscript(x: Value, key: object) -> Value | None:
     """``(1 + scale)[:, None]`` is ``1 + scale[:, None]``."""
+    if not isinstance(x.expression, OnePlus):
+        return None
     parts = key if isinstance(key, tuple) else (key,)
-    if not (
-        isinstance(x.expression, OnePlus) and all(part is None or isinstance(part, slice) for part in parts)
-    ):
+    if not all(part is None or isinstance(part, slice) for part in parts):
         return None
     table = type(x)(x.expression.table.tensor()[parts], x.expression.table.readers)
     return table.derive(OnePlus(table), x.dtype) if table.is_native else None
+
+
+def _unsqueeze(x: Value, dim: object = None) -> Value | None:
+    return _subscript(x, (slice(None), None)) if dim == 1 and x.shape else None
 
 
 def _index_select(table: Value, dim: object = None, index: Any = None, **options: object) -> Value | None:
@@ -239,6 +245,7 @@ METHODS: dict[str, Rule] = {
     "__mul__": _multiply,
     "__rmul__": _multiply,
     "__getitem__": _subscript,
+    "unsqueeze": _unsqueeze,
     "float": _float,
     "to": _cast,
     "type_as": _type_as,

@@ -33,16 +33,28 @@ class Value:
 
     Attributes:
         is_native: Whether Braid's kernels can read it.
+        is_unshared: Whether its tensor is new, and has not been given to any other code.
         readers: The values whose expressions read it. Views of one tensor share the list.
     """
 
-    __slots__ = "__weakref__", "_tensor", "device", "dtype", "expression", "is_native", "readers", "shape"
+    __slots__ = (
+        "__weakref__",
+        "_tensor",
+        "device",
+        "dtype",
+        "expression",
+        "is_native",
+        "is_unshared",
+        "readers",
+        "shape",
+    )
 
     def __init__(self, tensor: Tensor, readers: list[weakref.ref[Value]] | None = None) -> None:
         self._tensor: Tensor | None = tensor
         self.expression: Expression | None = None
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
         self.is_native = type(tensor) in _PLAIN_TYPES and self.dtype in NATIVE_DTYPES and 0 not in self.shape
+        self.is_unshared = False
         self.readers = [] if readers is None else readers
 
     def derive(
@@ -51,7 +63,12 @@ class Value:
         """A deferred value on the same device, and by default of the same shape."""
         value = object.__new__(type(self))
         value._tensor, value.expression, value.is_native, value.readers = None, expression, True, []
-        value.shape, value.dtype, value.device = shape or self.shape, dtype, self.device
+        value.shape, value.dtype, value.device, value.is_unshared = (
+            shape or self.shape,
+            dtype,
+            self.device,
+            False,
+        )
         reader: weakref.ref[Value] = weakref.ref(value)
         for operand in expression.operands():
             operand.readers.append(reader)
@@ -64,8 +81,12 @@ class Value:
     def tensor(self) -> Tensor:
         if self.expression is not None:
             self.settle(self.expression.compute(self.dtype))
+        self.is_unshared = False
         assert self._tensor is not None
         return self._tensor
+
+    def has_plain_type(self) -> bool:
+        return self.expression is not None or type(self._tensor) is Tensor
 
     def readable(self) -> Tensor:
         """For a kernel, which only reads it, and is fast only if its channels are adjacent."""
