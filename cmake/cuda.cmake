@@ -52,24 +52,29 @@ if(90 IN_LIST architectures)
     src/cuda/sm90/backward/kernel.cu
     src/cuda/sm90/eight_bit/kernel.cu
     src/cuda/sm90/reserve_sms.cu)
+  braid_kernels(sm90_tangent ${hopper_code} src/cuda/sm90/tangent/kernel.cu)
   set(hopper_launchers
     src/cuda/sm90/attention.cpp
     src/cuda/sm90/backward/launch.cpp
     src/cuda/sm90/eight_bit/launch.cpp
     src/cuda/sm90/forward/launch.cpp
-    src/cuda/sm90/forward/schedule.cpp)
+    src/cuda/sm90/forward/schedule.cpp
+    src/cuda/sm90/tangent/launch.cpp)
 endif()
 
 braid_kernels(sm80 "${mma_code}"
   src/cuda/sm80/backward/kernel.cu
+  src/cuda/sm80/backward/mask_gradient.cu
   src/cuda/sm80/eight_bit/kernel.cu
-  src/cuda/sm80/forward/kernel.cu)
+  src/cuda/sm80/forward/kernel.cu
+  src/cuda/sm80/tangent/kernel.cu)
 
 braid_kernels(small "${small_code}")
 braid_bundle(braid_small small.cu
   src/cuda/runtime/queue.cu
   src/cuda/attention/block_prepass.cu
   src/cuda/attention/plan_prepass.cu
+  src/cuda/attention/tangent/params.cu
   src/cuda/rowwise/verify.cu
   src/cuda/rowwise/activate.cu
   src/cuda/rowwise/merge.cu
@@ -101,6 +106,7 @@ braid_bundle(braid launchers.cpp
   src/cuda/sm80/backward/launch.cpp
   src/cuda/sm80/eight_bit/launch.cpp
   src/cuda/sm80/forward/launch.cpp
+  src/cuda/sm80/tangent/launch.cpp
   ${hopper_launchers})
 
 target_link_libraries(braid PRIVATE CUDA::cudart_static)

@@ -34,7 +34,8 @@ Pass forward_pass(const Signature& signature) {
 int features_of(const Forward& problem) {
   return (problem.has_bias() || scales_first(problem) ? kBias : 0) | (problem.softcap > 0 ? kSoftcap : 0) |
          (problem.round.is_only() ? 0 : kCarry) |
-         (problem.blocks && problem.blocks->has_small_blocks() ? kSmallBlocks : 0);
+         (problem.blocks && problem.blocks->has_small_blocks() ? kSmallBlocks : 0) |
+         (problem.has_tangents ? kTangents : 0);
 }
 
 class CudaBackend final : public Backend {
@@ -87,15 +88,25 @@ class CudaBackend final : public Backend {
         choose(forward_pass(problem.signature), problem.signature, features_of(problem));
     const bool is_exact = kernel.pass == Pass::kForward;
     if constexpr (kBuiltForHopper) {
+      if (kernel.isa == Isa::kWgmma && problem.has_tangents)
+        return sm90::tangent::run(kernel, problem, queue_);
       if (kernel.isa == Isa::kWgmma)
         return (is_exact ? sm90::forward::run : sm90::eight_bit::run)(kernel, problem, queue_);
     }
+    if (problem.has_tangents) return sm80::tangent::run(kernel, problem, queue_);
     (is_exact ? sm80::forward::run : sm80::eight_bit::run)(kernel, problem, queue_);
   }
 
   void attend_backward(const Backward& problem) override {
-    const KernelSpec& kernel =
-        choose(Pass::kBackward, problem.forward.signature, features_of(problem.forward));
+    const Signature& signature = problem.forward.signature;
+    const int features = features_of(problem.forward);
+
+    // This goes first, since dK may overwrite K.
+    if (problem.mask_gradient.present())
+      sm80::backward::add_mask_gradient(choose(Pass::kBackward, signature, features | kMaskGradient), problem,
+                                        queue_);
+
+    const KernelSpec& kernel = choose(Pass::kBackward, signature, features);
     if constexpr (kBuiltForHopper) {
       if (kernel.isa == Isa::kWgmma) return sm90::backward::run(kernel, problem, queue_);
     }

@@ -26,7 +26,13 @@ enum Feature : std::uint8_t {
   kSlices = 8,
 
   kSmallBlocks = 16,  ///< A block mask with blocks of 64 queries or keys.
+
+  kTangents = 32,      ///< Forward-mode differentiation. `channels` counts the tangents too.
+  kMaskGradient = 64,  ///< The gradient of an additive mask, and no other.
 };
+
+/// These features change what a kernel computes, so one that has them runs no other problem.
+inline constexpr int kExclusive = kTangents | kMaskGradient;
 
 struct KernelSpec {
   Pass pass;
@@ -45,11 +51,15 @@ struct KernelSpec {
   }
 
   [[nodiscard]] constexpr bool has(int wanted) const { return (features & wanted) == wanted; }
+  [[nodiscard]] constexpr int exclusive_features() const { return features & kExclusive; }
   bool operator==(const KernelSpec&) const = default;
 };
 
 /// The features of every backward kernel and every mma.sync kernel.
 inline constexpr int kGeneral = kBias | kCarry | kSmallBlocks;
+
+/// Those that any problem with one round may need.
+inline constexpr int kAnyProblem = kBias | kSoftcap | kSlices | kSmallBlocks;
 
 /// The first row that fits a problem runs it.
 // clang-format off
@@ -74,6 +84,11 @@ inline constexpr KernelSpec kKernels[] = {
     {Pass::kForward,  Isa::kMma,   4,      64,       64,   32,  kGeneral | kSoftcap, 4},
     {Pass::kForward,  Isa::kMma,   4,     128,       64,   32,  kGeneral | kSoftcap | kSlices, 4},
 
+    {Pass::kForward,  Isa::kWgmma, 2,     128,      128,   64,  kTangents | kSmallBlocks},
+    {Pass::kForward,  Isa::kWgmma, 2,     256,      128,   64,  kTangents | kSmallBlocks},
+    {Pass::kForward,  Isa::kMma,   2,     256,       64,   32,  kTangents | kAnyProblem, 4},
+    {Pass::kForward,  Isa::kMma,   4,     128,       64,   32,  kTangents | kAnyProblem, 4},
+
     {Pass::kEightBit, Isa::kWgmma, 2,      64,      128,  128,  kBias | kCarry},
     {Pass::kEightBit, Isa::kWgmma, 2,     128,      128,  128,  kBias | kCarry},
     {Pass::kEightBit, Isa::kMma,   2,      64,      128,  128,  kBias | kCarry, 8},
@@ -87,6 +102,9 @@ inline constexpr KernelSpec kKernels[] = {
     {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kGeneral},
     {Pass::kBackward, Isa::kMma,   2,     128,      128,   32,  kGeneral | kSoftcap | kSlices},
     {Pass::kBackward, Isa::kMma,   4,      64,      128,   32,  kGeneral | kSoftcap | kSlices},
+
+    {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kMaskGradient | kAnyProblem},
+    {Pass::kBackward, Isa::kMma,   4,      64,      128,   32,  kMaskGradient | kAnyProblem},
 };
 // clang-format on
 
@@ -102,20 +120,23 @@ constexpr const KernelSpec* choose_kernel(Target target, Pass pass, const Signat
   for (const KernelSpec& kernel : kKernels) {
     const bool is_wide_enough = signature.widest_dim() <= kernel.channels || kernel.has(kSlices);
     if (kernel.pass == pass && kernel.isa <= target.newest && kernel.shared_kb <= target.shared_kb &&
-        kernel.element_bytes == size_of(signature.dtype) && is_wide_enough && kernel.has(features))
+        kernel.element_bytes == size_of(signature.dtype) && is_wide_enough && kernel.has(features) &&
+        kernel.exclusive_features() == (features & kExclusive))
       return &kernel;
   }
   return nullptr;
 }
 
-/// Calls `visit.operator()<kernel>()`, which is instantiated for every row of that pass and ISA.
-template <Pass kPass, Isa kIsa, std::size_t kRow = 0, typename Visit>
+/// Calls `visit.operator()<kernel>()`, which is instantiated for every row of that pass, ISA and exclusive
+/// feature.
+template <Pass kPass, Isa kIsa, Feature kFeature = kNoFeatures, std::size_t kRow = 0, typename Visit>
 void visit_kernel(const KernelSpec& kernel, Visit visit) {
   if constexpr (kRow < std::size(kKernels)) {
-    if constexpr (kKernels[kRow].pass == kPass && kKernels[kRow].isa == kIsa) {
-      if (kernel == kKernels[kRow]) return visit.template operator()<kKernels[kRow]>();
+    constexpr KernelSpec kKernel = kKernels[kRow];
+    if constexpr (kKernel.pass == kPass && kKernel.isa == kIsa && kKernel.exclusive_features() == kFeature) {
+      if (kernel == kKernel) return visit.template operator()<kKernel>();
     }
-    visit_kernel<kPass, kIsa, kRow + 1>(kernel, visit);
+    visit_kernel<kPass, kIsa, kFeature, kRow + 1>(kernel, visit);
   }
 }
 

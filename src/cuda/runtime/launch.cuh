@@ -52,9 +52,9 @@ void launch_with_shared(void (*kernel)(Params), int blocks, int threads, const Q
 }
 
 /// Calls `visit.operator()<Element, kernel>()`, which is instantiated for every such row and its dtypes.
-template <Pass kPass, Isa kIsa, typename Visit>
+template <Pass kPass, Isa kIsa, Feature kFeature = kNoFeatures, typename Visit>
 void visit_kernel(const KernelSpec& kernel, DType dtype, Visit visit) {
-  visit_kernel<kPass, kIsa>(kernel, [&]<KernelSpec kKernel>() {
+  visit_kernel<kPass, kIsa, kFeature>(kernel, [&]<KernelSpec kKernel>() {
     visit_activation_type(dtype, [&]<typename Element>(Element) {
       if constexpr (sizeof(Element) == kKernel.element_bytes) visit.template operator()<Element, kKernel>();
     });

@@ -23,12 +23,17 @@ namespace forward {
 void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& queue);
 }  // namespace forward
 
+namespace tangent {
+void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& queue);
+}  // namespace tangent
+
 namespace eight_bit {
 void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& queue);
 }  // namespace eight_bit
 
 namespace backward {
 void run(const cuda::KernelSpec& kernel, const Backward& problem, cuda::Queue& queue);
+void add_mask_gradient(const cuda::KernelSpec& kernel, const Backward& problem, cuda::Queue& queue);
 }  // namespace backward
 
 }  // namespace braid::sm80

@@ -11,6 +11,10 @@ namespace forward {
 void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& queue);
 }  // namespace forward
 
+namespace tangent {
+void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& queue);
+}  // namespace tangent
+
 namespace eight_bit {
 void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& queue);
 }  // namespace eight_bit

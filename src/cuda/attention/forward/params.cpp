@@ -8,7 +8,8 @@
 namespace braid::cuda {
 
 bool scales_first(const Forward& problem) {
-  return problem.is_additive() || (problem.scale <= 0 && !prepares_queries(problem.signature));
+  const bool folds_sign = prepares_queries(problem.signature) && !problem.has_tangents;
+  return problem.is_additive() || (problem.scale <= 0 && !folds_sign);
 }
 
 ForwardParams make_forward_params(const Forward& problem, const plan::Plan& plan) {

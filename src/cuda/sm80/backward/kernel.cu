@@ -5,8 +5,6 @@
 namespace braid::sm80::backward {
 namespace {
 
-constexpr int kThreads = cuda::kKeyWarps * cuda::kWarpSize;
-
 template <typename Config>
 __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_constant__ Params params) {
   static_assert(sizeof(Shared<Config>) <= kMostSharedBytes);

@@ -14,6 +14,8 @@ using cuda::kKeyWarps;
 using cuda::kTileKeys;
 using DqSemaphore = plan::DqSemaphore<cuda::DeviceAtomics>;
 
+inline constexpr int kThreads = kKeyWarps * cuda::kWarpSize;
+
 template <typename Config>
 struct Shared {
   using Element = typename Config::Element;

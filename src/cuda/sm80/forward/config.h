@@ -24,6 +24,8 @@ struct Config {
 
   /// Each slice of the output has its own thread block.
   static constexpr bool kSlices = kKernel.has(cuda::kSlices);
+
+  static constexpr bool kPreparesQueries = cuda::prepares_queries(kKernel.element_bytes, kChannels);
 };
 
 }  // namespace braid::sm80::forward

@@ -15,7 +15,8 @@ decltype(Params::queries) query_table(const Forward& problem, cuda::Queue& queue
   return {sources, queue};
 }
 
-void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& queue) {
+Launch prepare_launch(const cuda::KernelSpec& kernel, const Forward& problem, int chunk_row_bytes,
+                      cuda::Queue& queue) {
   const int resident_blocks = blocks_per_sm(kernel) * queue.gpu().sms;
   const plan::PlanPrepass prepass = plan::make_plan(problem, {kernel.tile_rows}, resident_blocks, queue);
   cuda::complete(prepass, queue);
@@ -29,11 +30,16 @@ void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& qu
   if (cuda::exceeds_chunk(problem.keys, kernel.step_rows, problem.signature.dtype)) {
     const int count =
         static_cast<int>(std::min<std::int64_t>(std::int64_t{blocks.x} * blocks.y, resident_blocks));
-    const std::size_t slot_bytes =
-        std::size_t{1} * kernel.tile_rows * cuda::carried_row_bytes(kernel.channels);
+    const std::size_t slot_bytes = std::size_t{1} * kernel.tile_rows * chunk_row_bytes;
     params.chunk_slots = {queue.allocate(count * slot_bytes), queue.allocate_array<int>(count), count};
     queue.clear(params.chunk_slots.locks, count * sizeof(int));
   }
+  return {params, blocks};
+}
+
+void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& queue) {
+  const auto [params, blocks] =
+      prepare_launch(kernel, problem, cuda::carried_row_bytes(kernel.channels), queue);
   launch_kernel(kernel, params, problem.signature.dtype, blocks, queue);
 }
 

@@ -1,53 +1,28 @@
 // The mainloop of the mma.sync forward kernel. As in FlashAttention-2, the warps split a tile's query rows.
-//
-// K and V have one buffer each. A step's V is loaded during Q K^T, and the next K during the softmax and P V.
 #pragma once
 
 #include "cuda/attention/forward/epilogue.cuh"
 #include "cuda/attention/forward/logits.cuh"
 #include "cuda/attention/forward/partial.cuh"
-#include "cuda/attention/forward/query_preparation.cuh"
-#include "cuda/attention/forward/warp_scratch.cuh"
 #include "cuda/attention/softmax.cuh"
-#include "cuda/sm80/fetch.cuh"
-#include "cuda/sm80/forward/params.h"
 #include "cuda/sm80/forward/slots.cuh"
+#include "cuda/sm80/forward/tile_loader.cuh"
 #include "cuda/sm80/forward/two_level_accumulator.cuh"
 #include "cuda/sm80/product.cuh"
-#include "cuda/sm80/shared_iterator.cuh"
 
 namespace braid::sm80::forward {
 
 template <typename Config>
-struct Shared {
-  using Element = typename Config::Element;
-
-  cuda::SwizzledTile<Element, Config::kTileRows, Config::kChannels> queries;
-  cuda::SwizzledTile<Element, Config::kStepKeys, Config::kChannels> keys;
-  cuda::SwizzledTile<Element, Config::kStepKeys, Config::kChannels> values;
-  cuda::WarpScratch<Element> warp_scratch[Config::kWarps];
-  SharedIterator<Element, plan::Side::kQueries, Config::kTileRows, Config::kStepKeys> shared_iterator;
-  cuda::QueryWorkTile work;
-  cuda::RowSource query_rows;
-  int chunk_slot;  ///< Only in a tile with several chunks.
-};
-
-template <typename Config>
-class Mainloop {
+class Mainloop : TileLoader<Config> {
  public:
-  __device__ Mainloop(const Params& params, Shared<Config>& shared)
-      : params_(params), shared_(shared), warp_(cuda::warp_index()) {
-    __builtin_assume(warp_ >= 0 && warp_ < kWarps);
-  }
+  __device__ Mainloop(const Params& params, Shared<Config>& shared) : Loader(params, shared) {}
 
   __device__ __forceinline__ void run(int index) {
-    if (warp_ == 0) take_tile(params_.plan.work(index));
-    __syncthreads();
-    if (!cuda::any_lane(work().live.any())) return;
+    if (!Loader::take_tile(index)) return;
 #pragma unroll
     for (auto& softmax : softmaxes_) softmax.reset();
     for (int shift_group = 0; shift_group < params_.plan.shift_groups.size(); ++shift_group) {
-      begin_shift_group(shift_group);
+      Loader::begin_shift_group(shift_group);
       for (int slot = 0; shared_.shared_iterator.step(slot).exists(); slot ^= 1) {
         if (steps_ % kChunkSteps == 0 && steps_ > 0) [[unlikely]]
           store_chunk();
@@ -62,6 +37,8 @@ class Mainloop {
   }
 
  private:
+  using Loader = TileLoader<Config>;
+  using Loader::params_, Loader::shared_, Loader::warp_, Loader::work, Loader::scratch;
   using Element = typename Config::Element;
   static constexpr int kChannels = Config::kChannels;
   static constexpr int kStepKeys = Config::kStepKeys;
@@ -74,14 +51,12 @@ class Mainloop {
 
   __device__ __forceinline__ void step(int slot) {
     const Step& step = shared_.shared_iterator.step(slot);
-    await_fetches();
-    fetch<kWarps>(shared_.values, step.sources[1], step.seen, {first_channel(), params_.value_dim});
-    if (warp_ == 0) shared_.shared_iterator.post(slot ^ 1);
     Scores scores{};
-    make_scores(scores, slot);
-
-    await_fetches();
-    fetch_keys(slot ^ 1, 0);
+    Loader::load_step(slot, [&] {
+      multiply_add<Element, kChannels>(scores,
+                                       operand<Side::kLeft, Depth::kChannels>(shared_.queries, first_row(0)),
+                                       operand<Side::kRight, Depth::kChannels>(shared_.keys));
+    });
     apply_masks(scores, step);
     rebase_if_needed(scores, step);
     cuda::Operand<Element, kStepKeys> weights[kBlocks];
@@ -95,20 +70,6 @@ class Mainloop {
     multiply_add<Element, kStepKeys>(output_, operand(weights),
                                      operand<Side::kRight, Depth::kRows>(shared_.values));
     if constexpr (kHasTwoLevels) two_level_.end_step(output_[0]);
-  }
-
-  __device__ __forceinline__ void make_scores(Scores& scores, int slot) {
-#pragma unroll 1
-    for (int slice = 1;; ++slice) {
-      multiply_add<Element, kChannels>(scores,
-                                       operand<Side::kLeft, Depth::kChannels>(shared_.queries, first_row(0)),
-                                       operand<Side::kRight, Depth::kChannels>(shared_.keys));
-      if (slice == depth_slices()) return;
-      __syncthreads();
-      fetch_queries(depth_slice(slot, slice));
-      fetch_keys(slot, slice);
-      await_fetches();
-    }
   }
 
   __device__ __forceinline__ void apply_masks(Scores& scores, const Step& step) const {
@@ -157,34 +118,6 @@ class Mainloop {
     }
   }
 
-  __device__ void take_tile(const plan::Tile& tile) {
-    const QuerySource& source = params_.queries[tile.rows.piece];
-    cuda::QueryWorkTile& taken = shared_.work;
-    taken.describe<Element>(params_, source.info, tile, 0);
-    if (ptx::elect_one()) {
-      shared_.query_rows = cuda::RowSource::of<Element>(source.q, tile.first_site());
-      taken.out.first += first_channel() * sizeof(Element);
-      if (first_channel() > 0) taken.lse = nullptr;
-    }
-    __syncwarp();
-    taken.hide_rows<Element, kChannels>(own_channels());
-  }
-
-  __device__ __forceinline__ void begin_shift_group(int shift_group) {
-    fetch_queries(depth_slice(0, 0));
-    if (warp_ == 0) {
-      const plan::Tile& tile = work().tile;
-      if (ptx::elect_one()) shared_.work.shift_group = shift_group;
-      shared_.shared_iterator.begin({&params_.plan, params_.keys.data(), tile.sample, work().key_head}, tile,
-                                    params_.plan.shift_groups[shift_group], work().live);
-    }
-    await_fetches();
-    fetch_keys(0, 0);
-    if (const cuda::QueryPreparation preparation(params_, work(), shared_.queries);
-        preparation.changes_rows())
-      preparation.template run<2>({static_cast<int>(ptx::fresh_thread_index() / cuda::kWarpSize), kWarps});
-  }
-
   /// Normalises a 16-row block of O, and merges in its earlier chunks.
   __device__ __forceinline__ cuda::RowTotals finish_block(int block) {
     cuda::RowTotals totals = softmaxes_[block].finish();
@@ -218,44 +151,14 @@ class Mainloop {
                                        scratch().shared_stats);
     carry.fetch_rows();
     cuda::epilogue<cuda::EpilogueConfig{}, Element>(
-        params_, params_.scale, {work(), first_row(block), own_channels(), carry, scratch().staging},
+        params_, params_.scale, {work(), first_row(block), Loader::own_channels(), carry, scratch().staging},
         output_[block], totals.row_stats);
   }
-
-  __device__ void fetch_queries(Slice slice) {
-    fetch<kWarps>(shared_.queries, shared_.query_rows, work().live, slice);
-  }
-
-  /// After the last step, this fetches no row.
-  __device__ void fetch_keys(int slot, int slice) {
-    const Step& step = shared_.shared_iterator.step(slot);
-    fetch<kWarps>(shared_.keys, step.sources[0], step.seen, depth_slice(slot, slice));
-  }
-
-  [[nodiscard]] __device__ int depth_slices() const {
-    return Config::kSlices ? ceil_div(params_.head_dim, kChannels) : 1;
-  }
-
-  /// Steps visit the slices in alternating order, so each starts with the slice of Q that is already loaded.
-  [[nodiscard]] __device__ Slice depth_slice(int slot, int slice) const {
-    return {(slot == 0 ? slice : depth_slices() - 1 - slice) * kChannels, params_.head_dim};
-  }
-
-  // This thread block's slice of the output.
-  [[nodiscard]] __device__ static int first_channel() {
-    return Config::kSlices ? static_cast<int>(blockIdx.y) * kChannels : 0;
-  }
-  [[nodiscard]] __device__ int own_channels() const { return params_.value_dim - first_channel(); }
 
   [[nodiscard]] __device__ int first_row(int block) const {
     return (warp_ * kBlocks + block) * cuda::kWarpRows;
   }
-  [[nodiscard]] __device__ const cuda::QueryWorkTile& work() const { return shared_.work; }
-  [[nodiscard]] __device__ auto& scratch() const { return shared_.warp_scratch[warp_]; }
 
-  const Params& params_;
-  Shared<Config>& shared_;
-  int warp_;
   unsigned steps_ = 0;
   cuda::Accumulator<kChannels> output_[kBlocks]{};
   TwoLevelAccumulator<kChannels> two_level_;

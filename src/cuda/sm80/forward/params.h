@@ -30,7 +30,15 @@ static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");
 
 decltype(Params::queries) query_table(const Forward& problem, cuda::Queue& queue);
 
-/// The grid is (tiles, slices of the output).
+struct Launch {
+  Params params;
+  dim3 blocks;  ///< (tiles, slices of the output)
+};
+
+/// Plans the work, and queues the plan pre-pass. A row keeps `chunk_row_bytes` between two chunks.
+Launch prepare_launch(const cuda::KernelSpec& kernel, const Forward& problem, int chunk_row_bytes,
+                      cuda::Queue& queue);
+
 void launch_kernel(const cuda::KernelSpec& kernel, const Params& params, DType dtype, dim3 blocks,
                    const cuda::Queue& queue);
 

@@ -25,6 +25,8 @@ Input aligned(const Forward& problem, const Input& tensor, const Extent& extent,
   return copy.as_input();
 }
 
+}  // namespace
+
 decltype(Params::keys) key_table(const Forward& problem, int step, cuda::Queue& queue) {
   std::vector<Rewrite> copies;
   const auto map_of = [&](const Input& tensor, const Extent& extent) {
@@ -38,8 +40,6 @@ decltype(Params::keys) key_table(const Forward& problem, int step, cuda::Queue& 
   cuda::rewrite(copies, queue);
   return {sources, queue};
 }
-
-}  // namespace
 
 void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& queue) {
   const auto [query_params, blocks] =

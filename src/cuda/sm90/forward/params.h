@@ -17,6 +17,8 @@ struct Params : QueryParams {
 
 static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");
 
+decltype(Params::keys) key_table(const Forward& problem, int step, cuda::Queue& queue);
+
 template <DType kDType>
 void launch_kernel(const cuda::KernelSpec& kernel, const Params& params, int blocks,
                    const cuda::Queue& queue);

@@ -42,7 +42,8 @@ int count_blocks(const Forward& problem, const plan::Plan& plan, int tiles, int 
 /// Split-KV needs tiles with identical steps, one shift group, and a kernel with no optional features.
 bool may_split_kv(const Forward& problem, const plan::Plan& plan) {
   return plan.is_unmasked && plan.shift_groups.size() == 1 && problem.round.is_only() &&
-         problem.round.spare_sms == 0 && problem.softcap == 0 && !problem.has_key_biases;
+         problem.round.spare_sms == 0 && problem.softcap == 0 && !problem.has_key_biases &&
+         !problem.has_tangents;
 }
 
 plan::TileCost tile_cost(const Forward& problem, int step_keys) {
