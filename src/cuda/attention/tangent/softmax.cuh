@@ -55,22 +55,25 @@ class TangentSoftmax {
   __device__ __forceinline__ Dual<Operand<Element, kColumns>> exponentiate(
       const Dual<Accumulator<kColumns>>& scores, const SoftmaxScale& scale) {
     Dual<Operand<Element, kColumns>> weights;
+    Dual<float> sums[kLaneRows]{};  // Adding tiny weights to the totals one by one would round them away.
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
-      const float origin = rows_[row].maximum > -kInfinity ? rows_[row].maximum : 0;
-      Dual<float> sums{};  // Adding tiny weights to the totals one by one would round them away.
+    for (int index = 0; index < Accumulator<kColumns>::kPerRow; index += 2) {
 #pragma unroll
-      for (int index = 0; index < Accumulator<kColumns>::kPerRow; index += 2) {
+      for (int row = 0; row < kLaneRows; ++row) {
+        const float origin = rows_[row].maximum > -kInfinity ? rows_[row].maximum : 0;
         const float low = ptx::exp2((scores.primal.at(row, index) - origin) * scale.log2);
         const float high = ptx::exp2((scores.primal.at(row, index + 1) - origin) * scale.log2);
         weights.primal.set_pair(row, index, low, high);
         weights.tangent.set_pair(row, index, low * scores.tangent.at(row, index),
                                  high * scores.tangent.at(row, index + 1));
-        sums.primal += low + high;
-        sums.tangent += weights.tangent.widened(row, index) + weights.tangent.widened(row, index + 1);
+        sums[row].primal += low + high;
+        sums[row].tangent += weights.tangent.widened(row, index) + weights.tangent.widened(row, index + 1);
       }
-      rows_[row].sum += sums.primal;
-      rows_[row].tangent_sum += sums.tangent;
+    }
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      rows_[row].sum += sums[row].primal;
+      rows_[row].tangent_sum += sums[row].tangent;
     }
     return weights;
   }
