@@ -69,6 +69,8 @@ class TangentSoftmax {
         sums[row].primal += low + high;
         sums[row].tangent += weights.tangent.widened(row, index) + weights.tangent.widened(row, index + 1);
       }
+      // If ptxas interleaves the fragments, it runs out of registers and serialises wgmma.
+      if (ptx::kHasHopperInstructions && index % 4 == 2) ptx::keep_order();
     }
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
