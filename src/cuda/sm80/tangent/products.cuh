@@ -9,10 +9,11 @@ namespace braid::sm80::tangent {
 /// Fragment loaders for a tile's primal channels and for their tangents. Neither counts the other's channels.
 template <Side kSide, Depth kDepth, typename Tile>
 __device__ __forceinline__ auto dual_operand(Tile& tile, int first_row = 0) {
-  const auto part = [&](int first_channel) {
-    return [packed = operand<kSide, kDepth>(tile, first_row, first_channel)](int outer, int depth) {
-      return kDepth == Depth::kChannels ? packed(outer, cuda::packed_channel(depth))
-                                        : packed(cuda::packed_channel(outer), depth);
+  const auto packed = operand<kSide, kDepth>(tile, first_row);
+  const auto part = [&](int first) {
+    return [packed, first](int outer, int depth) {
+      return kDepth == Depth::kChannels ? packed(outer, first + cuda::packed_channel(depth))
+                                        : packed(first + cuda::packed_channel(outer), depth);
     };
   };
   return cuda::Dual<decltype(part(0))>{part(0), part(kTangentGroup)};
