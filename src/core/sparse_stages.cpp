@@ -33,6 +33,9 @@ class SparseAttention {
         sample_(sizes_of(problem)),
         spare_sms_(problem.spare_sms),
         shape_(shape) {
+    const auto has_mask = [](const auto& piece) { return piece.mask.present(); };
+    sample_.queries.has_masks = std::ranges::any_of(queries_, has_mask);
+    sample_.keys.has_masks = std::ranges::any_of(keys_, has_mask);
     allocate_sample();
   }
 
@@ -145,9 +148,7 @@ class SparseAttention {
 
     // The padding stays in only if dense keys must follow it.
     const int rows = dense_keys_.empty() ? sample_.keys.size : sample_.keys.blocks() * sparse::kBlockRows;
-    const bool has_dead_keys =
-        rows > sample_.keys.size ||
-        std::ranges::any_of(keys_, [](const KeyOperand& piece) { return piece.mask.present(); });
+    const bool has_dead_keys = rows > sample_.keys.size || sample_.keys.has_masks;
     forward.keys = {{.extent = {1, rows, batch.keys.heads, channels},
                      .k = batch.keys.k.as_input(),
                      .v = batch.keys.v.as_input(),

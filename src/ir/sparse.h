@@ -87,6 +87,7 @@ struct alignas(8) Projection {
 struct Grouping {
   Pieces<const void> rows{};  ///< After norm, RoPE and shifts.
   Pieces<const void> masks{};
+  bool has_masks = true;
   int size = 0;
   int heads = 0;
   int leaf_rows = 0;  ///< Bisection ends at groups of this many.

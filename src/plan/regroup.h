@@ -18,9 +18,16 @@ namespace braid::plan {
 template <typename Group>
 BRAID_HOST_DEVICE int order_live_first(const sparse::Grouping& side, int head) {
   int* const order = side.order(head);
-  const int live = count_true<Group>(
-      side.size, [&](int row) { return is_live(side.masks.from(row, 0), {}); },
-      [&](int row, bool lives, int before) { order[lives ? before : side.size - 1 - (row - before)] = row; });
+  int live = side.size;
+  if (side.has_masks) {
+    live = count_true<Group>(
+        side.size, [&](int row) { return is_live(side.masks.from(row, 0), {}); },
+        [&](int row, bool lives, int before) {
+          order[lives ? before : side.size - 1 - (row - before)] = row;
+        });
+  } else {
+    for (int row = Group::rank(); row < side.size; row += Group::kSize) order[row] = row;
+  }
   if (head == 0 && Group::rank() == 0) *side.live = live;
   Group::sync();
   return live;
@@ -113,6 +120,8 @@ struct PowerMethod {
 /// finds that direction and projects the rows on it in its own way.
 class Bisection {
  public:
+  static constexpr int kKeyBits = 16;
+
   BRAID_HOST_DEVICE Bisection(const sparse::Grouping& side, int head, int level, int index)
       : node_(head < side.heads ? Node::find(*side.live, level, index) : Node{}),
         is_needed_(node_.size > side.leaf_rows),
@@ -134,31 +143,47 @@ class Bisection {
     projections_[position] = {row, static_cast<std::uint32_t>((product >> 3) + (1 << kKeyBits) / 2)};
   }
 
+  [[nodiscard]] BRAID_HOST_DEVICE int cut() const { return node_.cut(); }
+  [[nodiscard]] BRAID_HOST_DEVICE std::uint32_t key_at(int position) const {
+    return projections_[position].key;
+  }
+
   /// A stable partition by the projections. The group shares `select`.
   template <typename Group>
   BRAID_HOST_DEVICE void partition(RadixSelect& select) const {
+    const auto key_of = [&](int position) { return key_at(position); };
+    scatter<Group>(select.find<Group, kKeyBits>(key_of, size(), cut()), {.size = size()});
+  }
+
+  /// Some adjacent positions, and how many of those before them have keys below the pivot's and equal to it.
+  struct Chunk {
+    int first = 0;
+    int size = 0;
+    int earlier_smaller = 0;
+    int earlier_ties = 0;
+  };
+
+  /// Moves a chunk's rows to their places in that partition.
+  template <typename Group>
+  BRAID_HOST_DEVICE void scatter(RadixSelect::Found pivot, Chunk chunk) const {
     enum Kind : std::uint8_t { kSmaller, kTie, kLarger };
     const int cut = node_.cut();
-    const RadixSelect::Found pivot =
-        select.find<Group, kKeyBits>([&](int position) { return projections_[position].key; }, size(), cut);
     const int first_ties = cut - pivot.smaller;
     const auto kind_of = [&](sparse::Projection own) {
       if (own.key == pivot.key) return kTie;
       return own.key < pivot.key ? kSmaller : kLarger;
     };
     count_items<Group, 2>(
-        size(), [&](int position) { return projections_[position]; }, kind_of,
-        [&](int position, sparse::Projection own, const std::array<int, 2>& before) {
-          const int earlier_first = before[kSmaller] + min_of(before[kTie], first_ties);
-          const bool goes_first =
-              kind_of(own) == kSmaller || (kind_of(own) == kTie && before[kTie] < first_ties);
-          order_[goes_first ? earlier_first : cut + position - earlier_first] = own.row;
+        chunk.size, [&](int index) { return projections_[chunk.first + index]; }, kind_of,
+        [&](int index, sparse::Projection own, const std::array<int, 2>& before) {
+          const int ties = chunk.earlier_ties + before[kTie];
+          const int earlier_first = chunk.earlier_smaller + before[kSmaller] + min_of(ties, first_ties);
+          const bool goes_first = kind_of(own) == kSmaller || (kind_of(own) == kTie && ties < first_ties);
+          order_[goes_first ? earlier_first : cut + chunk.first + index - earlier_first] = own.row;
         });
   }
 
  private:
-  static constexpr int kKeyBits = 16;
-
   Node node_;
   bool is_needed_;
   const sparse::Descriptor* descriptors_;

@@ -62,30 +62,44 @@ class RadixSelect {
     int smaller;  ///< How many keys are smaller.
   };
 
+  static constexpr int kDigitBits = 8;
+  static constexpr int kDigits = 1 << kDigitBits;
+
   /// The key that a sort of `key_at(0)` to `key_at(size - 1)` would put at `rank`. Keys have kBits bits.
   template <typename Group, int kBits, typename KeyAt>
   BRAID_HOST_DEVICE Found find(KeyAt key_at, int size, int rank) {
     Found prefix{0, 0};
     for (int shift = kBits - kDigitBits; shift >= 0; shift -= kDigitBits) {
-      for (int digit = Group::rank(); digit < kDigits; digit += Group::kSize) counts_[digit] = 0;
-      Group::sync();
-      BRAID_UNROLL(8)
-      for (int index = Group::rank(); index < size; index += Group::kSize) {
-        const std::uint32_t leading = key_at(index) >> shift;
-        if (leading >> kDigitBits == prefix.key) Group::fetch_add(&counts_[leading % kDigits]);
-      }
-      Group::sync();
-      find_digit<Group>(prefix, rank);
-      Group::sync();
-      prefix = found_;
+      count_digits<Group>([&](int index) { return key_at(index) >> shift; }, size, prefix);
+      prefix = extend<Group>(prefix, rank);
     }
     return prefix;
   }
 
- private:
-  static constexpr int kDigitBits = 8;
-  static constexpr int kDigits = 1 << kDigitBits;
+  /// Makes the histogram of the last digit of those numbers whose other digits are `prefix`.
+  template <typename Group, typename NumberAt>
+  BRAID_HOST_DEVICE void count_digits(NumberAt number_at, int size, Found prefix) {
+    for (int digit = Group::rank(); digit < kDigits; digit += Group::kSize) counts_[digit] = 0;
+    Group::sync();
+    BRAID_UNROLL(8)
+    for (int index = Group::rank(); index < size; index += Group::kSize) {
+      const std::uint32_t number = number_at(index);
+      if (number >> kDigitBits == prefix.key) Group::fetch_add(&counts_[number % kDigits]);
+    }
+    Group::sync();
+  }
 
+  BRAID_HOST_DEVICE int& count_of(int digit) { return counts_[digit]; }
+
+  /// `prefix`, and after it the digit of the histogram in which `rank` falls.
+  template <typename Group>
+  BRAID_HOST_DEVICE Found extend(Found prefix, int rank) {
+    find_digit<Group>(prefix, rank);
+    Group::sync();
+    return found_;
+  }
+
+ private:
   template <typename Group>
   BRAID_HOST_DEVICE void find_digit(Found prefix, int rank) {
     constexpr int kOwn = ceil_div(int{kDigits}, int{Group::kSize});

@@ -1,6 +1,7 @@
 // Norm and RoPE in one pass over memory: a warp takes a run of heads at one position, a few at a time.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
@@ -15,8 +16,12 @@ inline constexpr int kHeadsPerWarp = 12;
 /// How a lane's two channels move: in one access when they are aligned neighbours, or one by one.
 enum class Access : std::uint8_t { kPaired, kSingle };
 
-/// Whether all heads may share the weights and angles that a warp loads once.
-enum class Tables : std::uint8_t { kShared, kPerHead };
+/// What differs among the heads of a run. A warp loads all else once.
+enum class Tables : std::uint8_t {
+  kShared,
+  kWeights,  ///< Of a norm across heads with no bias. They are laid out as the rows are, as in Wan.
+  kPerHead,
+};
 
 template <typename ElementType, int kSlotCount, Access kAccessKind, Tables kTableKind>
 struct RewriteConfig {
@@ -24,8 +29,8 @@ struct RewriteConfig {
   static constexpr int kSlots = kSlotCount;
   static constexpr Access kAccess = kAccessKind;
   static constexpr Tables kTables = kTableKind;
-  static constexpr int kBlocksPerSm = kAccess == Access::kPaired && kTables == Tables::kShared ? 8 : 1;
-  static constexpr int kHeadsAtOnce = (kTables == Tables::kShared ? 4 : 2) / (kSlots > 2 ? 2 : 1);
+  static constexpr int kBlocksPerSm = kAccess == Access::kPaired && kTables != Tables::kPerHead ? 8 : 1;
+  static constexpr int kHeadsAtOnce = (kTables != Tables::kPerHead ? 4 : 2) / (kSlots > 2 ? 2 : 1);
 };
 
 template <typename Config>
@@ -45,8 +50,10 @@ class HeadRun {
     // Loads are issued early and converted to fp32 late, since the conversion is what stalls on them.
     fetch(site_.head);
     angles_ = lane_.load_angles(site_);
-    weight_ = lane_.load_weight(0);
-    bias_ = lane_.load_bias(0);
+    if constexpr (Config::kTables != Tables::kWeights) {
+      weight_ = lane_.load_weight(0);
+      bias_ = lane_.load_bias(0);
+    }
 #pragma unroll 1
     for (; site_.head < end_; site_.head += kHeads) {
       Row rows[kHeads];
@@ -97,7 +104,15 @@ class HeadRun {
   }
 
   __device__ void normalize(Row (&rows)[kHeads]) const {
-    if (job_.transform.scope == NormScope::kHead) {
+    if constexpr (Config::kTables == Tables::kWeights) {
+      if (job_.transform.scope == NormScope::kNone) return;
+      const Moments moments = *across_heads_;
+#pragma unroll
+      for (int index = 0; index < kHeads; ++index) {
+        const Element* const weight = job_.transform.weight.at<Element>({.head = site_of(index).head});
+        Lane::normalize(rows[index], moments, lane_.gather_pairs(weight), {});
+      }
+    } else if (job_.transform.scope == NormScope::kHead) {
       Moments moments[kHeads];
       lane_.measure(rows, moments);
 #pragma unroll
@@ -114,7 +129,7 @@ class HeadRun {
 
   __device__ void rotate(Row (&rows)[kHeads]) const {
     if (job_.transform.pairs == 0) return;
-    if (Config::kTables == Tables::kShared || job_.transform.cos.head_stride == 0) {
+    if (Config::kTables != Tables::kPerHead || job_.transform.cos.head_stride == 0) {
 #pragma unroll
       for (int index = 0; index < kHeads; ++index) Lane::rotate(rows[index], angles_);
     } else {
@@ -173,6 +188,7 @@ struct RewriteBatch {
   // What the most demanding job needs.
   bool is_wide;
   Access access;
+  bool norms_each_head;
   Tables tables;
 
   void add(const Rewrite& job, Queue& queue) {
@@ -183,8 +199,8 @@ struct RewriteBatch {
     first_block[++count] = blocks;
     is_wide |= job.extent.channels > 128;
     if (!is_paired(job)) access = Access::kSingle;
-    if (job.transform.scope == NormScope::kAllHeads || job.transform.cos.head_stride != 0)
-      tables = Tables::kPerHead;
+    norms_each_head |= job.transform.scope == NormScope::kHead;
+    tables = std::max(tables, tables_of(job));
   }
 
   /// Calls `visit(index of the job, first site, moments)` for this warp's run, if it has one.
@@ -214,6 +230,8 @@ struct RewriteBatch {
       };
       if (is_wide) {
         visit(RewriteConfig<Element, kMaxHeadDim / 64, Access::kSingle, Tables::kPerHead>{});
+      } else if (access == Access::kPaired && tables == Tables::kWeights && !norms_each_head) {
+        visit(RewriteConfig<Element, 2, Access::kPaired, Tables::kWeights>{});
       } else if (access == Access::kPaired) {
         narrow.template operator()<Access::kPaired>();
       } else {
@@ -223,6 +241,16 @@ struct RewriteBatch {
   }
 
  private:
+  static Tables tables_of(const Rewrite& job) {
+    const RowTransform& transform = job.transform;
+    if (transform.cos.head_stride != 0) return Tables::kPerHead;
+    if (transform.scope != NormScope::kAllHeads) return Tables::kShared;
+    const Input& weight = transform.weight;
+    const bool is_like_rows =
+        weight.present() && weight.dtype == job.source.dtype && is_aligned(weight, 2 * size_of(weight.dtype));
+    return is_like_rows && !transform.bias.present() ? Tables::kWeights : Tables::kPerHead;
+  }
+
   static bool is_paired(const Rewrite& job) {
     const int bytes = 2 * size_of(job.source.dtype);
     return job.transform.layout == RopeLayout::kInterleaved && job.extent.channels % 2 == 0 &&

@@ -1,7 +1,8 @@
 // Orders the queries and the keys, one level of their trees at a time.
 //
 // One warp does all the work for a small node. A level of large nodes has too few to fill a GPU, so it takes
-// three launches: for the directions, for the projections, and for the partitions.
+// three launches: for the directions, for the projections, and for the partitions. The few largest nodes
+// are partitioned by several thread blocks each, which takes two launches more.
 #include <algorithm>
 
 #include "cuda/runtime/launch.cuh"
@@ -103,6 +104,87 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   if (node.is_needed()) node.partition<WholeBlock<kThreads>>(select);
 }
 
+/// A thread block partitions 1,400 rows in a microsecond, and a launch takes about four.
+constexpr int kHugeNode = 16384;
+constexpr int kMostHugeNodes = 32;
+constexpr int kChunksPerNode = 32;
+constexpr int kDigits = plan::RadixSelect::kDigits;
+
+/// A chunk's counts of the high digits of its keys, and of the low digits of those with the pivot's high one.
+struct Histograms {
+  int high[kDigits];
+  int low[kDigits];
+};
+static_assert(plan::Bisection::kKeyBits == 2 * plan::RadixSelect::kDigitBits);
+
+struct HugeLevel {
+  Level level;
+  Histograms* histograms;  ///< [node][chunk]
+};
+
+enum class PartitionStep : std::uint8_t { kCountHigh, kCountLow, kScatter };
+
+/// A thread block for each chunk of each node, with a thread for each digit. Each finds the pivot by itself.
+template <PartitionStep kStep>
+__global__ void __launch_bounds__(kDigits) partition_chunk_kernel(const __grid_constant__ HugeLevel params) {
+  using Group = WholeBlock<kDigits>;
+  __shared__ plan::RadixSelect select;
+  follow_previous_kernel();
+  const plan::Bisection node = params.level.node(static_cast<int>(blockIdx.y));
+  if (!node.is_needed()) return;
+  const int own = static_cast<int>(blockIdx.x);
+  const int digit = Group::rank();
+  const int chunk_size = ceil_div(node.size(), kChunksPerNode);
+  plan::Bisection::Chunk chunk{.first = min(own * chunk_size, node.size())};
+  chunk.size = min(chunk_size, node.size() - chunk.first);
+  Histograms* const histograms = params.histograms + blockIdx.y * kChunksPerNode;
+
+  plan::RadixSelect::Found pivot{0, 0};
+  // Finds the pivot's next digit, and returns how often this thread's digit occurs in the earlier chunks.
+  const auto extend_pivot = [&](auto counts) {
+    int total = 0;
+    int earlier = 0;
+#pragma unroll
+    for (int other = 0; other < kChunksPerNode; ++other) {
+      const int count = (histograms[other].*counts)[digit];
+      total += count;
+      earlier += other < own ? count : 0;
+    }
+    select.count_of(digit) = total;
+    pivot = select.extend<Group>(pivot, node.cut());
+    return earlier;
+  };
+  const auto count_digits = [&](auto counts, int shift) {
+    select.count_digits<Group>([&](int index) { return node.key_at(chunk.first + index) >> shift; },
+                               chunk.size, pivot);
+    (histograms[own].*counts)[digit] = select.count_of(digit);
+  };
+
+  if constexpr (kStep == PartitionStep::kCountHigh) {
+    count_digits(&Histograms::high, plan::RadixSelect::kDigitBits);
+  } else if constexpr (kStep == PartitionStep::kCountLow) {
+    extend_pivot(&Histograms::high);
+    count_digits(&Histograms::low, 0);
+  } else {
+    const int of_high = extend_pivot(&Histograms::high);
+    const int of_low = extend_pivot(&Histograms::low);
+    const auto high = static_cast<int>(pivot.key / kDigits);
+    const auto low = static_cast<int>(pivot.key % kDigits);
+    Group::scan((digit < high ? of_high : 0) + (digit < low ? of_low : 0), chunk.earlier_smaller,
+                std::plus());
+    Group::scan(digit == low ? of_low : 0, chunk.earlier_ties, std::plus());
+    node.scatter<Group>(pivot, chunk);
+  }
+}
+
+void partition_huge_nodes(const Level& level, int nodes, Queue& queue) {
+  const HugeLevel params{level, queue.allocate_array<Histograms>(std::size_t{1} * nodes * kChunksPerNode)};
+  const Grid grid{dim3(kChunksPerNode, nodes), kDigits};
+  launch_early(partition_chunk_kernel<PartitionStep::kCountHigh>, grid, queue, params);
+  launch_early(partition_chunk_kernel<PartitionStep::kCountLow>, grid, queue, params);
+  launch_early(partition_chunk_kernel<PartitionStep::kScatter>, grid, queue, params);
+}
+
 Grid grid_of_warps(int warps) { return {dim3(ceil_div(warps, kBisectWarps)), kBisectThreads}; }
 
 void bisect_large_nodes(Level level, int nodes, Queue& queue) {
@@ -110,7 +192,9 @@ void bisect_large_nodes(Level level, int nodes, Queue& queue) {
   level.directions = queue.allocate_array<sparse::Descriptor>(nodes);
   launch_early(direction_kernel, grid_of_warps(nodes), queue, level);
   launch_early(project_kernel, grid_of_warps(nodes * level.chunks), queue, level);
-  if (nodes <= queue.gpu().sms) {
+  if (nodes <= kMostHugeNodes && level.chunks * kSamples > kHugeNode) {
+    partition_huge_nodes(level, nodes, queue);
+  } else if (nodes <= queue.gpu().sms) {
     launch_early(partition_kernel<1024>, {dim3(nodes), 1024}, queue, level);
   } else {
     launch_early(partition_kernel<256>, {dim3(nodes), 256}, queue, level);
