@@ -45,6 +45,7 @@ set_deterministic_algorithms = _C._set_deterministic_algorithms  # The public on
 disable_dynamo = _compile._disable_dynamo  # It imports the compiler only when the function is called.
 sdpa_priority_order = getattr(_C, "_get_sdp_priority_order", list)  # torch 2.6 may not say.
 current_autograd_node = _C._current_autograd_node
+addmm_activation = torch._addmm_activation  # On a GPU, its GELU is the tanh form.
 autograd_nodes_made = _C._autograd._get_sequence_nr  # On this thread, with or without gradients.
 
 _top_saved_tensor_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
@@ -349,6 +350,11 @@ def global_hooks() -> list[Callable[..., Any]]:
         *hooks._global_backward_hooks.values(),
         *hooks._global_backward_pre_hooks.values(),
     ]
+
+
+def convolution_of(module: Module) -> Any:
+    """The function that a convolution's ``forward`` calls. Libraries replace it to change the padding."""
+    return getattr(module._conv_forward, "__func__", None)
 
 
 def is_compiled(module: Module) -> bool:

@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 
 import braid_attn as braid
 import tiny_models
-from braid_attn.diffusers._blocks import _check, _models
+from braid_attn.diffusers._blocks import _check, _models, _rules
 from braid_attn.diffusers._blocks._deferred import Deferred
 from braid_attn.diffusers._blocks._module_view import run_fused
 from reference import error
@@ -34,6 +34,7 @@ FAMILIES = [
 ]
 MOVE_NOTHING = {
     "chunk",
+    "flatten",
     "slice",
     "unsqueeze",
     "linear",
@@ -120,7 +121,9 @@ def test_rows_pass_through_memory_once_between_projections(bf16, make, passes):
         )
         for view in MOVE_NOTHING:
             del on_rows[view]
-        assert on_rows == dict(zip(("residual_modulate", "activate"), passes[name], strict=True))
+        in_epilogues = sum(each.name == "aten::_addmm_activation" for each in events)
+        assert set(on_rows) <= {"residual_modulate", "activate"}
+        assert (on_rows["residual_modulate"], on_rows["activate"] + in_epilogues) == passes[name]
 
 
 @pytest.mark.parametrize("make", FAMILIES)
@@ -308,6 +311,28 @@ def test_an_activation_overwrites_only_what_nothing_else_can_read(backend, monke
     seen = []
     block.up.register_forward_hook(lambda *call: seen.append(call[2]))
     assert not run(lambda block, x: functional.gelu(block.up(x)))
+
+
+@torch.no_grad()
+def test_gelu_runs_in_the_epilogue_of_a_plain_projection_alone(bf16, monkeypatch):
+    if bf16.device == "cpu":  # There torch's op has the erf form, which is as near as bf16 can tell.
+        monkeypatch.setattr(_rules, "_has_fast_epilogue", lambda _: True)
+    elif torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+
+    def epilogues():
+        assert error(subject(), stock()) < 2e-2
+        return sum(event.name == "aten::_addmm_activation" for event in profiled(subject))
+
+    stock, subject, _ = enabled(lambda: tiny_models.flux().to(bf16.device, bf16.dtype))
+    assert epilogues() == 4
+    with torch.enable_grad():
+        assert epilogues() == 0
+    for each in (stock, subject):
+        first, second = each.model.transformer_blocks
+        double_input(first.ff.net[0].proj)
+        second.ff.net[0].approximate = "none"
+    assert epilogues() == 2
 
 
 def gradients(subject):

@@ -7,6 +7,7 @@ from typing import Any
 from torch.nn import Module
 
 from .._pipeline import named_models
+from ._blocks._call import PROCESSORS_ATTRIBUTE
 from ._blocks._choice import fuse_blocks
 from ._denoiser import Denoiser
 from ._detection import AttentionFinder
@@ -142,6 +143,7 @@ def disable(model: Any) -> None:
     """Gives each layer and block of ``model`` its class back, and each layer its very processor."""
     for module in list(_modules_of(model)):
         release(module)
+        vars(module).pop(PROCESSORS_ATTRIBUTE, None)
         set_precision(module, "exact")
         set_exact(module)
         ModelCall.detach(module)

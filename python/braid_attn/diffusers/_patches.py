@@ -29,7 +29,10 @@ def interceptor_of_sdpa() -> str | None:
 
 def interceptor_of(processor: Any) -> str | None:
     """Why a fused processor cannot stand in for this one now, or None."""
-    kind = type(processor)
+    return interceptor_of_class(type(processor))
+
+
+def interceptor_of_class(kind: type) -> str | None:
     if not is_defined_in(kind.__call__, kind.__module__.partition(".")[0]):
         return f"{kind.__name__}.__call__ has been replaced"
     dispatch = getattr(modules[kind.__module__], "dispatch_attention_fn", None)

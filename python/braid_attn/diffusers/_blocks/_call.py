@@ -19,7 +19,7 @@ from ..._torch_compat import (
     modules_in,
 )
 from ...compat._sdpa_support import unsupported_tensors, unsupported_trace
-from .._patches import interceptor_of, interceptor_of_sdpa
+from .._patches import interceptor_of, interceptor_of_class, interceptor_of_sdpa
 from .._processor import FusedProcessor
 from ._check import verdict_on
 from ._deferred import Deferred, computed
@@ -27,6 +27,9 @@ from ._models import SAMPLES, name_of
 from ._module_view import Inlined, ModuleView, run_fused
 
 _HARMLESS_HOOKS = "torch.", "braid_attn."  # They track modules, and change nothing.
+
+# An output layer or a model keeps the classes of the stock processors, to be stock when its blocks are.
+PROCESSORS_ATTRIBUTE = "_braid_processors"
 
 
 def _may_fuse(arguments: Iterable[object]) -> bool:
@@ -46,6 +49,9 @@ def _may_fuse(arguments: Iterable[object]) -> bool:
 
 def interceptor_within(block: Module) -> str | None:
     """Why another library may be acting on the block's attention. The whole block is then stock."""
+    for kind in vars(block).get(PROCESSORS_ATTRIBUTE, ()):
+        if reason := interceptor_of_class(kind):
+            return reason
     for name, layer in modules_in(block).items():
         processor = None if layer is None else vars(layer).get("processor")
         if layer is None or processor is None:

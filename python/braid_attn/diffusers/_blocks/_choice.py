@@ -7,9 +7,10 @@ from torch.nn import Module
 from ..._pipeline import named_models
 from .._forward import has_own_forward
 from .._layer import adopt_as
+from .._processor import FusedProcessor
 from .._report import Report
 from ._block_class import FusedBlock
-from ._call import interceptor_within
+from ._call import PROCESSORS_ATTRIBUTE, interceptor_within
 from ._check import verdict_on
 from ._models import BLOCKS, FUSED, INLINED, name_of
 from ._module_view import Inlined, reason_to_call
@@ -40,20 +41,29 @@ def _listed_class_of(module: Module) -> type[Module] | None:
     return next((base for base in bases if name_of(base) in FUSED), None)
 
 
+def _replaced_classes(root: Module) -> tuple[type, ...]:
+    processors = (vars(module).get("processor") for module in root.modules())
+    return tuple({type(each.replaced) for each in processors if isinstance(each, FusedProcessor)})
+
+
 def fuse_blocks(model: Any, report: Report) -> None:
     for root, name in named_models(model).items():
         within_blocks: set[Module] = set()
+        replaced = _replaced_classes(root)
         for path, module in root.named_modules(prefix=name):
             listed = _listed_class_of(module)
             if listed is None or module in within_blocks:
                 continue
             if name_of(listed) in BLOCKS:
                 within_blocks.update(module.modules())
+            elif not replaced:
+                continue
             if reason := _reason_to_keep(module, listed):
                 report.stock[path] = reason
                 continue
             adopt_as(module, FusedBlock)
             if name_of(listed) not in BLOCKS:
+                vars(module)[PROCESSORS_ATTRIBUTE] = replaced
                 continue
             if reason := interceptor_within(module):  # It is fused once that ends.
                 report.stock[path] = reason

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..._encoding import encode
 from ..._ops import activation, modulation
-from ..._torch_compat import dispatch_modes
+from ..._torch_compat import addmm_activation, dispatch_modes
 from ..._transforms import LayerNorm, Norm, RMSNorm
 from ._value import Expression, Value
 
@@ -74,6 +75,24 @@ class Joined(Expression):
 
 
 @dataclass(eq=False)
+class Projected(Expression):
+    """``linear(source, weight, bias)``."""
+
+    source: Value
+    weight: Value
+    bias: Value
+
+    def compute(self, dtype: torch.dtype) -> Tensor:
+        return functional.linear(self.source.tensor(), self.weight.tensor(), self.bias.tensor())
+
+    def with_gelu(self) -> Tensor:
+        """Its tanh form, in the GEMM's epilogue."""
+        x = self.source.tensor()
+        out = addmm_activation(self.bias.tensor(), x.flatten(0, 1), self.weight.tensor().T, use_gelu=True)
+        return out.unflatten(0, x.shape[:2])
+
+
+@dataclass(eq=False)
 class Activated(Expression):
     """``function(source) * factor``."""
 
@@ -82,6 +101,11 @@ class Activated(Expression):
     factor: Value | None = None
 
     def compute(self, dtype: torch.dtype) -> Tensor:
+        if isinstance(projection := self.source.expression, Projected):
+            if self.function == activation.GELU_TANH and self.factor is None:
+                return projection.with_gelu()
+            self.source.settle(projection.compute(dtype))
+            self.source.is_unshared = True
         if self.source.is_unshared and self._is_last_reader():
             return activation.activate_reusing_input(
                 self.function, self.source.readable(), _read(self.factor)

@@ -64,8 +64,8 @@ class ModuleView:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         module, kind = self._module, type(self._module)
-        if "_braid_inlined" in vars(kind):  # It is a fused block, within a model.
-            if (inlined := module._braid_inlined((*arguments, *options.values()))) is not None:
+        if inlined_in := vars(kind).get("_braid_inlined"):  # It is a fused block, within a model.
+            if (inlined := inlined_in(module, (*arguments, *options.values()))) is not None:
                 return _run_deferred(kind.stock_class.forward, module, inlined, arguments, options)
         elif kind in self._inlined and not reason_to_call(module, self._inlined):
             if (shortcut := SHORTCUTS.get(kind)) is None:

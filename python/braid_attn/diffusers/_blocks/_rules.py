@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._ops import activation
-from ..._torch_compat import is_any_autocast_enabled
+from ..._torch_compat import dispatch_modes, is_any_autocast_enabled
 from ..._transforms import LayerNorm, Norm, RMSNorm
-from ._expressions import Activated, Gated, Gathered, Joined, Modulated, OnePlus, Updated, Widened
+from ._expressions import Activated, Gated, Gathered, Joined, Modulated, OnePlus, Projected, Updated, Widened
 from ._value import NATIVE_DTYPES, Value
 
 Rule = Callable[..., Value | None]
 
 _MAX_NORM_CHANNELS = 16384
+_HOPPER = 9
 _GELU_BY_APPROXIMATION = {"none": activation.GELU, "tanh": activation.GELU_TANH}
 
 
@@ -114,6 +115,29 @@ def _torch_norm(
     if is_any_autocast_enabled():
         dtype = _dtype_of_norm(function, x.device, dtype, torch.is_autocast_enabled(x.device.type))
     return normalize(kind, x, weight, bias, eps, dtype)
+
+
+@functools.cache
+def _has_fast_epilogue(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == _HOPPER
+
+
+def may_defer_projection(x: Value, in_channels: int, out_channels: int) -> bool:
+    """Whether it may begin an MLP, whose GELU cuBLAS could apply in its epilogue. That has no gradient."""
+    if out_channels <= in_channels or not _is_rows(x) or x.dtype == torch.float32:
+        return False
+    is_observed = torch.is_grad_enabled() or is_any_autocast_enabled() or dispatch_modes()
+    return not is_observed and _has_fast_epilogue(x.device)
+
+
+def _linear(x: Any, weight: Any = None, bias: Any = None, **options: object) -> Value | None:
+    if options or not all(_is_native(each) and each.dtype == x.dtype for each in (x, weight, bias)):
+        return None
+    if len(weight.shape) != 2 or not may_defer_projection(x, weight.shape[1], weight.shape[0]):
+        return None
+    shape = torch.Size((*x.shape[:2], weight.shape[0]))
+    out: Value = x.derive(Projected(x, weight, bias), x.dtype, shape)
+    return out
 
 
 def _activate(function: int | None, x: Value) -> Value | None:
@@ -255,6 +279,7 @@ METHODS: dict[str, Rule] = {
 FUNCTIONS: dict[Callable[..., Any], Rule] = {
     functional.layer_norm: functools.partial(_torch_norm, LayerNorm, functional.layer_norm),
     functional.rms_norm: functools.partial(_torch_norm, RMSNorm, functional.rms_norm),
+    functional.linear: _linear,
     functional.gelu: _gelu,
     functional.silu: _silu,
     torch.cat: _concatenate,

@@ -12,10 +12,11 @@ from diffusers.models.normalization import RMSNorm as DiffusersRMSNorm
 from torch import nn
 from torch.nn import functional
 
+from ..._torch_compat import convolution_of
 from ..._transforms import RMSNorm
 from .._patches import is_defined_in
 from ._deferred import Deferred, defer
-from ._rules import FUNCTIONS, normalize
+from ._rules import FUNCTIONS, may_defer_projection, normalize
 from ._value import Value
 
 Shortcut = Callable[[Any, Deferred], Value | None]
@@ -47,6 +48,9 @@ def _linear(module: nn.Linear, x: Deferred) -> Value | None:
     """It does not write to its input, and keeps no reference to its result."""
     if not (x.is_native and _has_plain_weight(module)):
         return None
+    if module.bias is not None and may_defer_projection(x, module.in_features, module.out_features):
+        deferred: Value = module(x)
+        return deferred
     out = Deferred(module(x.tensor()))
     out.is_unshared = True
     return out
@@ -57,7 +61,7 @@ def _embed_patches(module: nn.Conv3d, x: Deferred) -> Value | None:
     is_tiling = (module.stride, module.padding, module.dilation) == (module.kernel_size, (0, 0, 0), (1, 1, 1))
     if not (is_tiling and module.groups == 1 and x.is_native and x.ndim == 5 and _has_plain_weight(module)):
         return None
-    if "_conv_forward" in vars(module) or not is_defined_in(type(module)._conv_forward, "torch"):
+    if not is_defined_in(convolution_of(module), "torch"):
         return None
     windows = x.tensor()
     for axis, size in enumerate(module.kernel_size, 2):
