@@ -30,7 +30,9 @@ struct RewriteConfig {
   static constexpr Access kAccess = kAccessKind;
   static constexpr Tables kTables = kTableKind;
   static constexpr int kBlocksPerSm = kAccess == Access::kPaired && kTables != Tables::kPerHead ? 8 : 1;
-  static constexpr int kHeadsAtOnce = (kTables != Tables::kPerHead ? 4 : 2) / (kSlots > 2 ? 2 : 1);
+  static constexpr bool kLoadsLittle =
+      kTables == Tables::kShared || (kTables == Tables::kWeights && sizeof(Element) == 2);
+  static constexpr int kHeadsAtOnce = (kLoadsLittle ? 4 : 2) / (kSlots > 2 ? 2 : 1);
 };
 
 template <typename Config>
