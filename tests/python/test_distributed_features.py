@@ -451,8 +451,8 @@ def test_a_cuda_graph_and_no_sync(gpu):
     assert ranks.run(2, check_graph, gpu, device="cuda") == [True] * 2
 
 
-def attend_while_rank_1_dies(transfers):
-    os.environ[GROUPS] = "2"
+def attend_while_rank_1_dies(transfers, backend=CPU):
+    os.environ.update({GROUPS: "2", "TORCH_NCCL_BLOCKING_WAIT": "1"})
     groups, all_to_all, posted = (
         ranks.groups(1, 3, timedelta(seconds=4)),
         _communicator.dist.all_to_all_single,
@@ -465,12 +465,18 @@ def attend_while_rank_1_dies(transfers):
 
     if dist.get_rank() == 1:
         _communicator.dist.all_to_all_single = dying
-    return ranks.outcome(braid.distributed.attention, *CPU.qkv(1, 6, 6, 6, 8), **groups)
+    return ranks.outcome(braid.distributed.attention, *backend.qkv(1, 6, 6, 6, 8), **groups)
 
 
 @pytest.mark.parametrize("transfers", [2, 5], ids=["on the way in", "on the way out"])
 def test_the_others_raise_if_a_rank_dies_during_an_exchange(transfers):
     results = ranks.run(3, attend_while_rank_1_dies, transfers)
+    assert results.pop(1) == ranks.DIED
+    assert all(issubclass(kind, RuntimeError) for kind, _ in results)
+
+
+def test_they_raise_over_nccl_too_if_its_waits_block(gpu):
+    results = ranks.run(3, attend_while_rank_1_dies, 2, gpu, device="cuda")
     assert results.pop(1) == ranks.DIED
     assert all(issubclass(kind, RuntimeError) for kind, _ in results)
 

@@ -118,6 +118,31 @@ def test_over_nccl_every_model_is_as_near_to_fp32_as_on_one_gpu(gpu, ring, ulyss
     assert min(ranks.run(ring * ulysses, check_in_bf16, available(), ring, ulysses, device=gpu.device)) >= 17
 
 
+@torch.no_grad()
+def check_fused_blocks():
+    def run(subject):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            out = subject()
+        return out, sum(event.name == "braid::activate" for event in profile.events())
+
+    for make in (tiny_models.wan, tiny_models.flux):
+        alone, early, late = (seeded(make) for _ in range(3))
+        for subject in (alone, early):
+            braid.diffusers.enable(subject)
+        for subject in (early, late):
+            braid.diffusers.parallelize(subject, ulysses=2)
+        assert braid.diffusers.enable(late).stock == {}
+        want, passes = run(alone)
+        for out, its_passes in map(run, (early, late)):
+            assert error(out, want) < 1e-5
+            assert its_passes == passes > 0
+    return True
+
+
+def test_blocks_stay_fused_in_either_order():
+    assert ranks.run(2, check_fused_blocks) == [True] * 2
+
+
 @each_model
 def test_enable_equals_stock(make):
     want, subject = seeded(STOCK_EQUIVALENTS.get(make, make))(), seeded(make)
