@@ -64,9 +64,18 @@ class Addresses {
 
   template <typename Visit>
   __device__ __forceinline__ void for_each(Site site, Visit visit) const {
-    const int lane = site.head % kWarpSize;
-    if ((shared_heads_ >> lane & 1) != 0) return packs_.for_each_copy(number_, site, visit);
-    visit(std::bit_cast<std::byte*>(__shfl_sync(kAllLanes, std::bit_cast<std::uintptr_t>(own_), lane)));
+    if (is_shared(site)) return packs_.for_each_copy(number_, site, visit);
+    visit(any_of(site));
+  }
+
+  [[nodiscard]] __device__ bool is_shared(Site site) const {
+    return (shared_heads_ >> site.head % kWarpSize & 1) != 0;
+  }
+
+  /// The whole warp must call it, but each lane may ask for another head.
+  [[nodiscard]] __device__ std::byte* any_of(Site site) const {
+    const auto own = std::bit_cast<std::uintptr_t>(own_);
+    return std::bit_cast<std::byte*>(__shfl_sync(kAllLanes, own, site.head % kWarpSize));
   }
 
  private:
@@ -164,6 +173,68 @@ __global__ void __launch_bounds__(kRewriteWarps* kWarpSize)
   });
 }
 
+enum class Direction : std::uint8_t { kPack, kUnpack };
+
+/// For heads that only move. A lane loads several words of 16 bytes before it stores any.
+template <Direction kDirection>
+__global__ void __launch_bounds__(kRewriteWarps* kWarpSize, kPackBlocksPerSm)
+    copy_kernel(const __grid_constant__ PackBatch packs) {
+  constexpr int kWordsAtOnce = 6;  // A whole run, in 16 bits at head dim 128.
+  follow_previous_kernel();
+  packs.batch.with_own_run([&](int number, Site first, const Moments* /*moments*/) {
+    const Rewrite& job = packs.batch.jobs[number];
+    const Addresses addresses(packs, number, first);
+    const unsigned per_head = packs.formats[number].bytes / sizeof(uint4);
+    const unsigned count = min(kHeadsPerWarp, job.extent.heads - first.head) * per_head;
+    const auto site_of = [&](unsigned word) {
+      return Site{first.sample, first.row, first.head + static_cast<int>(word / per_head)};
+    };
+#pragma unroll 1
+    for (unsigned start = 0; start < count; start += kWordsAtOnce * kWarpSize) {
+      const auto word_of = [&](int index) { return start + index * kWarpSize + lane_index(); };
+      uint4 words[kWordsAtOnce];
+#pragma unroll
+      for (int index = 0; index < kWordsAtOnce; ++index) {
+        const unsigned word = min(word_of(index), count - 1);
+        const void* const head = kDirection == Direction::kPack ? job.source.from_site(site_of(word)).data
+                                                                : addresses.any_of(site_of(word));
+        words[index] = static_cast<const uint4*>(head)[word % per_head];
+      }
+#pragma unroll
+      for (int index = 0; index < kWordsAtOnce; ++index) {
+        const unsigned word = word_of(index);
+        const Site site = site_of(word);
+        const auto store = [&](void* head) {
+          if (word < count) static_cast<uint4*>(head)[word % per_head] = words[index];
+        };
+        if constexpr (kDirection == Direction::kUnpack) {
+          store(job.target.from_site(site).data);
+        } else if (std::byte* const head = addresses.any_of(site); !addresses.is_shared(site)) {
+          store(head);
+        } else {
+          packs.for_each_copy(number, site, store);
+        }
+      }
+    }
+  });
+}
+
+/// Whether `copy_kernel` can run the job, whose `tensor` is its source or its target.
+bool only_moves(const PackJob& job, const Input& tensor) {
+  return job.rewrite.transform.is_identity() && job.format.coding == Coding::kExact &&
+         job.format.bytes % sizeof(uint4) == 0 && is_aligned(tensor, sizeof(uint4));
+}
+
+bool packs_by_copy(const PackJob& job) { return only_moves(job, job.rewrite.source); }
+
+bool unpacks_by_copy(const PackJob& job) {
+  const auto overlap = [](const Route& first, const Route& second) {
+    return first.end_head > second.first_head;
+  };
+  return only_moves(job, job.rewrite.target.as_input()) &&
+         std::ranges::adjacent_find(job.routes, overlap) == job.routes.end();
+}
+
 bool unpacks_wide(const Rewrite& job) {
   return job.extent.channels * size_of(job.target.dtype) % 16 == 0 && is_aligned(job.target, 16);
 }
@@ -173,16 +244,26 @@ Grid grid_of(const PackBatch& packs) { return {dim3(packs.batch.blocks), kRewrit
 }  // namespace
 
 void pack(std::span<const PackJob> jobs, Queue& queue) {
+  const bool copies = std::ranges::all_of(jobs, packs_by_copy);
   while (!jobs.empty()) {
     const PackBatch packs = PackBatch::take(jobs, queue);
+    if (copies) {
+      launch_early(copy_kernel<Direction::kPack>, grid_of(packs), queue, packs);
+      continue;
+    }
     packs.batch.with_config(
         [&]<typename Config>(Config) { launch_early(pack_kernel<Config>, grid_of(packs), queue, packs); });
   }
 }
 
 void unpack(std::span<const PackJob> jobs, Queue& queue) {
+  const bool copies = std::ranges::all_of(jobs, unpacks_by_copy);
   while (!jobs.empty()) {
     const PackBatch packs = PackBatch::take(jobs, queue);
+    if (copies) {
+      launch_early(copy_kernel<Direction::kUnpack>, grid_of(packs), queue, packs);
+      continue;
+    }
     const std::span rewrites(packs.batch.jobs, packs.batch.count);
     visit_activation_type(rewrites[0].target.dtype, [&]<typename Element>(Element) {
       const bool wide = std::ranges::all_of(rewrites, unpacks_wide);

@@ -89,7 +89,7 @@ class Projected(Expression):
         """Its tanh form, in the GEMM's epilogue."""
         x = self.source.tensor()
         out = addmm_activation(self.bias.tensor(), x.flatten(0, 1), self.weight.tensor().T, use_gelu=True)
-        return out.unflatten(0, x.shape[:2])
+        return out.view(*x.shape[:2], -1)
 
 
 @dataclass(eq=False)
