@@ -4,6 +4,8 @@ project(braid VERSION 0.1.0 LANGUAGES CXX)
 set(BRAID_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for whenever nvcc is found")
 set(BRAID_CUDA_ARCHITECTURES auto CACHE STRING
   "The GPUs to build for: auto for those of this machine, all, or a list such as 86,90,ptx")
+set(BRAID_HIGHWAY AUTO CACHE STRING
+  "Build the CPU kernels on Highway: ON, OFF, or AUTO for whenever it is installed or can be downloaded")
 option(BRAID_PYTHON "Build the Python module" OFF)
 option(BRAID_PORTABLE "Build that module for every Python and Linux, as a wheel needs" OFF)
 option(BRAID_TESTS "Build the C++ tests" OFF)
@@ -23,8 +25,18 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # What Braid's own sources and tests are compiled with.
 add_library(braid_internal INTERFACE)
 target_include_directories(braid_internal INTERFACE include src)
-set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${BRAID_STRICT}>:-Werror>)
-target_compile_options(braid_internal INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+if(MSVC)
+  # Without /Zc:__cplusplus, CUDA's header does not align a CUtensorMap.
+  set(conformance /permissive- /Zc:__cplusplus /Zc:preprocessor /utf-8 /bigobj)
+  list(TRANSFORM conformance PREPEND -Xcompiler= OUTPUT_VARIABLE nvcc_flags)
+  set(cxx_flags ${conformance} $<$<BOOL:${BRAID_STRICT}>:/WX>)
+  target_compile_definitions(braid_internal INTERFACE NOMINMAX _CRT_SECURE_NO_WARNINGS)
+else()
+  set(nvcc_flags "")
+  set(cxx_flags -Wall -Wextra -Wpedantic -Wshadow $<$<BOOL:${BRAID_STRICT}>:-Werror>)
+endif()
+target_compile_options(braid_internal INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>" "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
 
 include(cmake/bundle.cmake)
 add_library(braid STATIC)

@@ -35,7 +35,7 @@ function(braid_kernels name code)
     list(APPEND flags -Werror=all-warnings -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   endif()
   set_target_properties(braid_${name} PROPERTIES
-    CUDA_COMPILER_LAUNCHER ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/checked_nvcc.sh)
+    CUDA_COMPILER_LAUNCHER "${CMAKE_COMMAND};-P;${CMAKE_CURRENT_FUNCTION_LIST_DIR}/checked_nvcc.cmake;--")
   target_compile_options(braid_${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
   target_sources(braid PRIVATE $<TARGET_OBJECTS:braid_${name}>)
 endfunction()

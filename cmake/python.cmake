@@ -15,6 +15,8 @@ nanobind_add_module(_native NB_DOMAIN braid NB_SUPPRESS_WARNINGS NOMINSIZE ${sta
 target_link_libraries(_native PRIVATE braid braid_internal)
 target_include_directories(_native SYSTEM PRIVATE third_party)
 
-# Keeps this module's CUDA runtime apart from torch's.
-target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+# Keeps this module's CUDA runtime apart from torch's. On Windows, nothing is exported unless it is marked.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+endif()
 install(TARGETS _native LIBRARY DESTINATION braid_attn COMPONENT python)

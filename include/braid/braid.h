@@ -60,6 +60,7 @@ struct BuildInfo {
   std::string cuda_version;  ///< Empty in a build without CUDA.
   std::vector<std::string> cpu_instruction_sets;
   std::vector<std::string> gpu_architectures;
+  std::string highway_version;  ///< Empty in a build without Highway.
 };
 
 BuildInfo build_info();

@@ -38,9 +38,10 @@ def best_device() -> torch.device:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(models, platform.machine())}, {torch.get_num_threads()} threads"
+    return f"{next(models, platform.processor() or platform.machine())}, {torch.get_num_threads()} threads"
 
 
 def _choices(device: torch.device, kind: str) -> dict[str, list[str]]:
@@ -58,9 +59,10 @@ def _choices(device: torch.device, kind: str) -> dict[str, list[str]]:
 
 
 def run() -> int:
-    version, compiler, cuda, instruction_sets, architectures = _native.build_info()
+    version, compiler, cuda, instruction_sets, architectures, highway = _native.build_info()
+    simd = f"with Highway {highway}" if highway else "without Highway (several times slower)"
     print(f"Braid {version}")
-    print(f"  CPU build: {compiler}, for {', '.join(instruction_sets)}")
+    print(f"  CPU build: {compiler} {simd}, for {', '.join(instruction_sets)}")
     print(f"  GPU build: CUDA {cuda}, for {', '.join(architectures)}" if cuda else "  GPU build: none")
     print(f"  running on: Python {platform.python_version()}, torch {torch.__version__}")
 

@@ -69,7 +69,7 @@ std::string py_describe_kernel(int gpu, int dtype, int head_dim, int pass) {
 auto py_build_info() {
   const BuildInfo info = build_info();
   return std::tuple(info.version, info.compiler, info.cuda_version, info.cpu_instruction_sets,
-                    info.gpu_architectures);
+                    info.gpu_architectures, info.highway_version);
 }
 
 /// What is not caught here goes on to nanobind, which makes a RuntimeError of it.

@@ -148,6 +148,9 @@ BuildInfo build_info() {
   info.compiler = BRAID_COMPILER;
   for (const cpu::PanelKernel& kernel : cpu::built_kernels())
     info.cpu_instruction_sets.emplace_back(kernel.isa);
+#ifdef BRAID_HIGHWAY
+  info.highway_version = BRAID_HIGHWAY;
+#endif
 #ifdef BRAID_CUDA_VERSION
   info.cuda_version = BRAID_CUDA_VERSION;
   info.gpu_architectures = cuda::built_architectures();

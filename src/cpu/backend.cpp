@@ -135,27 +135,8 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::vector<PanelKernel> built_kernels() {
-#ifdef __x86_64__
-  return {kAvx512Kernel, kAvx2Kernel, kBaselineKernel};
-#else
-  return {kBaselineKernel};
-#endif
-}
-
 const std::vector<PanelKernel>& usable_kernels() {
-  static const std::vector<PanelKernel> kUsable = [] {
-    std::vector<PanelKernel> kernels;
-#ifdef __x86_64__
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-    if (avx2 && avx512) kernels.push_back(kAvx512Kernel);
-    if (avx2) kernels.push_back(kAvx2Kernel);
-#endif
-    kernels.push_back(kBaselineKernel);
-    return kernels;
-  }();
+  static const std::vector<PanelKernel> kUsable = supported_kernels();
   return kUsable;
 }
 

@@ -11,8 +11,7 @@
 
 namespace braid::cpu {
 
-/// The kernels in this build, and those of them that this processor can run. The fastest comes first.
-std::vector<PanelKernel> built_kernels();
+/// `supported_kernels`, found once.
 const std::vector<PanelKernel>& usable_kernels();
 
 /// The usable kernel of that name, or the fastest for "auto" or "". Throws a braid::Error for any other.

@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "base/entry.h"
+#include "cpu/prefetch.h"
 
 namespace braid::cpu {
 namespace {
@@ -49,7 +50,7 @@ void prefetch_row(const Input& tensor, Site site, int channels) {
   if (tensor.channel_stride != 1) return;
   const int size = size_of(tensor.dtype);
   const std::byte* const row = tensor.at<std::byte>({}) + tensor.offset_of(site) * size;
-  for (int byte = 0; byte < channels * size; byte += kLineBytes) __builtin_prefetch(row + byte);
+  for (int byte = 0; byte < channels * size; byte += kLineBytes) prefetch(row + byte);
 }
 
 void load_row(const Input& tensor, Site site, int channels, float* row) {

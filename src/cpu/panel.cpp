@@ -1,45 +1,68 @@
-// Compiled once per instruction set. The linker keeps one copy of each shared inline function, so this file
-// uses only its own anonymous namespace and the simd types, which differ by instruction set.
+// Highway compiles this file once for each instruction set, into a namespace of its own.
 #include "cpu/panel.h"
 
 #include <cfloat>
-#include <cmath>
 #include <cstddef>
-#include <experimental/simd>
+#include <iterator>
+#include <limits>
 #include <numbers>
+#include <type_traits>
+#include <utility>
 
 #include "cpu/element.h"
+#include "cpu/prefetch.h"
 
-namespace braid::cpu {
+#ifdef BRAID_HIGHWAY
+// Later extensions add nothing to fp32 products. Vectors of unknown length cannot be held in arrays.
+#define HWY_DISABLED_TARGETS \
+  ((HWY_AVX3 - 1) | HWY_SSE4 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+#if !HWY_ARCH_X86
+#define HWY_COMPILE_ONLY_STATIC
+#endif
+#define HWY_TARGET_INCLUDE "cpu/panel.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+#else
+#include "cpu/plain_simd.h"
+#endif
+
+HWY_BEFORE_NAMESPACE();
+namespace braid::cpu::HWY_NAMESPACE {
 namespace {
 
-namespace stdx = std::experimental;
-using Vector = stdx::native_simd<float>;
-using BitVector = stdx::rebind_simd_t<std::uint32_t, Vector>;
+#ifdef BRAID_HIGHWAY
+namespace hn = hwy::HWY_NAMESPACE;
+constexpr const char* kIsa = HWY_TARGET == HWY_AVX3            ? "avx512"
+                             : HWY_TARGET == HWY_AVX2          ? "avx2"
+                             : HWY_TARGET == HWY_STATIC_TARGET ? "baseline"
+                                                               : "ssse3";
+constexpr int kRegisters = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 32 : 16;
+#else
+constexpr const char* kIsa = "baseline";
+constexpr int kRegisters = 16;
+#endif
 
-constexpr std::ptrdiff_t kLanes = Vector::size();
+constexpr hn::ScalableTag<float> kFloats;
+constexpr hn::ScalableTag<std::uint32_t> kWords;
+using Vector = decltype(hn::Set(kFloats, 0.0F));
+
+constexpr std::ptrdiff_t kLanes = hn::MaxLanes(kFloats);
 
 // A block of kBlockRows x kVectors accumulators, with its operands, fills the register file.
 constexpr int kBlockRows = 6;
-#if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kVectors = 4;
-#else
-constexpr int kVectors = 2;
-#endif
+constexpr int kVectors = kRegisters / 8;
 constexpr std::ptrdiff_t kWidth = kVectors * kLanes;
 static_assert(kWidth <= kMaxWidth);
 
 /// How many vectors are exponentiated together.
 constexpr int kGroupVectors = 4;
 
-Vector load(const float* from) { return {from, stdx::vector_aligned}; }
-void store(float* to, Vector value) { value.copy_to(to, stdx::vector_aligned); }
+Vector broadcast(float value) { return hn::Set(kFloats, value); }
+Vector load(const float* from) { return hn::Load(kFloats, from); }
+void store(float* to, Vector value) { hn::Store(value, kFloats, to); }
 
-/// max(x, floor), which propagates a NaN in `x`.
-Vector at_least(Vector x, Vector floor) {
-  where(x < floor, x) = floor;
-  return x;
-}
+/// max(x, floor), which propagates a NaN in `x`. Highway's Max need not.
+Vector at_least(Vector x, Vector floor) { return hn::IfThenElse(x < floor, floor, x); }
 
 /// exp(x) * 2^exponent for x <= 0, to within a few ulp. Subnormal results are flushed to 0, since they would
 /// slow down the products.
@@ -52,20 +75,22 @@ class ScaledExp {
   /// Interleaves several vectors, to hide the latency of each instruction.
   template <int kCount>
   void apply(Vector (&x)[kCount]) const {
+    const Vector rounder = broadcast(rounder_);
     Vector rounded[kCount];
     Vector rest[kCount];
     for (int index = 0; index < kCount; ++index) {
-      const Vector bounded = at_least(x[index], floor_);
-      rounded[index] = bounded * kLog2E + rounder_;
-      rest[index] = bounded * kLog2E - (rounded[index] - rounder_);
-      x[index] = 2 * kSeries[0];
+      const Vector bounded = at_least(x[index], broadcast(floor_));
+      rounded[index] = hn::MulAdd(bounded, broadcast(kLog2E), rounder);
+      rest[index] = hn::MulAdd(bounded, broadcast(kLog2E), rounder - rounded[index]);
+      x[index] = broadcast(2 * kSeries[0]);
     }
-#pragma GCC unroll 5
+    HWY_UNROLL(5)
     for (int term = 1; term < 6; ++term) {
-      for (int index = 0; index < kCount; ++index) x[index] = x[index] * rest[index] + 2 * kSeries[term];
+      for (int index = 0; index < kCount; ++index)
+        x[index] = hn::MulAdd(x[index], rest[index], broadcast(2 * kSeries[term]));
     }
     for (int index = 0; index < kCount; ++index)
-      x[index] *= __builtin_bit_cast(Vector, __builtin_bit_cast(BitVector, rounded[index]) << 23);
+      x[index] = x[index] * hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kWords, rounded[index])));
   }
 
  private:
@@ -75,21 +100,22 @@ class ScaledExp {
   static constexpr float kRounder = 0x1.8p23F;  ///< Adding this leaves the nearest integer in the low bits.
   static constexpr int kBias = 126;             ///< fp32's exponent bias, less 1 as the series is doubled.
 
-  Vector rounder_;
-  Vector floor_;  ///< Here the exponent's bits are 0, and so is the result.
+  float rounder_;
+  float floor_;  ///< Here the exponent's bits are 0, and so is the result.
 };
 
 Vector tanh(Vector x) {
-  Vector decay[] = {-2 * stdx::abs(x)};
+  const Vector one = broadcast(1);
+  Vector decay[] = {broadcast(-2) * hn::Abs(x)};
   ScaledExp(0).apply(decay);
-  Vector result = stdx::copysign((1 - decay[0]) / (1 + decay[0]), x);
+  const Vector quotient = hn::CopySign((one - decay[0]) / (one + decay[0]), x);
 
   // Near 0, 1 - exp(-2|x|) cancels, so the Taylor series is used.
   const Vector square = x * x;
-  Vector series = 62.0F / 2835;
-  for (const float term : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F}) series = series * square + term;
-  where(square < 0.09F, result) = x * series;
-  return result;
+  Vector series = broadcast(62.0F / 2835);
+  for (const float term : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F})
+    series = hn::MulAdd(series, square, broadcast(term));
+  return hn::IfThenElse(square < broadcast(0.09F), x * series, quotient);
 }
 
 /// A matrix whose elements are broadcast one at a time.
@@ -117,49 +143,42 @@ struct Product {
   Transfer* transfer = nullptr;
 };
 
-template <int kRows>
-void multiply_block(const Product& product, int first_row) {
-  Vector sums[kRows][kVectors] = {};
+/// Accumulator i is vector i % kVectors of row i / kVectors. Folds keep them in registers with any compiler.
+template <int... kSum>
+void multiply_block(const Product& product, int first_row, std::integer_sequence<int, kSum...> /*sums*/) {
+  Vector sums[sizeof...(kSum)];
+  ((sums[kSum] = broadcast(0)), ...);
   const Scalars left = product.left;
   const float* column = left.data + first_row * left.row_stride;
   const float* right = product.right;
-#pragma GCC unroll 4
+  HWY_UNROLL(4)
   for (int index = product.depth; index > 0;
        --index, column += left.depth_stride, right += product.right_pitch) {
-#pragma GCC unroll 16
-    for (int row = 0; row < kRows; ++row) {
-      const Vector scalar = column[row * left.row_stride];
-#pragma GCC unroll 4
-      for (int vector = 0; vector < kVectors; ++vector)
-        sums[row][vector] += scalar * load(right + vector * kLanes);
-    }
+    ((sums[kSum] = hn::MulAdd(broadcast(column[kSum / kVectors * left.row_stride]),
+                              load(right + kSum % kVectors * kLanes), sums[kSum])),
+     ...);
   }
 
-  float* const target = product.target + first_row * product.target_pitch;
-  const auto finish = [&, pitch = product.target_pitch](auto combine) {
-#pragma GCC unroll 16
-    for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-      for (int vector = 0; vector < kVectors; ++vector) {
-        float* const at = target + row * pitch + vector * kLanes;
-        store(at, combine(at, vector, sums[row][vector]));
-      }
-    }
-  };
+  const std::ptrdiff_t pitch = product.target_pitch;
+  float* const target = product.target + first_row * pitch;
+  const auto at = [=](int sum) { return target + sum / kVectors * pitch + sum % kVectors * kLanes; };
   if (const Vector* kept = product.kept) {
-    finish([=](const float* old, int vector, Vector sum) { return load(old) * kept[vector] + sum; });
+    (store(at(kSum), hn::MulAdd(load(at(kSum)), kept[kSum % kVectors], sums[kSum])), ...);
   } else {
-    finish([](const float* /*old*/, int /*vector*/, Vector sum) { return sum; });
+    (store(at(kSum), sums[kSum]), ...);
   }
 }
 
+template <int kRows>
+constexpr std::make_integer_sequence<int, kRows * kVectors> kSumsOfRows{};
+
 void widen_row(const Transfer::Part& part, int row, bool prefetches) {
   const std::byte* const source = part.source + row * part.stride;
-  float* const __restrict target = part.target.data + row * part.target.pitch;
+  float* const target = part.target.data + row * part.target.pitch;
   const int channels = part.target.channels;
   const auto widen = [&, factor = part.factor]<typename Element>(const Element* from, auto convert) {
     for (std::size_t byte = 0; prefetches && byte < channels * sizeof(Element); byte += kLineBytes)
-      __builtin_prefetch(source + kPrefetchRows * part.stride + byte);
+      prefetch(source + kPrefetchRows * part.stride + byte);
     for (int channel = 0; channel < channels; ++channel) target[channel] = convert(from[channel]) * factor;
   };
   const auto* const halves = reinterpret_cast<const std::uint16_t*>(source);
@@ -172,9 +191,9 @@ void widen_row(const Transfer::Part& part, int row, bool prefetches) {
   }
 }
 
-[[gnu::noinline]] void advance(Transfer& transfer) {
+HWY_NOINLINE HWY_FLATTEN void advance(Transfer& transfer) {
   const int row = transfer.done++;
-#pragma GCC unroll 1
+  HWY_UNROLL(1)
   for (const Transfer::Part& part : transfer.parts) widen_row(part, row, row + kPrefetchRows < transfer.rows);
 }
 
@@ -182,19 +201,19 @@ void complete(Transfer& transfer) {
   while (transfer.done < transfer.rows) advance(transfer);
 }
 
-[[gnu::noinline, gnu::flatten]] void multiply(const Product& product) {
+HWY_NOINLINE HWY_FLATTEN void multiply(const Product& product) {
   Transfer* const transfer = product.transfer;
   for (int row = 0; row < product.rows;) {
     if (transfer != nullptr && transfer->done < transfer->rows) advance(*transfer);
     // Two blocks of 4 rows beat one of 6 and one of 2, which has too few sums to hide an FMA's latency.
     if (const int left = product.rows - row; left >= kBlockRows && left != 8) {
-      multiply_block<kBlockRows>(product, row);
+      multiply_block(product, row, kSumsOfRows<kBlockRows>);
       row += kBlockRows;
     } else if (left >= 4) {
-      multiply_block<4>(product, row);
+      multiply_block(product, row, kSumsOfRows<4>);
       row += 4;
     } else {
-      multiply_block<1>(product, row++);
+      multiply_block(product, row++, kSumsOfRows<1>);
     }
   }
 }
@@ -204,9 +223,9 @@ template <typename Visit>
 void apply_softcap(float softcap, int rows, float* scores, Visit visit) {
   for (int row = 0; softcap > 0 && row < rows; ++row, scores += kWidth) {
     for (std::ptrdiff_t lane = 0; lane < kWidth; lane += kLanes) {
-      const Vector share = tanh(load(scores + lane) * (1 / softcap));
-      store(scores + lane, share * softcap);
-      visit(row, lane, 1 - share * share);
+      const Vector share = tanh(load(scores + lane) * broadcast(1 / softcap));
+      store(scores + lane, share * broadcast(softcap));
+      visit(row, lane, broadcast(1) - share * share);
     }
   }
 }
@@ -215,23 +234,21 @@ void apply_softcap(float softcap, int rows, float* scores, Visit visit) {
 /// like a row with no key. Without a mask, checking one key is enough to catch such a row.
 void expose_overflow(const PanelMask& mask, float* scores) {
   const int keys = mask.visible == nullptr && mask.bias == nullptr ? 1 : mask.end - mask.begin;
-  for (float* at = scores; at < scores + keys * kWidth; at += kLanes) store(at, load(at) * 0 + load(at));
+  for (float* at = scores; at < scores + keys * kWidth; at += kLanes)
+    store(at, hn::MulAdd(load(at), broadcast(0), load(at)));
 }
 
 void apply_mask(const PanelMask& mask, float* scores) {
   if (mask.visible == nullptr && mask.bias == nullptr) return;
   for (int row = mask.begin; row < mask.end; ++row, scores += kWidth) {
     for (std::ptrdiff_t lane = 0; lane < kWidth; lane += kLanes) {
-      Vector bias = mask.bias != nullptr ? load(mask.bias + row * kWidth + lane) : 0;
+      Vector bias = mask.bias != nullptr ? load(mask.bias + row * kWidth + lane) : broadcast(0);
       if (mask.visible != nullptr) {
-        // A hidden score's bias is -inf. A bit of 1 gives a mask of 0, which leaves the bias alone.
-        const BitVector word(mask.visible + row / 32 * kWidth + lane, stdx::vector_aligned);
-        const BitVector hidden = (word >> row % 32 & 1) - 1;
-        where(__builtin_bit_cast(Vector, hidden) != 0, bias) = -INFINITY;
+        const auto word = hn::Load(kWords, mask.visible + row / 32 * kWidth + lane);
+        const auto is_visible = hn::RebindMask(kFloats, hn::TestBit(word, hn::Set(kWords, 1U << row % 32)));
+        bias = hn::IfThenElse(is_visible, bias, broadcast(-std::numeric_limits<float>::infinity()));
       }
-      Vector score = load(scores + lane) + bias;
-      where(bias < -FLT_MAX, score) = bias;
-      store(scores + lane, score);
+      store(scores + lane, hn::IfThenElse(bias < broadcast(-FLT_MAX), bias, load(scores + lane) + bias));
     }
   }
 }
@@ -261,25 +278,26 @@ void update_softmax(const PanelStep& step, int keys, Vector (&factors)[kVectors]
   // Starting above -inf keeps differences from being NaN when every logit is -inf.
   Vector maxima[kVectors];
   for (int vector = 0; vector < kVectors; ++vector)
-    maxima[vector] = at_least(load(step.max + vector * kLanes), -FLT_MAX);
+    maxima[vector] = at_least(load(step.max + vector * kLanes), broadcast(-FLT_MAX));
   float* const scores = step.scores;
   for (int key = 0; key < keys; ++key) {
-#pragma GCC unroll 4
+    HWY_UNROLL(4)
     for (int vector = 0; vector < kVectors; ++vector)
       maxima[vector] = at_least(maxima[vector], load(scores + key * kWidth + vector * kLanes));
   }
 
   const ScaledExp scaled_exp(step.peak_exponent);
-  Vector sums[kVectors] = {};
-  for_each_group(keys, [&](auto count, int key) {
+  Vector sums[kVectors];
+  for (Vector& sum : sums) sum = broadcast(0);
+  for_each_group(keys, [&]<int kCount>(std::integral_constant<int, kCount>, int key) HWY_ATTR {
     float* const group = scores + key * kWidth;
-    Vector weights[count];
-    for (int index = 0; index < count; ++index)
+    Vector weights[kCount];
+    for (int index = 0; index < kCount; ++index)
       weights[index] = load(group + index * kLanes) - maxima[index % kVectors];
     scaled_exp.apply(weights);
-    for (int index = 0; index < count; ++index) {
+    for (int index = 0; index < kCount; ++index) {
       store(group + index * kLanes, weights[index]);
-      sums[index % kVectors] += weights[index];
+      sums[index % kVectors] = sums[index % kVectors] + weights[index];
     }
   });
 
@@ -288,15 +306,16 @@ void update_softmax(const PanelStep& step, int keys, Vector (&factors)[kVectors]
   ScaledExp(0).apply(factors);
   for (int vector = 0; vector < kVectors; ++vector) {
     store(step.max + vector * kLanes, maxima[vector]);
-    store(step.sum + vector * kLanes, load(step.sum + vector * kLanes) * factors[vector] + sums[vector]);
+    store(step.sum + vector * kLanes,
+          hn::MulAdd(load(step.sum + vector * kLanes), factors[vector], sums[vector]));
   }
 }
 
-[[gnu::flatten]] void run_step(const PanelStep& step) {
+HWY_FLATTEN void run_step(const PanelStep& step) {
   const int keys = step.mask.end - step.mask.begin;
   score(step.keys, step.queries, step.mask, step.transfer, step.scores);
   expose_overflow(step.mask, step.scores);
-  apply_softcap(step.softcap, keys, step.scores, [](auto...) {});
+  apply_softcap(step.softcap, keys, step.scores, [](auto...) HWY_ATTR {});
   apply_mask(step.mask, step.scores);
   Vector factors[kVectors];
   update_softmax(step, keys, factors);
@@ -317,26 +336,29 @@ void softmax_backward(const PanelStepBack& step) {
   float* const gradients = step.logit_gradients.data + step.mask.begin * pitch;
   float* const scores = step.weights;
   const float* const ceilings = step.ceilings;
-  for_each_group(step.mask.end - step.mask.begin, [&](auto count, int first) {
-    Vector weights[count];
-    for (int index = 0; index < count; ++index) {
-      const QueryTerms& query = terms[first + index / kVectors];
-      const Vector ceiling = load(ceilings + index % kVectors * kLanes);
-      weights[index] = (load(scores + first * kWidth + index * kLanes) - query.lse) - query.remainder;
-      // A rounded LSE can be below a huge logit, so P is clamped to 1, or to 0 for a dead key.
-      where(weights[index] > ceiling || ceiling < 0, weights[index]) = ceiling;
-    }
-    scaled_exp.apply(weights);
-    for (int index = 0; index < count; ++index) {
-      const int query = first + index / kVectors;
-      float* const gradient = gradients + query * pitch + index % kVectors * kLanes;
-      store(scores + first * kWidth + index * kLanes, weights[index]);
-      store(gradient, weights[index] * (load(gradient) - terms[query].delta));
-    }
-  });
+  for_each_group(step.mask.end - step.mask.begin,
+                 [&]<int kCount>(std::integral_constant<int, kCount>, int first) HWY_ATTR {
+                   Vector weights[kCount];
+                   for (int index = 0; index < kCount; ++index) {
+                     const QueryTerms& query = terms[first + index / kVectors];
+                     const Vector ceiling = load(ceilings + index % kVectors * kLanes);
+                     const Vector score = load(scores + first * kWidth + index * kLanes);
+                     const Vector log_weight = (score - broadcast(query.lse)) - broadcast(query.remainder);
+                     // A rounded LSE can be below a huge logit, so P is clamped to 1, or to 0 for a dead key.
+                     weights[index] = hn::IfThenElse(hn::Or(ceiling < log_weight, ceiling < broadcast(0)),
+                                                     ceiling, log_weight);
+                   }
+                   scaled_exp.apply(weights);
+                   for (int index = 0; index < kCount; ++index) {
+                     const int query = first + index / kVectors;
+                     float* const gradient = gradients + query * pitch + index % kVectors * kLanes;
+                     store(scores + first * kWidth + index * kLanes, weights[index]);
+                     store(gradient, weights[index] * (load(gradient) - broadcast(terms[query].delta)));
+                   }
+                 });
 }
 
-[[gnu::flatten]] void run_step_back(const PanelStepBack& step) {
+HWY_FLATTEN void run_step_back(const PanelStepBack& step) {
   const int first = step.mask.begin;
   const int queries = step.mask.end - first;
   float* const logit_gradients = step.logit_gradients.data + first * step.logit_gradients.pitch;
@@ -348,17 +370,18 @@ void softmax_backward(const PanelStepBack& step) {
             .target = logit_gradients,
             .target_pitch = step.logit_gradients.pitch,
             .transfer = step.transfer});
-  apply_softcap(step.softcap, queries, step.weights, [&](int row, std::ptrdiff_t lane, Vector slope) {
-    float* const gradient = logit_gradients + row * step.logit_gradients.pitch + lane;
-    const float delta = step.terms[first + row].delta;
-    store(gradient, (load(gradient) - delta) * slope + delta);
-  });
+  apply_softcap(step.softcap, queries, step.weights,
+                [&](int row, std::ptrdiff_t lane, Vector slope) HWY_ATTR {
+                  float* const gradient = logit_gradients + row * step.logit_gradients.pitch + lane;
+                  const Vector delta = broadcast(step.terms[first + row].delta);
+                  store(gradient, hn::MulAdd(load(gradient) - delta, slope, delta));
+                });
   apply_mask(step.mask, step.weights);
   softmax_backward(step);
   if (step.key_gradients == nullptr) return;
 
   Vector ones[kVectors];
-  for (Vector& one : ones) one = 1;
+  for (Vector& one : ones) one = broadcast(1);
   multiply({.rows = step.out_gradients.channels,
             .depth = queries,
             .left = by_channels(step.out_gradients, first),
@@ -390,20 +413,57 @@ void score_rows(const Rows& rows, int count, const float* panel, float* scores) 
 }
 
 float dot(const float* left, const float* right, int count) {
-  float sum = 0;
-  for (int index = 0; index < count; ++index) {
-#ifdef FP_FAST_FMAF  // The matrix products use FMA where it exists, and this loop must round alike.
-    sum = __builtin_fmaf(left[index], right[index], sum);
-#else
-    sum += left[index] * right[index];
-#endif
+  Vector sum = broadcast(0);
+  for (int index = 0; index < count; ++index)
+    sum = hn::MulAdd(broadcast(left[index]), broadcast(right[index]), sum);
+  return hn::GetLane(sum);
+}
+
+}  // namespace
+}  // namespace braid::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+namespace braid::cpu::HWY_NAMESPACE {
+namespace {
+
+/// This is compiled for the baseline, so that any processor can list all kernels.
+PanelKernel kernel() {
+  return {kIsa, kWidth, run_step, run_step_back, find_query_gradients, complete, score_rows, dot};
+}
+
+}  // namespace
+}  // namespace braid::cpu::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace braid::cpu {
+
+#ifdef BRAID_HIGHWAY
+namespace {
+
+HWY_EXPORT(kernel);
+
+/// `targets` has a bit for each of Highway's targets. Lower bits are better ones.
+std::vector<PanelKernel> kernels_for(std::int64_t targets) {
+  const auto& table = HWY_DISPATCH_TABLE(kernel);
+  std::vector<PanelKernel> kernels;
+  for (; targets != 0; targets &= targets - 1) {
+    hwy::ChosenTarget best;
+    best.Update(targets);
+    kernels.push_back(table[std::size(table) == 1 ? 0 : best.GetIndex()]());
   }
-  return sum;
+  return kernels;
 }
 
 }  // namespace
 
-constinit const PanelKernel BRAID_PANEL_KERNEL{BRAID_PANEL_ISA,      kWidth,   run_step,   run_step_back,
-                                               find_query_gradients, complete, score_rows, dot};
+std::vector<PanelKernel> built_kernels() { return kernels_for(HWY_TARGETS); }
+std::vector<PanelKernel> supported_kernels() {
+  return kernels_for(HWY_TARGETS & (HWY_SUPPORTED_TARGETS | HWY_STATIC_TARGET));
+}
+#else
+std::vector<PanelKernel> built_kernels() { return {plain::kernel()}; }
+std::vector<PanelKernel> supported_kernels() { return built_kernels(); }
+#endif
 
 }  // namespace braid::cpu
+#endif

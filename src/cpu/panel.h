@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "braid/tensor.h"
 #include "ir/query_terms.h"
@@ -101,9 +102,8 @@ struct PanelKernel {
   float (*dot)(const float*, const float*, int count);
 };
 
-// panel.cpp is compiled once for each of these. They are data, so reading one runs none of its instructions.
-extern const PanelKernel kAvx512Kernel;
-extern const PanelKernel kAvx2Kernel;
-extern const PanelKernel kBaselineKernel;
+/// The kernels in this build, and those of them that this processor can run. The fastest comes first.
+std::vector<PanelKernel> built_kernels();
+std::vector<PanelKernel> supported_kernels();
 
 }  // namespace braid::cpu

@@ -154,16 +154,17 @@ void for_each_panel(const sparse::Sample& sample, sparse::ProbeRange range, int 
                     const PanelKernel& kernel, int threads, Visit visit) {
   constexpr int kTaskBlocks = 16;
   std::vector<ProbePanel> panels = make_workers<ProbePanel>(threads, sample, kernel);
-#pragma omp parallel for collapse(3) schedule(dynamic) num_threads(threads)
-  for (int head = range.first_head; head < range.first_head + range.heads; ++head) {
-    for (int first = 0; first < key_blocks; first += kTaskBlocks) {
-      for (int block = range.first_block; block < range.end_block(); block += kernel.width) {
-        ProbePanel& panel = panels[omp_get_thread_num()];
-        panel.load(head, block, range.end_block());
-        for (int key_block = first; key_block < std::min(first + kTaskBlocks, key_blocks); ++key_block)
-          visit(panel, key_block);
-      }
-    }
+  const int panel_count = ceil_div(range.blocks, kernel.width);
+  const std::int64_t tasks_per_head = std::int64_t{ceil_div(key_blocks, kTaskBlocks)} * panel_count;
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (std::int64_t task = 0; task < range.heads * tasks_per_head; ++task) {
+    const int head = range.first_head + static_cast<int>(task / tasks_per_head);
+    const int first = static_cast<int>(task % tasks_per_head / panel_count) * kTaskBlocks;
+    const int block = range.first_block + static_cast<int>(task % panel_count) * kernel.width;
+    ProbePanel& panel = panels[omp_get_thread_num()];
+    panel.load(head, block, range.end_block());
+    for (int key_block = first; key_block < std::min(first + kTaskBlocks, key_blocks); ++key_block)
+      visit(panel, key_block);
   }
 }
 

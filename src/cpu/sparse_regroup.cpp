@@ -11,6 +11,7 @@
 #include <span>
 #include <vector>
 
+#include "cpu/parallel.h"
 #include "cpu/sparse.h"
 #include "cpu/sparse_rows.h"
 #include "cpu/tile.h"
@@ -114,13 +115,10 @@ void describe(const sparse::Sample& sample, const sparse::Grouping& side, const 
   constexpr int kTaskRows = 2048;
   const int tasks = ceil_div(*side.live, kTaskRows);
   std::vector<Describer> describers = make_workers<Describer>(threads, sample, kernel);
-#pragma omp parallel for collapse(2) num_threads(threads)
-  for (int head = 0; head < side.heads; ++head) {
-    for (int task = 0; task < tasks; ++task) {
-      describers[omp_get_thread_num()].run(side, other, head, task * kTaskRows,
-                                           std::min((task + 1) * kTaskRows, *side.live));
-    }
-  }
+  for_each_in_heads(side.heads, tasks, threads, [&](int head, int task) {
+    describers[omp_get_thread_num()].run(side, other, head, task * kTaskRows,
+                                         std::min((task + 1) * kTaskRows, *side.live));
+  });
 }
 
 int dot(const sparse::Descriptor& left, const sparse::Descriptor& right) {
@@ -165,36 +163,30 @@ sparse::Descriptor find_direction(const plan::Bisection& node) {
 
 void bisect(const sparse::Grouping& side, int threads) {
   for (int level = 0; plan::Node::largest(*side.live, level) > side.leaf_rows; ++level) {
-#pragma omp parallel for collapse(2) num_threads(threads)
-    for (int head = 0; head < side.heads; ++head) {
-      for (int index = 0; index < 1 << level; ++index) {
-        const plan::Bisection node(side, head, level, index);
-        if (!node.is_needed()) continue;
-        const sparse::Descriptor direction = find_direction(node);
-        for (int position = 0; position < node.size(); ++position) {
-          const int row = node.row_at(position);
-          node.set_projection(position, row, dot(node.descriptor(row), direction));
-        }
-        plan::RadixSelect select{};
-        node.partition<plan::SingleThread>(select);
+    for_each_in_heads(side.heads, 1 << level, threads, [&](int head, int index) {
+      const plan::Bisection node(side, head, level, index);
+      if (!node.is_needed()) return;
+      const sparse::Descriptor direction = find_direction(node);
+      for (int position = 0; position < node.size(); ++position) {
+        const int row = node.row_at(position);
+        node.set_projection(position, row, dot(node.descriptor(row), direction));
       }
-    }
+      plan::RadixSelect select{};
+      node.partition<plan::SingleThread>(select);
+    });
   }
 }
 
 void make_probes(const sparse::Sample& sample, int threads) {
   const sparse::Grouping& queries = sample.queries;
   const int channels = sample.signature.head_dim;
-#pragma omp parallel for collapse(2) num_threads(threads)
-  for (int head = 0; head < queries.heads; ++head) {
-    for (int block = 0; block < queries.blocks(); ++block) {
-      const int first = block * sparse::kBlockRows;
-      const SparseRow probe = average(std::min(*queries.live - first, sparse::kBlockRows), [&](int index) {
-        return row_at(queries.rows, queries, head, first + index, channels);
-      });
-      store_row(sample.probes, {.row = block, .head = head}, channels, probe.data());
-    }
-  }
+  for_each_in_heads(queries.heads, queries.blocks(), threads, [&](int head, int block) {
+    const int first = block * sparse::kBlockRows;
+    const SparseRow probe = average(std::min(*queries.live - first, sparse::kBlockRows), [&](int index) {
+      return row_at(queries.rows, queries, head, first + index, channels);
+    });
+    store_row(sample.probes, {.row = block, .head = head}, channels, probe.data());
+  });
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "cpu/parallel.h"
 #include "cpu/sparse.h"
 #include "cpu/sparse_rows.h"
 #include "plan/combine.h"
@@ -77,29 +78,22 @@ void combine_block(const sparse::Sample& sample, const sparse::QueryBatch& batch
 void summarize(const sparse::Sample& sample, const sparse::KeyBatch& batch, int threads) {
   const int live = *sample.keys.live;
   std::fill_n(std::fill_n(batch.mask, live, 1), sample.keys.blocks() * sparse::kBlockRows - live, 0);
-#pragma omp parallel for collapse(2) num_threads(threads)
-  for (int head = 0; head < batch.heads; ++head) {
-    for (int part = 0; part < sample.parts(); ++part) summarize_part(sample, batch, head, part);
-  }
+  for_each_in_heads(batch.heads, sample.parts(), threads,
+                    [&](int head, int part) { summarize_part(sample, batch, head, part); });
 }
 
 void gather_queries(const sparse::Sample& sample, const sparse::QueryBatch& batch, int threads) {
   const int channels = sample.signature.head_dim;
-#pragma omp parallel for collapse(2) num_threads(threads)
-  for (int head = 0; head < batch.heads; ++head) {
-    for (int index = 0; index < batch.blocks * sparse::kBlockRows; ++index) {
-      const SparseRow row = row_at(sample.queries.rows, sample.queries, batch.first_head + head,
-                                   batch.first_block * sparse::kBlockRows + index, channels);
-      store_row(batch.q, {.row = index, .head = head}, channels, row.data());
-    }
-  }
+  for_each_in_heads(batch.heads, batch.blocks * sparse::kBlockRows, threads, [&](int head, int index) {
+    const SparseRow row = row_at(sample.queries.rows, sample.queries, batch.first_head + head,
+                                 batch.first_block * sparse::kBlockRows + index, channels);
+    store_row(batch.q, {.row = index, .head = head}, channels, row.data());
+  });
 }
 
 void combine(const sparse::Sample& sample, const sparse::QueryBatch& batch, int threads) {
-#pragma omp parallel for collapse(2) num_threads(threads)
-  for (int head = 0; head < batch.heads; ++head) {
-    for (int block = 0; block < batch.blocks; ++block) combine_block(sample, batch, head, block);
-  }
+  for_each_in_heads(batch.heads, batch.blocks, threads,
+                    [&](int head, int block) { combine_block(sample, batch, head, block); });
 }
 
 }  // namespace braid::cpu
