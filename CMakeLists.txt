@@ -79,7 +79,8 @@ target_compile_definitions(braid PRIVATE
 include(cmake/cpu.cmake)
 
 if(BRAID_CUDA AND NOT CMAKE_CUDA_COMPILER)
-  find_program(BRAID_NVCC NAMES $ENV{CUDACXX} nvcc HINTS $ENV{CUDA_HOME}/bin PATHS /usr/local/cuda/bin)
+  find_program(BRAID_NVCC NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+    PATH_SUFFIXES bin)
   if(BRAID_NVCC)
     set(CMAKE_CUDA_COMPILER ${BRAID_NVCC})
   elseif(NOT BRAID_CUDA STREQUAL "AUTO")

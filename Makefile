@@ -35,7 +35,7 @@ sanitize: $(VENV)/build.stamp
 CUDA12 := $(CURDIR)/build/cuda12
 cuda12: $(VENV)/build.stamp $(CUDA12)/toolkit
 	cmake -S . -B $(CUDA12) -G Ninja -DBRAID_CUDA_ARCHITECTURES=90 -DCMAKE_CUDA_COMPILER=$(CUDA12)/toolkit/bin/nvcc \
-	  -DCUDAToolkit_ROOT=$(CUDA12)/toolkit
+	  -DCUDAToolkit_ROOT=$(CUDA12)/toolkit -DBRAID_HIGHWAY=OFF
 	cmake --build $(CUDA12) --target braid_sm90_BFloat16
 
 FROM_CONDA_FORGE = micromamba create --yes --quiet --prefix $@ --override-channels --channel conda-forge
@@ -46,6 +46,7 @@ $(CUDA12)/toolkit:
 WHEEL := $(CURDIR)/build/wheel
 wheel: export BRAID_PORTABLE := 1
 wheel: export BRAID_CUDA := ON
+wheel: export BRAID_HIGHWAY := ON
 wheel: export BRAID_CUDA_ARCHITECTURES ?= all
 wheel: export CUDACXX := $(WHEEL)/toolkit/bin/nvcc
 wheel: export CXX := $(WHEEL)/toolkit/bin/x86_64-conda-linux-gnu-g++

@@ -1,11 +1,18 @@
-# Downloads Highway's source. Unlike FetchContent, it may fail, and without a network it does so in seconds.
+# Downloads Highway's source. Unlike FetchContent, it may fail without ending the build.
 set(BRAID_OLDEST_HIGHWAY 1.0.3)
 set(BRAID_HIGHWAY_URL https://github.com/google/highway/archive/refs/tags/1.3.0.tar.gz CACHE STRING
   "Where the archive of Highway 1.3.0 is")
 set(BRAID_HIGHWAY_SHA256 07b3c1ba2c1096878a85a31a5b9b3757427af963b1141ca904db2f9f4afe0bc2)
 
+# How long one download may take.
+if(BRAID_HIGHWAY STREQUAL "AUTO")
+  set(BRAID_DOWNLOAD_SECONDS 10)
+else()
+  set(BRAID_DOWNLOAD_SECONDS 300)
+endif()
+
 function(braid_download_highway_release archive)
-  file(DOWNLOAD ${BRAID_HIGHWAY_URL} ${archive}.part INACTIVITY_TIMEOUT 5 TIMEOUT 20 STATUS ignored)
+  file(DOWNLOAD ${BRAID_HIGHWAY_URL} ${archive}.part TIMEOUT ${BRAID_DOWNLOAD_SECONDS} STATUS ignored)
   file(SHA256 ${archive}.part hash)
   if(hash STREQUAL BRAID_HIGHWAY_SHA256)
     file(RENAME ${archive}.part ${archive})
@@ -29,12 +36,16 @@ function(braid_download_highway_package archive)
     file(WRITE ${state}/etc/${name} "${text}")
   endforeach()
 
-  # No file of configuration is replaced, so the machine's proxy applies.
-  set(apt ${BRAID_APT_GET} -o Dir::Etc::SourceList=${state}/none -o Dir::Etc::SourceParts=${state}/etc
-    -o Dir::State::Lists=${state}/lists -o Dir::Cache=${state} -o Acquire::Retries=0 -o Acquire::http::Timeout=3)
-  execute_process(COMMAND ${apt} update OUTPUT_QUIET ERROR_QUIET TIMEOUT 40)
-  execute_process(COMMAND ${apt} source --download-only --tar-only highway
-    WORKING_DIRECTORY ${state} RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET TIMEOUT 20)
+  file(WRITE ${state}/apt.conf "
+    Dir::Etc { SourceList \"${state}/none\"; SourceParts \"${state}/etc\"; };
+    Dir::State::Lists \"${state}/lists\";
+    Dir::Cache \"${state}\";
+    Acquire::Retries 0;
+    #clear APT::Update;\n")
+  set(quietly WORKING_DIRECTORY ${state} OUTPUT_QUIET ERROR_QUIET TIMEOUT ${BRAID_DOWNLOAD_SECONDS})
+  execute_process(COMMAND ${BRAID_APT_GET} -c apt.conf update ${quietly})
+  execute_process(COMMAND ${BRAID_APT_GET} -c apt.conf source --download-only --tar-only highway
+    RESULT_VARIABLE status ${quietly})
   file(GLOB found ${state}/highway_*.orig.tar.gz)
   if(status EQUAL 0 AND found MATCHES "highway_([0-9.]+)[^/]*$")
     if(CMAKE_MATCH_1 VERSION_GREATER_EQUAL BRAID_OLDEST_HIGHWAY)

@@ -14,10 +14,19 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+        runner: [ubuntu-24.04, ubuntu-24.04-arm, windows-2022]
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v4
+      # On Linux, cibuildwheel installs the compilers in its container.
+      - if: runner.os == 'Windows'
+        uses: ilammy/msvc-dev-cmd@v1
+      - if: runner.os == 'Windows'
+        uses: Jimver/cuda-toolkit@v0.2.23
+        with:
+          cuda: 12.8.1
+          method: network
+          sub-packages: '["nvcc", "cudart", "thrust"]'
       - run: pipx run cibuildwheel --output-dir dist
       - uses: actions/upload-artifact@v4
         with:

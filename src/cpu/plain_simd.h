@@ -1,5 +1,5 @@
-// The few operations of Highway that panel.cpp uses, under Highway's names, for a build without it. They are
-// written lane by lane, and the compiler vectorises them for the instruction set that it targets.
+// The few operations of Highway that panel.cpp uses, under the same names, for a build without it. They are
+// loops over four lanes, which the compiler vectorises.
 #pragma once
 
 #include <bit>
@@ -36,9 +36,10 @@ using Words = Lanes<std::uint32_t>;
 /// Calls `function` on each lane of the operands.
 template <typename Function, typename... Operands>
 inline auto map(Function function, Operands... operands) {
-  return Lanes<decltype(function(operands.lane[0]...))>{
-      {function(operands.lane[0]...), function(operands.lane[1]...), function(operands.lane[2]...),
-       function(operands.lane[3]...)}};
+  Lanes<decltype(function(operands.lane[0]...))> result;
+#pragma omp simd
+  for (int index = 0; index < kCount; ++index) result.lane[index] = function(operands.lane[index]...);
+  return result;
 }
 
 template <typename Lane>
