@@ -24,7 +24,7 @@ jobs:
       - if: runner.os == 'Windows'
         uses: Jimver/cuda-toolkit@v0.2.23
         with:
-          cuda: 12.8.1
+          cuda: 12.8.0
           method: network
           sub-packages: '["nvcc", "cudart", "thrust"]'
       - run: pipx run cibuildwheel --output-dir dist
