@@ -45,6 +45,7 @@ braid_bundle(braid core.cpp
   src/core/align_pieces.cpp
   src/core/attention.cpp
   src/core/attention_backward.cpp
+  src/core/attention_jvp.cpp
   src/core/braid.cpp
   src/core/check.cpp
   src/core/device.cpp
@@ -61,6 +62,8 @@ braid_bundle(braid core.cpp
   src/core/shard.cpp
   src/core/sparse.cpp
   src/core/sparse_batches.cpp
+  src/core/sparse_slices.cpp
+  src/core/sparse_stages.cpp
   src/core/verify.cpp
   src/core/workspace.cpp
   src/plan/blocks.cpp

@@ -15,8 +15,11 @@ from .._torch_compat import (
     below_autograd,
     is_forward_mode,
     redispatch_below_autograd,
+    register_vmap,
 )
 from .autograd import Arguments, Derivative, autograd_rule, tensors_in
+from .batching import batching_rule
+from .duals import note_trace
 
 Result = TypeVar("Result")
 
@@ -33,7 +36,10 @@ def can_skip_dispatcher(arguments: Arguments) -> bool:
 
 def dispatch(op: Callable[..., Result], arguments: Arguments) -> Result:
     """Calls the op, and skips its autograd rule where that has nothing to do."""
-    if is_compiling() or is_forward_mode() or torch.is_grad_enabled():
+    if is_compiling():
+        note_trace()
+        return op(*arguments)
+    if is_forward_mode() or torch.is_grad_enabled():
         return op(*arguments)
     with below_autograd():
         return op(*arguments)
@@ -45,13 +51,14 @@ def register(
     allocate: Callable[..., Any],
     derivative: Derivative | None = None,
     *,
+    has_samples: bool = False,
     is_captured: bool = True,
     host_argument: str | None = None,
 ) -> OpOverload:
     """``allocate`` makes the op's outputs, which is all that tracing needs.
 
-    ``is_captured`` says whether the compiler may put the op in its own CUDA graphs. ``host_argument`` is on
-    the CPU wherever the others are.
+    ``has_samples`` says whether ``vmap`` can fold its axis into theirs, and ``is_captured`` whether the
+    compiler may put the op in its own CUDA graphs. ``host_argument`` is on the CPU wherever the others are.
     """
     full_name = schema.partition("(")[0]
     name, _, overload = full_name.partition(".")
@@ -83,23 +90,31 @@ def register(
 
     for key in ("CPU", "CUDA"):
         _LIBRARY.impl(full_name, run, key)
-    rule = autograd_rule(name, names, run_below, derivative or Derivative())
+    rule = autograd_rule(names, run_below, derivative or Derivative())
     _LIBRARY.impl(full_name, rule, "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_LIBRARY)
+    if has_samples:
+        register_vmap(op, batching_rule(op, allocate), _LIBRARY)
     return op
 
 
 def register_decomposition(schema: str, decomposition: Callable[..., Any]) -> None:
     """An op that only calls others, and so has their gradients, shapes, tags and FLOPs."""
     _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _LIBRARY.impl(schema.partition("(")[0], decomposition, "CompositeImplicitAutograd")
+    for key in ("CompositeImplicitAutograd", "FuncTorchVmapMode"):
+        _LIBRARY.impl(schema.partition("(")[0], decomposition, key)
 
 
 def define_op(
-    schema: str, run: Callable[..., Any], allocate: Callable[..., Any], derivative: Derivative | None = None
+    schema: str,
+    run: Callable[..., Any],
+    allocate: Callable[..., Any],
+    derivative: Derivative | None = None,
+    *,
+    has_samples: bool = True,
 ) -> Any:
     """Registers an op, and returns the function that calls it."""
-    op = register(schema, run, allocate, derivative)
+    op = register(schema, run, allocate, derivative, has_samples=has_samples)
 
     def call(*arguments: Any) -> Any:
         return run(*arguments) if can_skip_dispatcher(arguments) else dispatch(op, arguments)
