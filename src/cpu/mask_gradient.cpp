@@ -155,16 +155,15 @@ void add_mask_gradient(const Backward& problem, const plan::Plan& plan, std::spa
 
   threads = static_cast<int>(std::min<std::int64_t>(threads, work_count));
   std::vector<MaskWorker> workers = make_workers<MaskWorker>(threads, problem, plan, terms, kernel);
-#pragma omp parallel for collapse(3) schedule(dynamic) num_threads(threads)
-  for (int of_samples = 0; of_samples < samples.items; ++of_samples) {
-    for (int of_heads = 0; of_heads < heads.items; ++of_heads) {
-      for (int of_tiles = 0; of_tiles < tiles.items; ++of_tiles) {
-        MaskWorker& worker = workers[omp_get_thread_num()];
-        for (const int sample : samples.indices(of_samples)) {
-          for (const int head : heads.indices(of_heads)) {
-            for (const int tile : tiles.indices(of_tiles)) worker.run(sample, head, tile);
-          }
-        }
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (std::int64_t work = 0; work < work_count; ++work) {
+    const int of_samples = static_cast<int>(work / tiles.items / heads.items);
+    const int of_heads = static_cast<int>(work / tiles.items % heads.items);
+    const int of_tiles = static_cast<int>(work % tiles.items);
+    MaskWorker& worker = workers[omp_get_thread_num()];
+    for (const int sample : samples.indices(of_samples)) {
+      for (const int head : heads.indices(of_heads)) {
+        for (const int tile : tiles.indices(of_tiles)) worker.run(sample, head, tile);
       }
     }
   }
