@@ -81,16 +81,14 @@ struct StoredBlock {
 
 static_assert(sizeof(StoredBlock) == kBlockBytes);
 
-/// Calls `visit(value, row, index, of_key)` for a step's scores of these `keys`, with each key's entry of
-/// `by_slot`.
+/// Calls `visit(value, row, index, of_key)` for a step's scores, with each key's entry of `by_slot`.
 template <typename Visit>
 __device__ __forceinline__ void for_each_score(cuda::Accumulator<kBlockKeys>& scores,
-                                               const float (&by_slot)[kBlockKeys], plan::Interval keys,
-                                               Visit visit) {
+                                               const float (&by_slot)[kBlockKeys], Visit visit) {
   const auto* const fours =
       reinterpret_cast<const float4*>(by_slot) + ptx::fresh_lane_index() % cuda::kQuadLanes;
 #pragma unroll
-  for (int run = keys.begin / kRunKeys; run < keys.end / kRunKeys; ++run) {
+  for (int run = 0; run < kBlockKeys / kRunKeys; ++run) {
     const auto [x, y, z, w] = fours[run * cuda::kQuadLanes];
     const float own[] = {x, y, z, w};
 #pragma unroll
@@ -100,12 +98,6 @@ __device__ __forceinline__ void for_each_score(cuda::Accumulator<kBlockKeys>& sc
         visit(scores.at(row, index), row, index, own[index % 4]);
     }
   }
-}
-
-template <typename Visit>
-__device__ __forceinline__ void for_each_score(cuda::Accumulator<kBlockKeys>& scores,
-                                               const float (&by_slot)[kBlockKeys], Visit visit) {
-  for_each_score(scores, by_slot, {0, kBlockKeys}, visit);
 }
 
 }  // namespace braid::quant

@@ -29,9 +29,16 @@ class Softmax {
   /// Returns exp(maximum - reference) for each row of a step. If a reference must rise, rescales `output`.
   __device__ __forceinline__ cuda::RowFactors step_factors(const float (&maxima)[cuda::kLaneRows],
                                                            Output& output) {
-    if (cuda::any_lane(maxima[0] > rows_[0].reference + kHeadroom ||
-                       maxima[1] > rows_[1].reference + kHeadroom))
-      rebase(maxima, output);
+    if (cuda::any_lane(must_rebase(maxima))) rebase(maxima, output);
+    return factors_of(maxima);
+  }
+
+  [[nodiscard]] __device__ bool must_rebase(const float (&maxima)[cuda::kLaneRows]) const {
+    return maxima[0] > rows_[0].reference + kHeadroom || maxima[1] > rows_[1].reference + kHeadroom;
+  }
+
+  /// `step_factors`, where no row `must_rebase`.
+  [[nodiscard]] __device__ cuda::RowFactors factors_of(const float (&maxima)[cuda::kLaneRows]) const {
     return {exp(maxima[0] - rows_[0].reference), exp(maxima[1] - rows_[1].reference)};
   }
 

@@ -1,7 +1,7 @@
 // The mainloop of the 8-bit mma.sync kernel. Each of eight warps has 16 of a tile's queries.
 //
 // Both products are in int8, which GeForce cards run at four times the rate of bf16 with fp32 sums. The next
-// key block is loaded during a step, which needs only one barrier.
+// key block is loaded during a step.
 #pragma once
 
 #include "cuda/attention/forward/epilogue.cuh"
@@ -14,13 +14,6 @@
 #include "cuda/sm80/product.cuh"
 #include "cuda/sm80/shared_iterator.cuh"
 
-#ifndef UKEYS
-#define UKEYS 32
-#endif
-#ifndef UCHANNELS
-#define UCHANNELS 32
-#endif
-
 namespace braid::sm80::eight_bit {
 
 using quant::kBlockKeys;
@@ -29,6 +22,12 @@ using quant::kChannels;
 inline constexpr int kWarps = 8;
 inline constexpr int kThreads = kWarps * cuda::kWarpSize;
 inline constexpr int kTileRows = kWarps * cuda::kWarpRows;
+
+/// The first half of the warps lead the others by part of a step, and load the key blocks.
+inline constexpr int kLeadThreads = kThreads / 2;
+
+/// The named barriers. Number 0 belongs to __syncthreads.
+enum StepBarrier : std::uint8_t { kBlockLanded = 1, kStageFree };
 
 /// While one step runs and the next is loaded, a third is posted.
 inline constexpr int kSlots = 3;
@@ -74,9 +73,8 @@ class Mainloop {
     softmax_.reset();
     for (int shift_group = 0; shift_group < params_.plan.shift_groups.size(); ++shift_group) {
       begin_shift_group(shift_group);
-      for (int slot = 0, stage = 0; await_step(slot); slot = next(slot), stage ^= 1) {
-        step(slot, stage);
-      }
+      bool goes_on = shared_.shared_iterator.step(0).exists();
+      for (int slot = 0, stage = 0; goes_on; slot = next(slot), stage ^= 1) goes_on = step(slot, stage);
       __syncthreads();
     }
     store_tile();
@@ -105,63 +103,89 @@ class Mainloop {
 
   __device__ static int next(int slot) { return slot + 1 == kSlots ? 0 : slot + 1; }
 
-  /// Returns whether the step exists.
-  [[nodiscard]] __device__ bool await_step(int slot) const {
-    await_fetches();
-    return shared_.shared_iterator.step(slot).exists();
+  __device__ void await_block() const {
+    if (!leads()) return ptx::sync_threads<kThreads>(kStageFree);
+    ptx::wait_for_copies();
+    ptx::sync_threads<kLeadThreads>(kBlockLanded);
   }
 
-  /// The code between two votes or shuffles is one basic block, in which ptxas interleaves the MMAs with the
-  /// rest. So the maxima are found beside Q K^T, and the exponentials beside P V.
-  __device__ __forceinline__ void step(int slot, int number) {
+  /// The leading warps call this midway through a step. It lets the others begin that step.
+  __device__ __forceinline__ void fetch_next(int slot, int stage) {
+    ptx::sync_threads<kThreads>(kStageFree);
+    fetch_block(next(slot), stage ^ 1);
+    if (warp_ == 0) shared_.shared_iterator.post(next(next(slot)));
+  }
+
+  /// What `uniform_step` needs of a lane's two rows.
+  struct Peaks {
+    float products[cuda::kLaneRows];  ///< The largest, with its origin.
+    float units[cuda::kLaneRows];     ///< The logit of a product of 1.
+    float logits[cuda::kLaneRows];    ///< The largest, with the row's bias and the log of the values' scale.
+  };
+
+  /// Returns whether another step follows. ptxas interleaves the MMAs with other work only within a basic
+  /// block, so all that can go wrong shares one branch, between the two products.
+  __device__ __forceinline__ bool step(int slot, int number) {
+    await_block();
     const Step& step = shared_.shared_iterator.step(slot);
     Stage& stage = shared_.stages[number];
-    fetch_block(next(slot), number ^ 1);
-    if (warp_ == 0) shared_.shared_iterator.post(next(next(slot)));
-    const bool is_masked = step.dense || step.mask != Step::kNoMask;
-    if (cuda::any_lane(is_masked || !is_uniform(stage.block))) [[unlikely]] {
-      general_step(step, stage, cuda::any_lane(is_masked || stage.block.refined_groups != 0));
+    const quant::Block& block = stage.block;
+    const bool goes_on = shared_.shared_iterator.step(next(slot)).remaining > 0;
+    const bool is_masked = step.dense | (step.mask != Step::kNoMask);
+    Logits products = multiply_keys(stage);
+    const Peaks peaks = find_peaks(products, stage);
+    const bool is_uniform = (block.common_key_scale > 0) & (block.common_value_scale > 0) &
+                            (peaks.units[0] + peaks.units[1] <= kLargestUnit);
+    const bool is_rare = cuda::any_lane(is_masked | !is_uniform | softmax_.must_rebase(peaks.logits));
+    if (leads()) fetch_next(slot, number);
+    if (is_rare) [[unlikely]] {
+      general_step(products, step, stage);
     } else {
-      uniform_step(stage);
+      uniform_step(products, peaks, stage);
     }
+    return cuda::any_lane(goes_on);
   }
 
-  /// Whether the block's keys share a scale that is fine enough for `uniform_step`, and its values share one.
-  [[nodiscard]] __device__ bool is_uniform(const quant::Block& block) const {
-    const auto [upper, lower] = queries_.terms.factors;
-    return block.common_key_scale > 0 && block.common_value_scale > 0 &&
-           (upper + lower) * block.common_key_scale <= kLargestUnit;
-  }
-
-  /// One FMA takes each integer score, with its origin, to the exponent of its weight.
-  __device__ __forceinline__ void uniform_step(Stage& stage) {
+  /// Q K^T, plus kOrigin.
+  [[nodiscard]] __device__ __forceinline__ Logits multiply_keys(Stage& stage) const {
     const auto keys = operand<Side::kRight, Depth::kChannels>(stage.block.keys);
-    Logits scores;
-    int peaks[cuda::kLaneRows] = {};  // Positive floats order like their bits.
+    Logits products;
 #pragma unroll
-    for (int first = 0; first < kBlockKeys; first += UKEYS) {
-      multiply<UKEYS, kWidth>(queries_.codes, keys, first).for_each([&](float sum, int row, int index) {
-        scores.at(row, first / cuda::kQuadLanes + index) = sum;
-        peaks[row] = max(peaks[row], __float_as_int(sum));
+    for (int first = 0; first < kBlockKeys; first += kKeysAtOnce) {
+      multiply<kKeysAtOnce, kWidth>(queries_.codes, keys, first).for_each([&](float sum, int row, int index) {
+        products.at(row, first / cuda::kQuadLanes + index) = sum;
       });
     }
-    float maxima[cuda::kLaneRows];
-    float slopes[cuda::kLaneRows];
-    float offsets[cuda::kLaneRows];
+    return products;
+  }
+
+  /// Positive floats order like their bits, and Hopper has a maximum of three integers.
+  [[nodiscard]] __device__ __forceinline__ Peaks find_peaks(Logits& products, const Stage& stage) const {
+    int highest[cuda::kLaneRows] = {};
+    products.for_each([&](float product, int row, int /*index*/) {
+      highest[row] = max(highest[row], __float_as_int(product));
+    });
+    Peaks peaks;
 #pragma unroll
     for (int row = 0; row < cuda::kLaneRows; ++row) {
-      const float peak = cuda::lane_max<cuda::kQuadLanes>(__int_as_float(peaks[row]));
-      const float unit = queries_.terms.factors[row] * stage.block.common_key_scale;
-      maxima[row] = fmaf(peak - kOrigin, unit, stage.row_scales.logs[0]) + queries_.terms.biases[row];
-      slopes[row] = unit * std::numbers::log2e_v<float>;
-      offsets[row] = fmaf(-peak, slopes[row], log2f(kTopWeight));
+      peaks.products[row] = cuda::lane_max<cuda::kQuadLanes>(__int_as_float(highest[row]));
+      peaks.units[row] = queries_.terms.factors[row] * stage.block.common_key_scale;
+      peaks.logits[row] = fmaf(peaks.products[row] - kOrigin, peaks.units[row],
+                               stage.row_scales.logs[0] + queries_.terms.biases[row]);
     }
-    const cuda::RowFactors factors = softmax_.step_factors(maxima, output_);
-    scores.for_each([&](float& score, int row, int /*index*/) {
-      score = ptx::exp2(fmaf(score, slopes[row], offsets[row]));
+    return peaks;
+  }
+
+  /// For a block whose keys share a scale, as do its values, and that has no mask. One FMA takes each
+  /// product, with its origin, to the exponent of its weight.
+  __device__ __forceinline__ void uniform_step(Logits& products, const Peaks& peaks, Stage& stage) {
+    const cuda::RowFactors factors = softmax_.factors_of(peaks.logits);
+    products.for_each([&](float& product, int row, int /*index*/) {
+      const float slope = peaks.units[row] * std::numbers::log2e_v<float>;
+      product = ptx::exp2(fmaf(product, slope, fmaf(-peaks.products[row], slope, log2f(kTopWeight))));
     });
-    const Weights weights = to_codes(scores);
-    add_values<UCHANNELS>(weights, stage.block, factors);
+    const Weights weights = to_codes(products);
+    add_values(weights, stage.block, factors);
     softmax_.add_sums(sum_rows(weights, stage.row_scales.inverses[0]), factors);
   }
 
@@ -177,20 +201,28 @@ class Mainloop {
     return {{static_cast<float>(sums[0]) * factor, static_cast<float>(sums[1]) * factor}};
   }
 
-  /// Every key may have its own scales. If the step `is_altered`, it has masks or refined keys.
-  __device__ __forceinline__ void general_step(const Step& step, Stage& stage, bool is_altered) {
-    float peaks[] = {-cuda::kInfinity, -cuda::kInfinity};
-    Logits logits = make_logits(stage, peaks);
-    if (is_altered) [[unlikely]] {
-      alter(logits, step, stage.block);
-      for (int row = 0; row < cuda::kLaneRows; ++row) peaks[row] = logits.row_max(row);
-    }
-    for (float& peak : peaks) peak = cuda::lane_max<cuda::kQuadLanes>(peak);
+  /// Every key may have its own scales. The logits include the logs of the values', but not the rows' biases.
+  __device__ __forceinline__ void general_step(Logits& logits, const Step& step, Stage& stage) {
+    quant::for_each_score(logits, stage.block.key_scales,
+                          [](float& logit, int /*row*/, int /*index*/, float scale) {
+                            logit = fmaf(logit, scale, -kOrigin * scale);
+                          });
+    quant::for_each_score(logits, stage.row_scales.logs,
+                          [&](float& logit, int row, int /*index*/, float log) {
+                            logit = fmaf(logit, queries_.terms.factors[row], log);
+                          });
+    queries_.refine(logits, stage.block, residuals());
+    if (step.is_dense()) add_dense_mask(logits, step);
+    if (step.is_masked()) cuda::hide_scores(logits, shared_.shared_iterator.mask_of(step, first_row()));
 
+    const float peaks[] = {cuda::lane_max<cuda::kQuadLanes>(logits.row_max(0)),
+                           cuda::lane_max<cuda::kQuadLanes>(logits.row_max(1))};
     const auto [upper, lower] = queries_.terms.biases;
     const cuda::RowFactors factors = softmax_.step_factors({peaks[0] + upper, peaks[1] + lower}, output_);
     softmax_.add_sums(Softmax::exponentiate(logits, peaks, stage.row_scales.inverses), factors);
-    add_values<kChannelsAtOnce>(to_codes(logits), stage.block, factors);
+    const Weights weights = to_codes(logits);
+    ptx::keep_order();  // Overlapped with the exponentials, P V would spill here.
+    add_values(weights, stage.block, factors);
   }
 
   /// Byte 1 of the result is floor(weight + u), where u is spread evenly over (0, 1) by the bit-reversed
@@ -247,42 +279,6 @@ class Mainloop {
     return floats;
   }
 
-  /// They include the logs of the values' scales, but not the rows' biases.
-  [[nodiscard]] __device__ __forceinline__ Logits make_logits(Stage& stage,
-                                                              float (&peaks)[cuda::kLaneRows]) const {
-    const auto keys = operand<Side::kRight, Depth::kChannels>(stage.block.keys);
-    Logits logits;
-#pragma unroll
-    for (int first = 0; first <= kBlockKeys; first += kKeysAtOnce) {
-      if (first > 0) scale_scores(logits, stage, {first - kKeysAtOnce, first}, peaks);
-      if (first == kBlockKeys) break;
-      multiply<kKeysAtOnce, kWidth>(queries_.codes, keys, first).for_each([&](float sum, int row, int index) {
-        logits.at(row, first / cuda::kQuadLanes + index) = sum;
-      });
-      ptx::keep_order();
-    }
-    return logits;
-  }
-
-  __device__ __forceinline__ void scale_scores(Logits& logits, const Stage& stage, plan::Interval keys,
-                                               float (&peaks)[cuda::kLaneRows]) const {
-    quant::for_each_score(logits, stage.block.key_scales, keys,
-                          [](float& logit, int /*row*/, int /*index*/, float scale) {
-                            logit = fmaf(logit, scale, -kOrigin * scale);
-                          });
-    quant::for_each_score(logits, stage.row_scales.logs, keys,
-                          [&](float& logit, int row, int /*index*/, float log) {
-                            logit = fmaf(logit, queries_.terms.factors[row], log);
-                            peaks[row] = fmaxf(peaks[row], logit);
-                          });
-  }
-
-  __device__ __forceinline__ void alter(Logits& logits, const Step& step, quant::Block& block) const {
-    queries_.refine(logits, block, residuals());
-    if (step.is_dense()) add_dense_mask(logits, step);
-    if (step.is_masked()) cuda::hide_scores(logits, shared_.shared_iterator.mask_of(step, first_row()));
-  }
-
   /// The mask passes through the memory that holds the residuals.
   __device__ __forceinline__ void add_dense_mask(Logits& logits, const Step& step) const {
     const quant::QueryCodes kept{{residuals()[0], residuals()[1], residuals()[2], residuals()[3]}};
@@ -294,16 +290,16 @@ class Mainloop {
     residuals().store(kept);
   }
 
-  template <int kAtOnce>
   __device__ __forceinline__ void add_values(const Weights& weights, quant::Block& block,
                                              const cuda::RowFactors& factors) {
     const auto values = operand<Side::kRight, Depth::kChannels>(block.values);
 #pragma unroll
-    for (int channel = 0; channel < kWidth; channel += kAtOnce) {
-      multiply<kAtOnce, kBlockKeys>(weights, values, channel).for_each([&](float sum, int row, int index) {
-        float& total = output_.at(row, channel / cuda::kQuadLanes + index);
-        total = fmaf(sum - kOrigin, factors.values[row], total);
-      });
+    for (int channel = 0; channel < kWidth; channel += kChannelsAtOnce) {
+      multiply<kChannelsAtOnce, kBlockKeys>(weights, values, channel)
+          .for_each([&](float sum, int row, int index) {
+            float& total = output_.at(row, channel / cuda::kQuadLanes + index);
+            total = fmaf(sum - kOrigin, factors.values[row], total);
+          });
     }
   }
 
@@ -315,8 +311,8 @@ class Mainloop {
     const auto* const source = reinterpret_cast<const uint4*>(step.sources[0].first) + thread;
     auto* const target = reinterpret_cast<uint4*>(&shared_.stages[stage]) + thread;
 #pragma unroll
-    for (int done = 0; done < kChunks; done += kThreads) {
-      if (done + kThreads <= kChunks || done + thread < kChunks)
+    for (int done = 0; done < kChunks; done += kLeadThreads) {
+      if (done + kLeadThreads <= kChunks || done + thread < kChunks)
         ptx::copy_async(target + done, source + done);
     }
   }
@@ -339,7 +335,7 @@ class Mainloop {
       shared_.shared_iterator.post(1);
     }
     await_fetches();
-    fetch_block(0, 0);
+    if (leads()) fetch_block(0, 0);
     if (const cuda::QueryPreparation preparation(params_, work(), shared_.queries());
         preparation.changes_rows()) {
       preparation.template run<2>({warp_, kWarps});
@@ -369,6 +365,7 @@ class Mainloop {
     return params_.quantized.calibration(work().tile.sample, work().key_head);
   }
 
+  [[nodiscard]] __device__ bool leads() const { return warp_ < kWarps / 2; }
   [[nodiscard]] __device__ int first_row() const { return warp_ * cuda::kWarpRows; }
   [[nodiscard]] __device__ const cuda::QueryWorkTile& work() const { return shared_.work; }
   [[nodiscard]] __device__ auto& scratch() const { return shared_.warps[warp_].scratch; }
