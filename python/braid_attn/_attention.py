@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Literal, TypedDict, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
@@ -132,47 +132,35 @@ def _attend(
     """``pieces`` and ``keep`` must already include the pieces of ``past``."""
     q, k, v, (tables, kinds, eps), query_masks, key_masks = pieces
     require_scale(scale)
-    require_precision(precision)
     if is_autocasting(q[0]):
         q, k, v = autocast(q), autocast(k), autocast(v)
-    dense_mask = ranges = indices = counts = block = key_blocks = None
+    # Only what differs from its default, as the host's time grows with every argument.
+    options: dict[str, Any] = {}
     if isinstance(mask, BlockMask):
-        indices, counts, block, key_blocks = mask.indices, mask.counts, list(mask.block), mask.key_blocks
+        options.update(block_indices=mask.indices, block_counts=mask.counts)
+        options.update(block_shape=list(mask.block), key_blocks=mask.key_blocks)
     elif mask is not None:
         dense_mask, ranges = split_mask(mask, q[0].shape[0])
-    before, after = (None, None) if window is None else require_window(window)
-    shifts, layouts = (
-        encode_shifts([piece.shift for piece in past] + [None] * len(q)) if past else (None, None)
+        options.update(mask=dense_mask, ranges=ranges or None)
+    if causal is not False:
+        options["causal"] = require_causal(causal)
+    if window is not None:
+        options["window_before"], options["window_after"] = require_window(window)
+    if softcap is not None:
+        options["softcap"] = require_softcap(softcap)
+    if precision != "exact":
+        require_precision(precision)
+        options["precision"] = precision
+    if sparse is not None or dense_rows is not None:
+        options.update(sparse=require_sparse(sparse), dense_rows=dense_rows)
+    if past:
+        shifts = [piece.shift for piece in past] + [None] * len(q)
+        options["shifts"], options["shift_layouts"] = encode_shifts(shifts)
+    if keep is not None:
+        options["keep"] = keep
+    return joint.attention(
+        Problem(q, k, v, tables, kinds, eps, scale, bool(return_lse), query_masks, key_masks, **options)
     )
-    problem = Problem(
-        q,
-        k,
-        v,
-        tables,
-        kinds,
-        eps,
-        scale,
-        bool(return_lse),
-        query_masks=query_masks,
-        key_masks=key_masks,
-        shifts=shifts,
-        shift_layouts=layouts,
-        keep=keep,
-        causal=require_causal(causal),
-        mask=dense_mask,
-        ranges=ranges or None,
-        window_before=before,
-        window_after=after,
-        softcap=None if softcap is None else require_softcap(softcap),
-        precision=precision,
-        block_indices=indices,
-        block_counts=counts,
-        block_shape=block,
-        key_blocks=key_blocks,
-        sparse=require_sparse(sparse),
-        dense_rows=dense_rows,
-    )
-    return joint.attention(problem)
 
 
 def _unless_all_none(masks: Tables) -> Tables | None:
