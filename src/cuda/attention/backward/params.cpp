@@ -23,12 +23,13 @@ int choose_splits(int tiles, int steps, int sms) {
   return best;
 }
 
-/// In a fixed order, a tile must stay a few steps behind the one before it, but `sms` tiles start in the time
-/// of one tile's `steps`. Heads take turns, so that neighbours start far enough apart and neither waits. With
-/// more heads than that, their rows of Q, dO and dQ would leave L2 before the next tile came to them.
-int choose_interleaved_heads(int steps, int sms) {
-  const int kLagSteps = getenv("LAG") ? atoi(getenv("LAG")) : 2;
-  return std::max(ceil_div(kLagSteps * sms, std::max(steps, 1)), 1);
+/// In a fixed order, a tile must stay some hundreds of `queries` behind the one before it, but `sms` tiles
+/// start in the time that one takes. So heads take turns, and neighbours start far enough apart that neither
+/// waits. Any further, and their rows of Q, dO and dQ would leave L2 before the next tile came to them.
+int choose_interleaved_heads(int heads, std::int64_t queries, int sms) {
+  constexpr std::int64_t kLagQueries = 512;
+  const auto wanted = static_cast<int>(1 + kLagQueries * sms / std::max(queries, kLagQueries));
+  return ceil_div(heads, std::max((heads + wanted / 2) / wanted, 1));
 }
 
 }  // namespace
@@ -49,7 +50,7 @@ BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& proble
   const bool ends_light = !is_even && tiles >= most_blocks;
 
   // Only the wgmma kernel can order the parts of split tiles, and only if all tiles have the same steps.
-  const bool orders_parts = kernel.isa == Isa::kWgmma && plan.prepass.plan.is_unmasked && !getenv("NOSPLIT");
+  const bool orders_parts = kernel.isa == Isa::kWgmma && plan.prepass.plan.is_unmasked;
   const bool splits = !forward.segments && !ends_light && (orders_parts || !problem.deterministic);
   const int last_wave = splits ? tiles % most_blocks : 0;
   const int steps = ceil_div(queries, kernel.step_rows) * group;
@@ -61,6 +62,11 @@ BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& proble
     return count > 0 ? queue.allocate_array<float4>(count * 2 * kTileKeys * kernel.gradient_channels() / 4)
                      : nullptr;
   };
+
+  const int interleaved_heads = problem.deterministic && is_even && tiles > most_blocks
+                                    ? choose_interleaved_heads(signature.samples * signature.key_heads,
+                                                               std::int64_t{queries} * group, most_blocks)
+                                    : 1;
 
   const std::size_t arrivals = std::size_t{kKeyWarps} * split_tiles;
   const std::size_t counter_count = 1 + arrivals + (problem.deterministic ? tiles * parts : 0);
@@ -75,8 +81,7 @@ BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& proble
                      .semaphores = problem.deterministic ? counters + 1 + arrivals : nullptr,
                      .split_q = {tiles - split_tiles, parts,
                                  allocate_sums(std::size_t{1} * split_tiles * parts), counters + 1},
-                     .interleaved_heads =
-                         problem.deterministic && is_even ? choose_interleaved_heads(steps, most_blocks) : 1,
+                     .interleaved_heads = interleaved_heads,
                      .query_count = queries,
                      .heads_per_key_head = group,
                      .head_dim = signature.head_dim,

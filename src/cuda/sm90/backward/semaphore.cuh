@@ -10,7 +10,7 @@
 namespace braid::sm90::backward {
 
 /// Spinning on shared memory would take bandwidth from the tensor cores.
-inline constexpr unsigned kPollNanoseconds = 100;
+inline constexpr unsigned kPollNanoseconds = 20;
 
 struct BlockAtomics {
   __device__ static int read(const int* semaphore, int old) {
