@@ -151,7 +151,27 @@ TEST_P(EachLayout, ServesAnAdditiveMask) {
     example.add_queries(12);
     example.add_keys(19);
     example.problem.dense_mask = example.tensor({kSamples, 1, 17, 19});
+    example.gradients.dense_mask = example.tensor({kSamples, 1, 17, 19});
   });
+}
+
+TEST_P(EachLayout, ServesTangents) {
+  const auto run = [](Example& example, Backend& backend) {
+    example.add_queries(21).transform = example.transform(21);
+    example.add_keys(9).transform = example.transform(9);
+    example.add_keys(7).shift = example.rope(1);
+    example.problem.dense_mask = example.tensor({1, kHeads, 21, 16});
+    const AttentionTangents tangents{
+        .queries = {{example.like_keys(21, kHeads), example.like_values(21, kHeads),
+                     example.tensor({kSamples, kHeads, 21})}},
+        .keys = {{.k = example.like_keys(9)}, {.v = example.like_values(7)}},
+        .dense_mask = example.tensor({1, kHeads, 21, 16})};
+    attention_jvp_on(backend, example.problem, tangents);
+  };
+  const Context context;
+  run(got_, strict_);
+  run(want_, *cpu::open_backend(context, cpu::usable_kernels().back()));
+  got_.expect_near(want_);
 }
 
 TEST_P(EachLayout, ServesSparseAttention) {
@@ -205,6 +225,25 @@ TEST(Core, CopiesNothingThatTheKernelCanAddress) {
   EXPECT_EQ(backend.memory().allocations(), 1);  // The sums for q.
   EXPECT_EQ(backend.clears, 0);
   EXPECT_EQ(backend.rewrites, 0);
+}
+
+TEST(Core, RefusesDerivativesOfAMaskThatItCannotGive) {
+  Example example({8, 8});
+  example.add_queries(5);
+  example.add_keys(7);
+  const MutableView mask = example.tensor({1, kHeads, 5, 7});
+  test::StrictBackend backend;
+  const auto backward = [&] { attention_backward_on(backend, example.problem, example.gradients); };
+  const AttentionTangents tangents{{{.out = example.like_values(5, kHeads)}}, {{}}, mask};
+  EXPECT_THROW(attention_jvp_on(backend, example.problem, tangents), InvalidArgument);
+
+  example.gradients.dense_mask = example.tensor({1, kHeads, 5, 7}, 1);
+  EXPECT_THROW(backward(), InvalidArgument);  // There is no mask.
+  example.problem.dense_mask = mask;
+  EXPECT_THROW(backward(), InvalidArgument);  // Its rows have gaps.
+  example.gradients.dense_mask = example.tensor({1, kHeads, 5, 7});
+  example.gradients.deterministic = true;
+  EXPECT_THROW(backward(), Unsupported);  // The samples share it.
 }
 
 TEST(Core, TransformsAndPadsAllInputsInOnePass) {

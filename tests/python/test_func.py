@@ -12,6 +12,7 @@ from braid_attn._ops.problem import single_problem
 from braid_attn.compat import flash_attn
 from conftest import Backend
 from gradients import deterministic, flatten
+from sharding import as_threads
 from tangents import by_duals, by_func, each_way
 from test_block_ops import fused as residual_modulate
 
@@ -188,6 +189,15 @@ def test_a_table_from_inference_mode(jvp):
     with torch.inference_mode():
         rope = braid.Rope(*torch.randn(2, 3, 2))
     assert_close(*jvp(lambda y: braid.norm_rope(y, None, rope), (x,), (x.clone(),)))
+
+
+def test_context_parallelism_is_refused():
+    def attend(_, groups):
+        x = torch.randn(1, 4, 2, 8)
+        with pytest.raises(NotImplementedError, match=r"braid\.distributed has no gradient in forward mode"):
+            func.jvp(lambda q: braid.distributed.attention(q, x, x, **groups), (x,), (x,))
+
+    as_threads(1, 1, attend)
 
 
 @each_way

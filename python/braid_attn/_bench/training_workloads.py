@@ -120,11 +120,11 @@ class DenseJvp(Workload):
     def prepare(self, device: torch.device) -> Comparison:
         shape = 1, self.rows, self.heads, self.head_dim
         tensors = tuple(torch.randn(shape, device=device, dtype=torch.bfloat16) for _ in range(6))
-        primals, tangents = tensors[:3], tensors[3:]
+        primals, tangents = (tensors[0], tensors[1], tensors[2]), tensors[3:]
         rows = slice(None, None, max(1, self.rows // 199))
 
         def first_head(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return (q[rows] @ k.T * self.head_dim**-0.5).softmax(-1) @ v
+            return torch.softmax(q[rows] @ k.T * self.head_dim**-0.5, -1) @ v
 
         wide = tuple(x[0, :, 0].double() for x in tensors)
         want = torch.func.jvp(first_head, wide[:3], wide[3:])

@@ -78,8 +78,8 @@ class _Folding:
     def unfold(self, result: Tensor, shape: torch.Size) -> Tensor:
         """``shape`` is the result's in one call. The gradient of a tensor that broadcasts is summed to it."""
         if self.is_packed:
-            return result.unflatten(-2, (self.size, shape[-2])).movedim(-3, 0)
-        return result.unflatten(0, (self.size, self.samples)).sum_to_size(self.size, *shape)
+            return torch.unflatten(result, -2, (self.size, shape[-2])).movedim(-3, 0)
+        return torch.unflatten(result, 0, (self.size, self.samples)).sum_to_size(self.size, *shape)
 
 
 def batching_rule(op: OpOverload, allocate: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
