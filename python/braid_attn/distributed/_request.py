@@ -224,6 +224,8 @@ def check_locally(request: Request, mesh: Mesh) -> bool:
     device = given.q[0].device
     if device.type not in ("cpu", "cuda"):
         raise NotImplementedError(f"q: is on {device}; expected the CPU or a CUDA device")
+    if is_forward_mode() or are_function_transforms_active():
+        raise NotImplementedError("braid.distributed has no gradient in forward mode or under torch.func")
     width = given.leading_values().shape[3]
     outs = [_stand_in_for_output(q, width) for q in given.q]
     _native.check_attention(given, outs)
@@ -231,8 +233,6 @@ def check_locally(request: Request, mesh: Mesh) -> bool:
     require_transport(request.transport, mesh)
     _check_features(request, mesh)
     reserved_sms()
-    if is_forward_mode() or are_function_transforms_active():
-        raise NotImplementedError("braid.distributed has no gradient in forward mode or under torch.func")
     differentiates = is_differentiated(given)
     if differentiates and request.transport != "exact":
         raise NotImplementedError("transport: '8bit' has no gradient; use 'exact', or torch.no_grad()")
