@@ -6,6 +6,7 @@
 #include "base/message.h"
 #include "cuda/attention/forward/params.h"
 #include "cuda/norm_rope/norm_rope.h"
+#include "cuda/quant/params.h"
 #include "cuda/rowwise/rowwise.h"
 #include "cuda/rowwise/verify.h"
 #include "cuda/runtime/queue.h"
@@ -34,7 +35,8 @@ Pass forward_pass(const Signature& signature) {
 int features_of(const Forward& problem) {
   return (problem.has_bias() || scales_first(problem) ? kBias : 0) | (problem.softcap > 0 ? kSoftcap : 0) |
          (problem.round.is_only() ? 0 : kCarry) |
-         (problem.blocks && problem.blocks->has_small_blocks() ? kSmallBlocks : 0);
+         (problem.blocks && problem.blocks->has_small_blocks() ? kSmallBlocks : 0) |
+         (problem.has_tangents ? kTangents : 0);
 }
 
 class CudaBackend final : public Backend {
@@ -68,7 +70,7 @@ class CudaBackend final : public Backend {
     return cuda::prepares_queries(signature);
   }
   [[nodiscard]] bool rereads_keys(const Signature& signature) const override {
-    return signature.widest_dim() > choose(Pass::kBackward, signature).channels;
+    return signature.widest_dim() > choose(Pass::kBackward, signature).gradient_channels();
   }
   [[nodiscard]] DType working_dtype(DType dtype) const override { return dtype; }
 
@@ -79,6 +81,14 @@ class CudaBackend final : public Backend {
     return row_bytes * round_up(rows, kernel.tile_rows) * signature.heads * signature.samples;
   }
 
+  [[nodiscard]] std::size_t key_copy_bytes(const Signature& signature, int queries) const override {
+    if (signature.precision == Precision::kEightBit) return quant::kBlockBytes / quant::kBlockKeys;
+    if (target_.newest != Isa::kWgmma) return 0;
+    const int copies = int{sm90::may_realign(signature.head_dim, queries)} +
+                       int{sm90::may_realign(signature.value_dim, queries)};
+    return std::size_t{1} * copies * sm90::kRealignedChannels * size_of(signature.dtype);
+  }
+
   Memory& memory() override { return queue_; }
   void clear(void* memory, std::size_t bytes) override { queue_.clear(memory, bytes); }
 
@@ -87,15 +97,25 @@ class CudaBackend final : public Backend {
         choose(forward_pass(problem.signature), problem.signature, features_of(problem));
     const bool is_exact = kernel.pass == Pass::kForward;
     if constexpr (kBuiltForHopper) {
+      if (kernel.isa == Isa::kWgmma && problem.has_tangents)
+        return sm90::tangent::run(kernel, problem, queue_);
       if (kernel.isa == Isa::kWgmma)
         return (is_exact ? sm90::forward::run : sm90::eight_bit::run)(kernel, problem, queue_);
     }
+    if (problem.has_tangents) return sm80::tangent::run(kernel, problem, queue_);
     (is_exact ? sm80::forward::run : sm80::eight_bit::run)(kernel, problem, queue_);
   }
 
   void attend_backward(const Backward& problem) override {
-    const KernelSpec& kernel =
-        choose(Pass::kBackward, problem.forward.signature, features_of(problem.forward));
+    const Signature& signature = problem.forward.signature;
+    const int features = features_of(problem.forward);
+
+    // This goes first, since dK may overwrite K.
+    if (problem.mask_gradient.present())
+      sm80::backward::add_mask_gradient(choose(Pass::kBackward, signature, features | kMaskGradient), problem,
+                                        queue_);
+
+    const KernelSpec& kernel = choose(Pass::kBackward, signature, features);
     if constexpr (kBuiltForHopper) {
       if (kernel.isa == Isa::kWgmma) return sm90::backward::run(kernel, problem, queue_);
     }
