@@ -10,9 +10,9 @@ from braid_attn.compat._slow_cases import SLOW_CASES, SlowCase
 from test_diffusers_working_programs import enabled_copy, flux_layer, with_fallbacks
 from test_sdpa_fallback import each_stand_in
 
-WIDE = SlowCase("above 8 channels", "cpu", (torch.float32,), 9)
-TRAINED = SlowCase("with gradients", "cpu", (torch.float32,), only_with_gradients=True)
-WITH_AMX = SlowCase("with AMX", "cpu", (torch.bfloat16,), only_with_amx=True)
+WIDE = SlowCase("CPU", (torch.float32,), 9)
+TRAINED = SlowCase("CPU", (torch.float32,), only_with_gradients=True)
+WITH_AMX = SlowCase("CPU with AMX", (torch.bfloat16,))
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def reason_for(stand_in, x):
 def test_a_call_goes_to_torch_only_in_a_slow_case(stand_in, monkeypatch):
     narrow, wide = torch.randn(1, 2, 5, 8), torch.randn(1, 2, 5, 16)
     assert reason_for(stand_in, narrow) is None
-    assert reason_for(stand_in, wide) == "torch is faster above 8 channels"
+    assert reason_for(stand_in, wide) == "torch is faster on a CPU in float32 above 8 channels"
     assert reason_for(stand_in, wide.half()) is None
     assert reason_for(stand_in, narrow.requires_grad_()) == TRAINED.reason
     for has_amx in (False, True):
@@ -71,10 +71,11 @@ def test_the_report_says_which_layers_are_left_to_torch():
     ]
 
 
-@pytest.mark.parametrize("case", SLOW_CASES, ids=lambda case: case.description)
+@pytest.mark.parametrize("case", SLOW_CASES, ids=lambda case: case.reason)
 def test_each_listed_case(bf16, case, monkeypatch):
     monkeypatch.setattr(_slow_cases, "SLOW_CASES", SLOW_CASES)
     monkeypatch.setattr(_slow_cases, "has_amx", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 0))
     x = bf16.randn(1, 2, 5, max(8, -(-case.min_head_dim // 8) * 8)).to(case.dtypes[0])
     reason = reason_for(braid.compat.scaled_dot_product_attention, x.requires_grad_(case.only_with_gradients))
-    assert (reason == case.reason) == (bf16.device == case.device_type)
+    assert (reason == case.reason) == ((bf16.device == "cuda") == case.hardware.startswith("GPU"))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,37 +11,49 @@ from .._interception import in_forward_mode
 from .._torch_compat import constant_in_graphs, has_amx
 from ._sdpa_support import Arguments, dtype_under_autocast, needs_gradient
 
+Hardware = Literal["GPU", "GPU other than Hopper", "CPU", "CPU with AMX"]
+
 _16_BITS = torch.bfloat16, torch.float16
 
 
 class SlowCase(NamedTuple):
-    description: str
-    device_type: str
+    hardware: Hardware
     dtypes: tuple[torch.dtype, ...]
     min_head_dim: int = 0
     only_with_gradients: bool = False
-    only_with_amx: bool = False
 
     @property
     def reason(self) -> str:
-        return f"torch is faster {self.description}"
+        dtypes = " or ".join([str(dtype).removeprefix("torch.") for dtype in self.dtypes])
+        channels = f" above {self.min_head_dim - 1} channels" if self.min_head_dim else ""
+        gradients = " with gradients" if self.only_with_gradients else ""
+        return f"torch is faster on a {self.hardware} in {dtypes}{channels}{gradients}"
 
 
 # The first that fits counts. docs/benchmarks.md has the measurements.
 SLOW_CASES = (
-    SlowCase("in fp32 on a GPU above 128 channels", "cuda", (torch.float32,), 129),
-    SlowCase("in fp32 on a GPU with gradients", "cuda", (torch.float32,), only_with_gradients=True),
-    SlowCase("on a GPU above 128 channels with gradients", "cuda", _16_BITS, 129, only_with_gradients=True),
-    SlowCase("in bf16 on a CPU with AMX", "cpu", (torch.bfloat16,), only_with_amx=True),
+    SlowCase("GPU", (torch.float32,), 129),
+    SlowCase("GPU", (torch.float32,), only_with_gradients=True),
+    SlowCase("GPU", _16_BITS, 257, only_with_gradients=True),
+    SlowCase("GPU other than Hopper", _16_BITS, 129, only_with_gradients=True),
+    SlowCase("CPU with AMX", (torch.bfloat16,)),
 )
 
 
+def _is_a(device: torch.device, hardware: Hardware) -> bool:
+    if device.type == "cuda":
+        return hardware == "GPU" or (
+            hardware == "GPU other than Hopper" and torch.cuda.get_device_capability(device) != (9, 0)
+        )
+    return device.type == "cpu" and (hardware == "CPU" or (hardware == "CPU with AMX" and has_amx()))
+
+
 @constant_in_graphs
-def _applies_here(only_with_amx: bool) -> bool:
+def _applies_on(device: torch.device, hardware: Hardware) -> bool:
     setting = os.environ.get("BRAID_STAND_INS") or "auto"
     if setting not in ("auto", "always"):
         raise ValueError(f"BRAID_STAND_INS: is {setting!r}; expected auto or always")
-    return setting == "auto" and (has_amx() or not only_with_amx)
+    return setting == "auto" and _is_a(device, hardware)
 
 
 def slow_case(x: Tensor, head_dim: int, has_gradients: Callable[[], bool]) -> str | None:
@@ -51,9 +63,9 @@ def slow_case(x: Tensor, head_dim: int, has_gradients: Callable[[], bool]) -> st
         if (
             head_dim >= case.min_head_dim
             and dtype in case.dtypes
-            and x.is_cuda == (case.device_type == "cuda")
+            and x.is_cuda == case.hardware.startswith("GPU")  # This spares most calls the slower tests.
             and (not case.only_with_gradients or has_gradients())
-            and _applies_here(case.only_with_amx)
+            and _applies_on(x.device, case.hardware)
         ):
             return None if in_forward_mode() else case.reason  # torch's fused kernels have none.
     return None
