@@ -75,8 +75,10 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] std::size_t carry_bytes(const Signature& signature, int rows) const override {
     const KernelSpec& kernel = choose(forward_pass(signature), signature, kCarry);
-    const int channels = kernel.pass == Pass::kEightBit ? kMaxEightBitHeadDim : kernel.channels;
-    const std::size_t row_bytes = carried_row_bytes(channels) * ceil_div(signature.value_dim, channels);
+    const std::size_t row_bytes =
+        kernel.pass == Pass::kEightBit
+            ? carried_row_bytes(kMaxEightBitHeadDim)
+            : kernel.carried_bytes() * ceil_div(signature.value_dim, kernel.channels);
     return row_bytes * round_up(rows, kernel.tile_rows) * signature.heads * signature.samples;
   }
 

@@ -29,6 +29,15 @@ __device__ __forceinline__ void mma(float4& sums, const Fragment& left, uint2 ri
 
 #undef BRAID_MMA
 
+/// The same in TF32, with shape m16n8k8. It ignores the last 13 bits of each fp32 number.
+__device__ __forceinline__ void mma_tf32(float4& sums, const Fragment& left, uint2 right) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
+      : "r"(left.registers[0]), "r"(left.registers[1]), "r"(left.registers[2]), "r"(left.registers[3]),
+        "r"(right.x), "r"(right.y));
+}
+
 #define BRAID_MMA_BYTES(type)                                                            \
   asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." type                             \
                ".s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

@@ -7,6 +7,7 @@
 #include <iterator>
 
 #include "cuda/runtime/forced_kernels.h"
+#include "cuda/tile/tiling.h"
 #include "ir/operands.h"
 
 namespace braid::cuda {
@@ -44,10 +45,22 @@ struct KernelSpec {
   int features;
   int warps = 0;                     ///< Of a thread block, where an mma.sync forward kernel has a choice.
   int shared_kb = kGeforceSharedKb;  ///< The least shared memory of an SM that this shape is for.
+  int variant = 0;                   ///< TEMPORARY: chosen by BRAID_VARIANT, and only in bf16.
+
+  /// The most that a thread block can have of that, since CUDA takes 1 KB.
+  [[nodiscard]] constexpr std::size_t shared_bytes() const { return (shared_kb - 1) * std::size_t{1024}; }
 
   /// How many warps fit in that, if each thread block has these `bytes`, and the 1 KB that CUDA takes.
   [[nodiscard]] constexpr int resident_warps(std::size_t bytes) const {
     return warps * static_cast<int>(shared_kb * std::size_t{1024} / (bytes + 1024));
+  }
+
+  /// If a tile has too few rows for all warps, this many share each row, and split its channels.
+  [[nodiscard]] constexpr int channel_warps() const { return max_of(warps * kWarpRows / tile_rows, 1); }
+
+  /// What a row keeps of a slice between two rounds or chunks.
+  [[nodiscard]] constexpr int carried_bytes() const {
+    return channel_warps() * carried_row_bytes(channels / channel_warps());
   }
 
   [[nodiscard]] constexpr bool has(int wanted) const { return (features & wanted) == wanted; }
@@ -61,7 +74,7 @@ inline constexpr int kGeneral = kBias | kCarry | kSmallBlocks;
 /// Those that any problem with one round may need.
 inline constexpr int kAnyProblem = kBias | kSoftcap | kSlices | kSmallBlocks;
 
-/// The first row that fits a problem runs it.
+/// The first row that fits a problem runs it. If none is wide enough, the widest with slices does.
 // clang-format off
 inline constexpr KernelSpec kKernels[] = {
     // pass           ISA          bytes  channels  tile  step  features, warps, shared KB
@@ -79,10 +92,16 @@ inline constexpr KernelSpec kKernels[] = {
     {Pass::kForward,  Isa::kMma,   2,      64,      128,   64,  kGeneral | kSoftcap, 4},
     {Pass::kForward,  Isa::kMma,   2,      96,      128,   64,  kGeneral | kSoftcap, 4, 164},
     {Pass::kForward,  Isa::kMma,   2,     128,      128,   64,  kGeneral | kSoftcap, 4, 164},
+    {Pass::kForward,  Isa::kMma,   2,     128,      128,   64,  kGeneral | kSoftcap, 8, 100, 1},
+    {Pass::kForward,  Isa::kMma,   2,     128,      128,  128,  kGeneral | kSoftcap, 8, 100, 2},
     {Pass::kForward,  Isa::kMma,   2,     128,      128,   64,  kGeneral | kSoftcap, 8},
-    {Pass::kForward,  Isa::kMma,   2,     256,       64,   32,  kGeneral | kSoftcap | kSlices, 4},
+    {Pass::kForward,  Isa::kMma,   2,     256,       64,   32,  kGeneral | kSoftcap | kSlices, 4, 164},
+    {Pass::kForward,  Isa::kMma,   2,     256,       64,   32,  kGeneral | kSoftcap | kSlices, 8},
     {Pass::kForward,  Isa::kMma,   4,      64,       64,   32,  kGeneral | kSoftcap, 4},
-    {Pass::kForward,  Isa::kMma,   4,     128,       64,   32,  kGeneral | kSoftcap | kSlices, 4},
+    {Pass::kForward,  Isa::kMma,   4,     128,       64,   32,  kGeneral | kSoftcap, 4, 164},
+    {Pass::kForward,  Isa::kMma,   4,     128,       64,   32,  kGeneral | kSoftcap | kSlices, 8},
+    {Pass::kForward,  Isa::kMma,   4,     256,       64,   32,  kGeneral | kSoftcap | kSlices, 8, 164},
+    {Pass::kForward,  Isa::kMma,   4,     512,       32,   32,  kGeneral | kSoftcap, 8, 228},
 
     {Pass::kForward,  Isa::kWgmma, 2,     128,      128,   64,  kTangents | kSmallBlocks},
     {Pass::kForward,  Isa::kWgmma, 2,     256,      128,   64,  kTangents | kSmallBlocks},
@@ -99,9 +118,14 @@ inline constexpr KernelSpec kKernels[] = {
     {Pass::kBackward, Isa::kWgmma, 2,     128,      128,   64,  kGeneral},
     {Pass::kBackward, Isa::kMma,   2,      64,      128,   64,  kGeneral},
     {Pass::kBackward, Isa::kMma,   2,      96,      128,   64,  kGeneral},
+    {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kGeneral, 0, 164, 1},
+    {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kGeneral, 0, 164, 2},
+    {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kGeneral, 0, 100, 4},
+    {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kGeneral, 0, 164, 5},
     {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kGeneral},
     {Pass::kBackward, Isa::kMma,   2,     128,      128,   32,  kGeneral | kSoftcap | kSlices},
     {Pass::kBackward, Isa::kMma,   4,      64,      128,   32,  kGeneral | kSoftcap | kSlices},
+    {Pass::kBackward, Isa::kMma,   4,     128,      128,   32,  kGeneral | kSoftcap | kSlices, 0, 228},
 
     {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kMaskGradient | kAnyProblem},
     {Pass::kBackward, Isa::kMma,   4,      64,      128,   32,  kMaskGradient | kAnyProblem},
@@ -117,14 +141,18 @@ struct Target {
 /// Null if no row fits, which happens only in 8 bits.
 constexpr const KernelSpec* choose_kernel(Target target, Pass pass, const Signature& signature,
                                           int features) {
+  const KernelSpec* sliced = nullptr;
   for (const KernelSpec& kernel : kKernels) {
-    const bool is_wide_enough = signature.widest_dim() <= kernel.channels || kernel.has(kSlices);
-    if (kernel.pass == pass && kernel.isa <= target.newest && kernel.shared_kb <= target.shared_kb &&
-        kernel.element_bytes == size_of(signature.dtype) && is_wide_enough && kernel.has(features) &&
-        kernel.exclusive_features() == (features & kExclusive))
-      return &kernel;
+    const bool fits = kernel.pass == pass && kernel.isa <= target.newest &&
+                      kernel.shared_kb <= target.shared_kb &&
+                      kernel.element_bytes == size_of(signature.dtype) && kernel.has(features) &&
+                      kernel.exclusive_features() == (features & kExclusive);
+    const char* const variant = kernel.variant == 0 ? nullptr : std::getenv("BRAID_VARIANT");
+    if (!fits || kernel.variant != (variant == nullptr ? 0 : std::atoi(variant))) continue;
+    if (signature.widest_dim() <= kernel.channels) return &kernel;
+    if (kernel.has(kSlices) && (sliced == nullptr || kernel.channels > sliced->channels)) sliced = &kernel;
   }
-  return nullptr;
+  return sliced;
 }
 
 /// Calls `visit.operator()<kernel>()`, which is instantiated for every row of that pass, ISA and exclusive

@@ -11,6 +11,10 @@ enum class Side : std::uint8_t { kLeft, kRight };
 /// The axis of a tile that is the GEMM's K dimension.
 enum class Depth : std::uint8_t { kChannels, kRows };
 
+__device__ __forceinline__ uint2 half_of(const ptx::Fragment& right, int half) {
+  return {right.registers[2 * half], right.registers[2 * half + 1]};
+}
+
 /// A tile in shared memory, from (first_row, first_channel) on. `first_channel` must share no bit with the
 /// channel offsets asked for, so that each fragment's address is the lane's base ^ constant + constant.
 template <Side kSide, Depth kDepth, typename Tile>

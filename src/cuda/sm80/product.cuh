@@ -1,68 +1,38 @@
-// Warp-level GEMMs on mma.sync, in 16 bits or with fp32 accuracy (bf16x6).
+// Warp-level GEMMs on mma.sync, in 16 bits or with fp32 accuracy.
 #pragma once
 
 #include "cuda/ptx/mma.cuh"
 #include "cuda/sm80/operands.cuh"
+#include "cuda/sm80/split_floats.cuh"
 
 namespace braid::sm80 {
 
-__device__ __forceinline__ uint2 half_of(const ptx::Fragment& right, int half) {
-  return {right.registers[2 * half], right.registers[2 * half + 1]};
-}
-
-/// Two fp32 fragments, split into three bf16 fragments whose sum is exact.
-struct SplitFloats {
-  static constexpr int kParts = 3;
-  static constexpr int kDepth = 2 * cuda::kFragmentDepth<float>;
-
-  ptx::Fragment parts[kParts];  ///< Largest first. They are truncated, since rounding could overflow.
-
-  template <typename Source>
-  __device__ __forceinline__ static SplitFloats of(Source source, int outer, int depth) {
-    constexpr std::uint32_t kUpperHalves = 0x7632;
-    const auto rest_of = [](std::uint32_t bits) {
-      return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xFFFF0000));
-    };
-    ptx::Fragment first = source(outer, depth);
-    ptx::Fragment second = source(outer, depth + cuda::kFragmentDepth<float>);
-    SplitFloats split;
-#pragma unroll
-    for (ptx::Fragment& part : split.parts) {
-#pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        part.registers[index] = __byte_perm(first.registers[index], second.registers[index], kUpperHalves);
-        first.registers[index] = rest_of(first.registers[index]);
-        second.registers[index] = rest_of(second.registers[index]);
-      }
-    }
-    return split;
-  }
-
-  /// Sums six of the nine partial products, smallest first. The other three are as small as fp32 rounding.
-  [[nodiscard]] __device__ __forceinline__ float4 times(const SplitFloats& right, int half) const {
-    float4 sums{};
-#pragma unroll
-    for (int order = kParts - 1; order >= 0; --order) {
-#pragma unroll
-      for (int own = 0; own <= order; ++own)
-        ptx::mma<__nv_bfloat16>(sums, parts[own], half_of(right.parts[order - own], half));
-    }
-    return sums;
-  }
-};
+/// The format in which a product's operands reach the tensor cores. Only in fp32 do these differ. An error in
+/// a score is exponentiated, so scores need the exact one.
+template <typename Element>
+using Exact = std::conditional_t<std::is_same_v<Element, float>, Bf16Split, Element>;
+template <typename Element>
+using Fast = std::conditional_t<std::is_same_v<Element, float>, Tf32Split, Element>;
 
 /// Tensor cores truncate as they accumulate, so each MMA chain covers only K = 16, and FADDs sum the chains.
-template <int kDepth, int kPitch, int kBlocks, int kColumns, typename Left, typename Right>
+template <typename Split, int kDepth, int kPitch, int kBlocks, int kColumns, typename Left, typename Right>
 __device__ __forceinline__ void multiply_add_floats(cuda::Accumulator<kColumns> (&sums)[kBlocks], Left left,
                                                     Right right) {
+  constexpr int kHalfDepth = kSplitDepth / 2;
 #pragma unroll 1  // Unrolled, ptxas hoists the splits and spills.
-  for (int depth = 0; depth < kDepth; depth += SplitFloats::kDepth) {
-    SplitFloats lefts[kBlocks];
+  for (int depth = 0; depth < kDepth; depth += kSplitDepth) {
+    Split lefts[kBlocks];
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) lefts[block] = SplitFloats::of(left, block * kPitch, depth);
+    for (int block = 0; block < kBlocks; ++block) {
+      lefts[block] = Split::template of<Side::kLeft>(left(block * kPitch, depth),
+                                                     left(block * kPitch, depth + kHalfDepth));
+    }
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      const SplitFloats columns = SplitFloats::of(right, column, depth);
+      // Beside so many sums, there are no registers for ptxas to run far ahead.
+      if (kBlocks * kColumns > 128 && column > 0 && column % 32 == 0) ptx::keep_order();
+      const auto columns =
+          Split::template of<Side::kRight>(right(column, depth), right(column, depth + kHalfDepth));
 #pragma unroll
       for (int part = 0; part < 2 * kBlocks; ++part) {
         const float4 run = lefts[part / 2].times(columns, part % 2);
@@ -76,15 +46,16 @@ __device__ __forceinline__ void multiply_add_floats(cuda::Accumulator<kColumns> 
 
 /// sums += left * right. The 16-row blocks of `sums` lie kPitch rows apart in `left`. They share each
 /// fragment of `right`, which saves shared-memory bandwidth.
-template <typename Element, int kDepth, int kPitch = cuda::kWarpRows, int kBlocks, int kColumns,
-          typename Left, typename Right>
+template <typename Format, int kDepth, int kPitch = cuda::kWarpRows, int kBlocks, int kColumns, typename Left,
+          typename Right>
 __device__ __forceinline__ void multiply_add(cuda::Accumulator<kColumns> (&sums)[kBlocks], Left left,
                                              Right right) {
-  if constexpr (std::is_same_v<Element, float>) {
-    multiply_add_floats<kDepth, kPitch>(sums, left, right);
+  if constexpr (std::is_same_v<Format, Bf16Split> || std::is_same_v<Format, Tf32Split>) {
+    multiply_add_floats<Format, kDepth, kPitch>(sums, left, right);
   } else {
+    static_assert(sizeof(Format) == 2);
 #pragma unroll
-    for (int depth = 0; depth < kDepth; depth += cuda::kFragmentDepth<Element>) {
+    for (int depth = 0; depth < kDepth; depth += cuda::kFragmentDepth<Format>) {
       ptx::Fragment lefts[kBlocks];
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) lefts[block] = left(block * kPitch, depth);
@@ -96,7 +67,7 @@ __device__ __forceinline__ void multiply_add(cuda::Accumulator<kColumns> (&sums)
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             sums[block].with_four(column / 8 + half, [&](float4& four) {
-              ptx::mma<Element>(four, lefts[block], half_of(columns, half));
+              ptx::mma<Format>(four, lefts[block], half_of(columns, half));
             });
           }
         }
@@ -106,10 +77,10 @@ __device__ __forceinline__ void multiply_add(cuda::Accumulator<kColumns> (&sums)
 }
 
 /// The same for one 16-row block.
-template <typename Element, int kDepth, int kColumns, typename Left, typename Right>
+template <typename Format, int kDepth, int kColumns, typename Left, typename Right>
 __device__ __forceinline__ void multiply_add(cuda::Accumulator<kColumns>& sums, Left left, Right right) {
   cuda::Accumulator<kColumns> blocks[] = {sums};
-  multiply_add<Element, kDepth>(blocks, left, right);
+  multiply_add<Format, kDepth>(blocks, left, right);
   sums = blocks[0];
 }
 

@@ -58,9 +58,10 @@ template <typename Element, int kChannels>
 struct EpilogueTarget {
   const QueryWorkTile& work;
   int first_row;  ///< Within the tile.
-  int channels;   ///< How many of kChannels exist.
+  int channels;   ///< How many exist, from `work.out` on.
   Carry<kChannels> carry;
   EpilogueStaging<Element>& staging;
+  int first_channel = 0;  ///< Of this warp, if several share the rows.
 };
 
 /// `means` is the normalised O over this round's keys. It and `row_stats` go to the carry, or in the last
@@ -79,8 +80,10 @@ __device__ __forceinline__ void epilogue(const ForwardParams& params, const Soft
             kConfig.may_keep_remainders && params.keeps_remainders);
 
   // A weighted mean of finite values can overflow only by rounding, so it is clamped.
-  store_rows<Rounding::kClamped>(target.work.out, target.work.live, target.first_row, target.channels, means,
-                                 target.staging);
+  const RowTarget out{target.work.out.first + target.first_channel * sizeof(Element),
+                      target.work.out.row_bytes};
+  store_rows<Rounding::kClamped>(out, target.work.live, target.first_row,
+                                 target.channels - target.first_channel, means, target.staging);
 }
 
 }  // namespace braid::cuda

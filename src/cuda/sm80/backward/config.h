@@ -16,6 +16,14 @@ struct Config {
   /// softcap needs.
   static constexpr bool kSlices = kKernel.has(cuda::kSlices);
 
+  /// Whether a warp's rows of V fit in its registers. If not, they are in shared memory.
+  static constexpr bool kHoldsValues = kChannels * sizeof(Element) <= 256;
+
+  /// The buffers for Q and dO.
+  static constexpr int kStages = kHoldsValues && kKernel.shared_kb > cuda::kGeforceSharedKb ? 2 : 1;
+  static constexpr bool kSharesAllWeights = kStages > 1 || sizeof(Element) > 2;
+  static constexpr int kVariant = kKernel.variant;
+
   static_assert(kKernel.tile_rows == cuda::kTileKeys && kKernel.has(cuda::kSoftcap) == kSlices);
 };
 

@@ -7,7 +7,6 @@ namespace {
 
 template <typename Config>
 __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_constant__ Params params) {
-  static_assert(sizeof(Shared<Config>) <= kMostSharedBytes);
   extern __shared__ __align__(1024) std::byte memory[];
   Mainloop<Config>(params, *reinterpret_cast<Shared<Config>*>(memory)).run();
 }
@@ -19,6 +18,7 @@ void launch_kernel(const cuda::KernelSpec& kernel, const Params& params, DType d
   cuda::visit_kernel<Pass::kBackward, cuda::Isa::kMma>(
       kernel, dtype, [&]<typename Element, cuda::KernelSpec kKernel>() {
         using Chosen = Config<Element, kKernel>;
+        static_assert(sizeof(Shared<Chosen>) <= kKernel.shared_bytes());
         cuda::launch(backward_kernel<Chosen>, {dim3(blocks), kThreads, sizeof(Shared<Chosen>)}, queue,
                      params);
       });

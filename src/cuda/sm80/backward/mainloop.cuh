@@ -47,24 +47,45 @@ class Mainloop : TileLoader<Config> {
     Scores scores{};
     Scores weight_gradients{};
     if constexpr (Config::kSlices) {
-      Loader::sum_over_slices(scores, weight_gradients, step);
+      Loader::sum_over_slices(scores, weight_gradients, slot);
       if (params_.softcap.present())
         SoftmaxBackward::cap(scores, weight_gradients, params_.softcap, shared_.terms);
     } else {
-      Loader::add_scores(scores);
+      Loader::add_scores(scores, slot);
     }
     const Rounded weights = Loader::compute_weights(scores, step, head);
-    if constexpr (!Config::kSlices) Loader::add_weight_gradients(weight_gradients);
+    if constexpr (!Config::kSlices) Loader::add_weight_gradients(weight_gradients, slot);
     const Rounded logit_gradients = SoftmaxBackward::differentiate(weight_gradients, weights, shared_.terms);
     share(logit_gradients, first_row());
-    if (work().is_wanted()) add_tile_gradients(weights, logit_gradients);
+    if constexpr (Config::kStages > 1) {
+      share(weights, kTileKeys + first_row());
+    } else if (work().is_wanted()) {
+      if constexpr (Config::kSharesAllWeights) {
+        share(weights, kTileKeys + first_row());
+        ptx::sync_threads<2 * cuda::kWarpSize>(1 + warp() / 2);
+        add_shared_tile_gradients(slot);
+      } else {
+        add_tile_gradients(weights, logit_gradients);
+      }
+    }
 
     if (runs_semaphore())
       shared_.semaphore.enter(params_.position_of(head, step.first), end_position(step, head));
     __syncthreads();
-    Loader::fetch_step(next, Loader::first_slice());
+    Loader::fetch_step(slot ^ 1, Loader::first_slice());
     const QueryTerms terms = Loader::read_terms(next, head);
-    add_query_gradients(params_, shared_, step, head, warp());
+    if constexpr (Config::kStages > 1) {
+#pragma unroll 1
+      for (int turn = 0; turn < 2; ++turn) {
+        if (cuda::any_lane(turn == (Config::kVariant == 1 ? 0 : warp() / (kKeyWarps / 2)))) {
+          add_query_gradients(params_, shared_, step, head, warp());
+        } else if (work().is_wanted()) {
+          add_shared_tile_gradients(slot);
+        }
+      }
+    } else {
+      add_query_gradients(params_, shared_, step, head, warp());
+    }
     Loader::post_terms(terms, slot ^ 1);
     if (params_.semaphores != nullptr) {
       const int end = end_position(step, head);
@@ -94,9 +115,19 @@ class Mainloop : TileLoader<Config> {
     for (int query = 0; query < kStepQueries; query += kDepth)
       blocks[1].fragments[query / kDepth] =
           shared_.exchange.load(lane, sums_keys() ? partner_row() : weights_row, query);
-    multiply_add<Element, kStepQueries>(
+    multiply_add<Fast<Element>, kStepQueries>(
         gradients_.blocks, operand(blocks),
-        operand<Side::kRight, Depth::kRows>(sums_keys() ? shared_.queries : shared_.out_gradients));
+        operand<Side::kRight, Depth::kRows>(sums_keys() ? Loader::queries(0) : Loader::out_gradients(0)));
+  }
+
+  __device__ __forceinline__ void add_shared_tile_gradients(int slot) {
+    const int first = (sums_keys() ? 0 : kTileKeys) + first_row();
+    const int lane = ptx::fresh_lane_index();
+    multiply_add<Fast<Element>, kStepQueries>(
+        gradients_.blocks,
+        [&](int row, int query) { return shared_.exchange.load(lane, first ^ row, query); },
+        operand<Side::kRight, Depth::kRows>(sums_keys() ? Loader::queries(slot)
+                                                        : Loader::out_gradients(slot)));
   }
 
   __device__ __forceinline__ void store_tile() {

@@ -34,7 +34,7 @@ class MaskGradientMainloop : TileLoader<Config> {
 
     Scores scores{};
     Scores gradients{};
-    Loader::sum_over_slices(scores, gradients, step);
+    Loader::sum_over_slices(scores, gradients, slot);
 
     // The mask is added after the cap, so the cap's derivative is no factor of its gradient.
     if (params_.softcap.present())
@@ -43,7 +43,7 @@ class MaskGradientMainloop : TileLoader<Config> {
     clear_hidden(gradients, scores, step);
 
     __syncthreads();
-    Loader::fetch_step(next, Loader::first_slice());
+    Loader::fetch_step(slot ^ 1, Loader::first_slice());
     const QueryTerms terms = Loader::read_terms(next, head);
     add_to_target(gradients, {work().tile.sample, step.first, head});
     Loader::post_terms(terms, slot ^ 1);

@@ -21,7 +21,7 @@ __device__ __forceinline__ void add_query_gradients(const Params& params, Shared
   const int first_channel = warp % kChannelWarps * cuda::kWarpRows;
   const int first_query = warp / kChannelWarps * kQueries;
   Product products[kBlocks]{};
-  multiply_add<typename Config::Element, kTileKeys, kPitch>(
+  multiply_add<Fast<typename Config::Element>, kTileKeys, kPitch>(
       products, operand<Side::kLeft, Depth::kRows>(shared.keys, 0, first_channel),
       operand<Side::kRight, Depth::kRows>(shared.exchange, 0, first_query));
 
@@ -38,7 +38,14 @@ __device__ __forceinline__ void add_query_gradients(const Params& params, Shared
 #pragma unroll
       for (int index = 0; index < Product::kPerRow; ++index) {
         const int offset = Product::column_offset(index);
-        if ((wanted >> offset & 1) != 0)
+        if constexpr (Config::kVariant == 4 || Config::kVariant == 5) {
+          float* const line =
+              params.query_sums.at<float>({shared.work.tile.sample, step.first + first_query, head}) +
+              warp % 4 * 32 + cuda::lane_index();
+          if (wanted == ~0U)
+            ptx::add_to_global(line + (part * 8 + index) * row_stride,
+                               products[part / 2].at(part % 2, index));
+        } else if ((wanted >> offset & 1) != 0)
           ptx::add_to_global(sums + offset * row_stride + distance, products[part / 2].at(part % 2, index));
       }
     }

@@ -1,4 +1,4 @@
-// The kernel's shared memory. V stays in registers: there is no room, and a warp needs only its own rows.
+// The kernel's shared memory.
 #pragma once
 
 #include "cuda/attention/backward/terms.cuh"
@@ -17,15 +17,29 @@ using DqSemaphore = plan::DqSemaphore<cuda::DeviceAtomics>;
 inline constexpr int kThreads = kKeyWarps * cuda::kWarpSize;
 
 template <typename Config>
-struct Shared {
+struct KeyTiles {
+  cuda::SwizzledTile<typename Config::Element, kTileKeys, Config::kChannels> keys;
+  cuda::SwizzledTile<typename Config::Element, kTileKeys, Config::kChannels> values;
+};
+
+/// A warp needs only its own rows of V, so they stay in its registers if they fit.
+template <typename Config>
+  requires Config::kHoldsValues
+struct KeyTiles<Config> {
+  cuda::SwizzledTile<typename Config::Element, kTileKeys, Config::kChannels> keys;
+};
+
+template <typename Config>
+struct Shared : KeyTiles<Config> {
   using Element = typename Config::Element;
 
-  cuda::SwizzledTile<Element, kTileKeys, Config::kChannels> keys;
-  cuda::SwizzledTile<Element, Config::kStepQueries, Config::kChannels> queries;
-  cuda::SwizzledTile<Element, Config::kStepQueries, Config::kChannels> out_gradients;
+  cuda::SwizzledTile<Element, Config::kStepQueries, Config::kChannels> queries[Config::kStages];
+  cuda::SwizzledTile<Element, Config::kStepQueries, Config::kChannels> out_gradients[Config::kStages];
   union {
-    /// dS for all the tile's keys, followed by P for the keys of the even warps.
-    cuda::SwizzledTile<Element, kTileKeys * 3 / 2, Config::kStepQueries> exchange;
+    /// dS for all the tile's keys, followed by P for the keys of the even warps, or with two stages, of all.
+    cuda::SwizzledTile<Element, Config::kSharesAllWeights ? 2 * kTileKeys : 3 * kTileKeys / 2,
+                       Config::kStepQueries>
+        exchange;
     cuda::EpilogueStaging<Element> stagings[kKeyWarps];
   };
 

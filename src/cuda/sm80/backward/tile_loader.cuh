@@ -40,39 +40,38 @@ class TileLoader {
       if (warp() == 0) begin_iteration(head);
       __syncthreads();
       const Step& first = shared_.shared_iterator.step(0);
-      fetch_step(first, first_slice());
+      fetch_step(0, first_slice());
       post_terms(read_terms(first, head), 0);
       for (int slot = 0; shared_.shared_iterator.step(slot).exists(); slot ^= 1) visit(slot, head);
       await_fetches();
     }
   }
 
-  __device__ __forceinline__ void add_scores(Scores& scores) const {
-    multiply_add<Element, kChannels>(scores,
-                                     operand<Side::kLeft, Depth::kChannels>(shared_.keys, first_row()),
-                                     operand<Side::kRight, Depth::kChannels>(shared_.queries));
+  __device__ __forceinline__ void add_scores(Scores& scores, int slot) const {
+    multiply_add<Exact<Element>, kChannels>(scores,
+                                            operand<Side::kLeft, Depth::kChannels>(shared_.keys, first_row()),
+                                            operand<Side::kRight, Depth::kChannels>(queries(slot)));
   }
 
-  __device__ __forceinline__ void add_weight_gradients(Scores& gradients) const {
-    multiply_add<Element, kChannels>(gradients, operand(&values_),
-                                     operand<Side::kRight, Depth::kChannels>(shared_.out_gradients));
+  __device__ __forceinline__ void add_weight_gradients(Scores& gradients, int slot) const {
+    multiply_add<Fast<Element>, kChannels>(gradients, values(),
+                                           operand<Side::kRight, Depth::kChannels>(out_gradients(slot)));
   }
 
   /// Accumulates S and dP. This launch's slice comes last, so it stays loaded for the dQ, dK and dV GEMMs.
-  __device__ __forceinline__ void sum_over_slices(Scores& scores, Scores& weight_gradients,
-                                                  const Step& step) {
+  __device__ __forceinline__ void sum_over_slices(Scores& scores, Scores& weight_gradients, int slot) {
 #pragma unroll 1
     for (int channel = first_slice();;) {
       if (slice_count() > 1) {
         fetch_keys_and_values(channel);
         await_fetches();
       }
-      add_scores(scores);
-      add_weight_gradients(weight_gradients);
+      add_scores(scores, slot);
+      add_weight_gradients(weight_gradients, slot);
       if (channel == params_.first_channel) return;
       channel = slice_after(channel);
       __syncthreads();
-      fetch_step(step, channel);
+      fetch_step(slot, channel);
     }
   }
 
@@ -90,9 +89,17 @@ class TileLoader {
     return softmax_.exponentiate(scores);
   }
 
-  __device__ void fetch_step(const Step& step, int channel) const {
-    fetch<kKeyWarps>(shared_.queries, step.sources[0], step.seen, {channel, params_.head_dim});
-    fetch<kKeyWarps>(shared_.out_gradients, step.sources[1], step.seen, {channel, params_.value_dim});
+  __device__ void fetch_step(int slot, int channel) const {
+    const Step& step = shared_.shared_iterator.step(slot);
+    fetch<kKeyWarps>(queries(slot), step.sources[0], step.seen, {channel, params_.head_dim});
+    fetch<kKeyWarps>(out_gradients(slot), step.sources[1], step.seen, {channel, params_.value_dim});
+  }
+
+  [[nodiscard]] __device__ auto& queries(int slot) const {
+    return shared_.queries[Config::kStages > 1 ? slot : 0];
+  }
+  [[nodiscard]] __device__ auto& out_gradients(int slot) const {
+    return shared_.out_gradients[Config::kStages > 1 ? slot : 0];
   }
 
   /// Each of the last threads loads one query's LSE and delta, since warp 0 is busy with the iterator.
@@ -151,8 +158,20 @@ class TileLoader {
 
   __device__ __forceinline__ void fetch_keys_and_values(int channel) {
     fetch<kKeyWarps>(shared_.keys, shared_.key_rows, work().live, {channel, params_.head_dim});
-    values_ = read_operand<Element, kChannels>(shared_.value_rows, work().live, first_row(),
-                                               {channel, params_.value_dim});
+    const Slice slice{channel, params_.value_dim};
+    if constexpr (Config::kHoldsValues) {
+      values_ = read_operand<Element, kChannels>(shared_.value_rows, work().live, first_row(), slice);
+    } else {
+      fetch<kKeyWarps>(shared_.values, shared_.value_rows, work().live, slice);
+    }
+  }
+
+  [[nodiscard]] __device__ auto values() const {
+    if constexpr (Config::kHoldsValues) {
+      return operand(&values_);
+    } else {
+      return operand<Side::kLeft, Depth::kChannels>(shared_.values, first_row());
+    }
   }
 
   [[nodiscard]] __device__ int slice_count() const {

@@ -8,7 +8,6 @@ namespace {
 template <typename Config>
 __global__ void __launch_bounds__(Config::kWarps* cuda::kWarpSize, Config::kBlocksPerSm)
     forward_kernel(const __grid_constant__ Params params) {
-  static_assert(sizeof(Shared<Config>) <= kMostSharedBytes);
   extern __shared__ __align__(1024) std::byte memory[];
   const int index = static_cast<int>(blockIdx.x);
   if (cuda::any_lane(index < params.plan.work_count()))
@@ -22,9 +21,7 @@ void launch_kernel(const cuda::KernelSpec& kernel, const Params& params, DType d
   cuda::visit_kernel<Pass::kForward, cuda::Isa::kMma>(
       kernel, dtype, [&]<typename Element, cuda::KernelSpec kKernel>() {
         using Chosen = Config<Element, kKernel>;
-        // The tiles of wider heads leave a small SM no room for more warps.
-        static_assert(kKernel.resident_warps(sizeof(Shared<Chosen>)) >= kFullWarps ||
-                      kKernel.channels * kKernel.element_bytes > 256);
+        static_assert(kKernel.resident_warps(sizeof(Shared<Chosen>)) >= kFullWarps);
         cuda::launch(forward_kernel<Chosen>,
                      {blocks, kKernel.warps * cuda::kWarpSize, sizeof(Shared<Chosen>)}, queue, params);
       });

@@ -38,8 +38,7 @@ Launch prepare_launch(const cuda::KernelSpec& kernel, const Forward& problem, in
 }
 
 void run(const cuda::KernelSpec& kernel, const Forward& problem, cuda::Queue& queue) {
-  const auto [params, blocks] =
-      prepare_launch(kernel, problem, cuda::carried_row_bytes(kernel.channels), queue);
+  const auto [params, blocks] = prepare_launch(kernel, problem, kernel.carried_bytes(), queue);
   launch_kernel(kernel, params, problem.signature.dtype, blocks, queue);
 }
 

@@ -1,4 +1,5 @@
 // The mainloop of the mma.sync forward kernel. As in FlashAttention-2, the warps split a tile's query rows.
+// A wide head leaves room for too few rows, so there the warps split its channels too.
 #pragma once
 
 #include "cuda/attention/forward/epilogue.cuh"
@@ -23,6 +24,7 @@ class Mainloop : TileLoader<Config> {
     for (auto& softmax : softmaxes_) softmax.reset();
     for (int shift_group = 0; shift_group < params_.plan.shift_groups.size(); ++shift_group) {
       Loader::begin_shift_group(shift_group);
+      if constexpr (Config::kHoldsQueries) hold_queries();
       for (int slot = 0; shared_.shared_iterator.step(slot).exists(); slot ^= 1) {
         if (steps_ % kChunkSteps == 0 && steps_ > 0) [[unlikely]]
           store_chunk();
@@ -40,7 +42,8 @@ class Mainloop : TileLoader<Config> {
   using Loader = TileLoader<Config>;
   using Loader::params_, Loader::shared_, Loader::warp_, Loader::work, Loader::scratch;
   using Element = typename Config::Element;
-  static constexpr int kChannels = Config::kChannels;
+  static constexpr int kChannels = Config::kWarpChannels;
+  static constexpr int kChannelWarps = Config::kChannelWarps;
   static constexpr int kStepKeys = Config::kStepKeys;
   static constexpr int kWarps = Config::kWarps;
   static constexpr int kBlocks = Config::kRowBlocks;
@@ -52,11 +55,13 @@ class Mainloop : TileLoader<Config> {
   __device__ __forceinline__ void step(int slot) {
     const Step& step = shared_.shared_iterator.step(slot);
     Scores scores{};
-    Loader::load_step(slot, [&] {
-      multiply_add<Element, kChannels>(scores,
-                                       operand<Side::kLeft, Depth::kChannels>(shared_.queries, first_row(0)),
-                                       operand<Side::kRight, Depth::kChannels>(shared_.keys));
+    Loader::for_each_slice(slot, [&] {
+      multiply_add<Exact<Element>, kChannels>(
+          scores, queries(), operand<Side::kRight, Depth::kChannels>(shared_.keys, 0, warp_channel()));
     });
+    if constexpr (kChannelWarps > 1) shared_.partial_scores[warp_].store(scores[0]);
+    Loader::await_values(slot);
+    if constexpr (kChannelWarps > 1) add_up_scores(scores[0], step);
     apply_masks(scores, step);
     rebase_if_needed(scores, step);
     cuda::Operand<Element, kStepKeys> weights[kBlocks];
@@ -67,9 +72,32 @@ class Mainloop : TileLoader<Config> {
                                                             sums);
       softmaxes_[block].add_sums(sums);
     }
-    multiply_add<Element, kStepKeys>(output_, operand(weights),
-                                     operand<Side::kRight, Depth::kRows>(shared_.values));
+    multiply_add<Fast<Element>, kStepKeys>(
+        output_, operand(weights), operand<Side::kRight, Depth::kRows>(shared_.values, 0, warp_channel()));
     if constexpr (kHasTwoLevels) two_level_.end_step(output_[0]);
+  }
+
+  __device__ __forceinline__ void hold_queries() {
+    __syncthreads();
+    const auto rows = operand<Side::kLeft, Depth::kChannels>(shared_.queries, first_row(0));
+#pragma unroll
+    for (int channel = 0; channel < kChannels; channel += cuda::kFragmentDepth<Element>)
+      queries_.fragments[channel / cuda::kFragmentDepth<Element>] = rows(0, channel);
+  }
+
+  [[nodiscard]] __device__ auto queries() const {
+    if constexpr (Config::kHoldsQueries) {
+      return operand(&queries_);
+    } else {
+      return operand<Side::kLeft, Depth::kChannels>(shared_.queries, first_row(0), warp_channel());
+    }
+  }
+
+  /// A dense mask passes through the warp scratch, so all warps must first have read the scores there.
+  __device__ __forceinline__ void add_up_scores(PartialScores::Scores& scores, const Step& step) const {
+    scores =
+        PartialScores::sum_of<kChannelWarps>(&shared_.partial_scores[warp_ / kChannelWarps * kChannelWarps]);
+    if (step.is_dense()) __syncthreads();
   }
 
   __device__ __forceinline__ void apply_masks(Scores& scores, const Step& step) const {
@@ -151,15 +179,20 @@ class Mainloop : TileLoader<Config> {
                                        scratch().shared_stats);
     carry.fetch_rows();
     cuda::epilogue<cuda::EpilogueConfig{}, Element>(
-        params_, params_.scale, {work(), first_row(block), Loader::own_channels(), carry, scratch().staging},
+        params_, params_.scale,
+        {work(), first_row(block), Loader::own_channels(), carry, scratch().staging, warp_channel()},
         output_[block], totals.row_stats);
   }
 
   [[nodiscard]] __device__ int first_row(int block) const {
-    return (warp_ * kBlocks + block) * cuda::kWarpRows;
+    return (warp_ / kChannelWarps * kBlocks + block) * cuda::kWarpRows;
   }
 
+  /// This warp's first channel within a slice.
+  [[nodiscard]] __device__ int warp_channel() const { return warp_ % kChannelWarps * kChannels; }
+
   unsigned steps_ = 0;
+  cuda::Operand<Element, kChannels> queries_;
   cuda::Accumulator<kChannels> output_[kBlocks]{};
   TwoLevelAccumulator<kChannels> two_level_;
   cuda::Softmax<Element> softmaxes_[kBlocks];

@@ -7,18 +7,40 @@
 #include "cuda/attention/forward/warp_scratch.cuh"
 #include "cuda/sm80/fetch.cuh"
 #include "cuda/sm80/forward/params.h"
+#include "cuda/sm80/forward/partial_scores.cuh"
 #include "cuda/sm80/shared_iterator.cuh"
 
 namespace braid::sm80::forward {
 
+template <typename Config, int kRows>
+using Tile = cuda::SwizzledTile<typename Config::Element, kRows, Config::kChannels>;
+
 template <typename Config>
-struct Shared {
+struct Tiles {
+  Tile<Config, Config::kTileRows> queries;
+  Tile<Config, Config::kStepKeys> keys;
+  Tile<Config, Config::kStepKeys> values;
+};
+
+/// Q moves to registers before the first V is fetched.
+template <typename Config>
+  requires Config::kHoldsQueries
+struct Tiles<Config> {
+  Tile<Config, Config::kStepKeys> keys;
+  union {
+    Tile<Config, Config::kTileRows> queries;
+    Tile<Config, Config::kStepKeys> values;
+  };
+};
+
+template <typename Config>
+struct Shared : Tiles<Config> {
   using Element = typename Config::Element;
 
-  cuda::SwizzledTile<Element, Config::kTileRows, Config::kChannels> queries;
-  cuda::SwizzledTile<Element, Config::kStepKeys, Config::kChannels> keys;
-  cuda::SwizzledTile<Element, Config::kStepKeys, Config::kChannels> values;
-  cuda::WarpScratch<Element> warp_scratch[Config::kWarps];
+  union {
+    cuda::WarpScratch<Element> warp_scratch[Config::kWarps];
+    PartialScores partial_scores[Config::kWarps];
+  };
   SharedIterator<Element, plan::Side::kQueries, Config::kTileRows, Config::kStepKeys> shared_iterator;
   cuda::QueryWorkTile work;
   cuda::RowSource query_rows;
@@ -59,10 +81,9 @@ class TileLoader {
     }
   }
 
-  /// Calls `add_scores()` with each slice of Q and of the step's K in shared memory. On return, its V is
-  /// there.
+  /// Calls `add_scores()` with each slice of Q and of the step's K in shared memory.
   template <typename AddScores>
-  __device__ __forceinline__ void load_step(int slot, AddScores add_scores) {
+  __device__ __forceinline__ void for_each_slice(int slot, AddScores add_scores) {
     const Step& step = shared_.shared_iterator.step(slot);
     await_fetches();
     fetch<kWarps>(shared_.values, step.sources[1], step.seen, {first_channel(), params_.value_dim});
@@ -70,12 +91,16 @@ class TileLoader {
 #pragma unroll 1
     for (int slice = 1;; ++slice) {
       add_scores();
-      if (slice == depth_slices()) break;
+      if (slice == depth_slices()) return;
       __syncthreads();
       fetch_queries(depth_slice(slot, slice));
       fetch_keys(slot, slice);
       await_fetches();
     }
+  }
+
+  /// Waits for the step's V and for all warps' scores, and fetches the next K.
+  __device__ __forceinline__ void await_values(int slot) {
     await_fetches();
     fetch_keys(slot ^ 1, 0);
   }

@@ -41,15 +41,16 @@ class Mainloop : forward::TileLoader<Config> {
   static constexpr int kHeadDim = Config::kChannels / 2;  ///< Of a slice, without the tangents.
   static constexpr unsigned kChunkSteps = cuda::chunk_rows(cuda::kDTypeOf<Element>) / kStepKeys;
   using Scores = cuda::Dual<cuda::Accumulator<kStepKeys>>;
-  static_assert(Config::kRowBlocks == 1);
+  static_assert(Config::kRowBlocks == 1 && Config::kChannelWarps == 1);
 
   __device__ __forceinline__ void step(int slot) {
     Scores scores{};
-    Loader::load_step(slot, [&] {
+    Loader::for_each_slice(slot, [&] {
       multiply_add_duals<Element, kHeadDim>(
           scores, dual_operand<Side::kLeft, Depth::kChannels>(shared_.queries, first_row()),
           dual_operand<Side::kRight, Depth::kChannels>(shared_.keys));
     });
+    Loader::await_values(slot);
     scale_and_cap(scores);
     apply_masks(scores, shared_.shared_iterator.step(slot));
     softmax_.rebase(scores.primal, params_.scale, output_);

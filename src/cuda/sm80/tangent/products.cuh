@@ -34,8 +34,8 @@ __device__ __forceinline__ void multiply_add_duals(cuda::Dual<cuda::Accumulator<
   const auto stacked = [&](int row, int depth) {
     return row == 0 ? left.primal(0, depth) : left.tangent(0, depth);
   };
-  multiply_add<Element, kDepth>(blocks, stacked, right.primal);
-  multiply_add<Element, kDepth>(blocks[1], left.primal, right.tangent);
+  multiply_add<Exact<Element>, kDepth>(blocks, stacked, right.primal);
+  multiply_add<Exact<Element>, kDepth>(blocks[1], left.primal, right.tangent);
   sums = {blocks[0], blocks[1]};
 }
 
