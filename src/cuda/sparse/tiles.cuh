@@ -81,7 +81,7 @@ __device__ __forceinline__ int key_in_column(unsigned column) {
 template <typename Sums, typename Left, typename Right>
 __device__ __forceinline__ void add_scores(Sums& scores, Left& left, int first_row, Right& right) {
   using sm80::Depth, sm80::operand, sm80::Side;
-  sm80::multiply_add<typename Left::Element, sparse::kMaxChannels>(
+  sm80::multiply_add<sm80::Exact<typename Left::Element>, sparse::kMaxChannels>(
       scores, operand<Side::kLeft, Depth::kChannels>(left, first_row),
       operand<Side::kRight, Depth::kChannels>(right));
 }
