@@ -17,6 +17,19 @@ bool forces_eight_bits() {
   throw InvalidArgument(message("BRAID_8BIT: is '", name, "'; expected auto or always"));
 }
 
+/// An 8-bit step is too short to hide the start of a range, which costs what about this many keys save.
+constexpr int kKeysPerRange = 64;
+
+std::int64_t count_paying_pairs(const Ranges& mask) {
+  std::int64_t pairs = plan::count_pairs(mask, {0, mask.query_count(), 0, mask.key_count()});
+  const std::span<const Band> bands = mask.bands();
+  for (std::size_t band = 0; band + 1 < bands.size(); ++band) {
+    const std::int64_t queries = bands[band + 1].first_query - bands[band].first_query;
+    pairs -= queries * std::ssize(mask.ranges_of(band)) * kKeysPerRange;
+  }
+  return pairs;
+}
+
 /// The (query, key) pairs of one head and sample, as far as the host can see the masks.
 double count_pairs(const LoweredProblem& problem) {
   const Forward& forward = problem.forward;
@@ -29,8 +42,7 @@ double count_pairs(const LoweredProblem& problem) {
   Ranges window(keys);
   window.append(queries, {&range, 1});
   std::int64_t pairs = plan::count_pairs(window, {0, queries, 0, keys});
-  for (const Ranges& mask : forward.ranges)
-    pairs = std::min(pairs, plan::count_pairs(mask, {0, queries, 0, keys}));
+  for (const Ranges& mask : forward.ranges) pairs = std::min(pairs, count_paying_pairs(mask));
   if (forward.blocks)
     pairs =
         std::min(pairs, std::int64_t{queries} * forward.blocks->extent.channels * forward.blocks->key_block);

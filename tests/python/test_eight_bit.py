@@ -351,6 +351,8 @@ def test_a_call_too_short_to_gain_runs_exactly(gpu, monkeypatch):
     assert is_exact(
         q, k, v, mask=braid.BlockMask(torch.zeros(1, 1, 256, 1, dtype=torch.int32, device="cuda"))
     )
+    stripes = [(0, 32_768, first, first + 64) for first in range(0, 32_768, 128)]
+    assert is_exact(q, k, v, mask=braid.RangeMask(stripes, 32_768, 32_768))  # Half of all pairs.
     monkeypatch.setenv("BRAID_8BIT", "yes")
     with pytest.raises(ValueError, match="BRAID_8BIT: is 'yes'; expected auto or always"):
         attend(q, k, v)
