@@ -23,7 +23,8 @@ inline constexpr int kWarps = 8;
 inline constexpr int kThreads = kWarps * cuda::kWarpSize;
 inline constexpr int kTileRows = kWarps * cuda::kWarpRows;
 
-/// The first half of the warps lead the others by part of a step, and load the key blocks.
+/// The first half of the warps lead the others by part of a step, and load the key blocks. The last warp
+/// posts the steps, as the leading ones have no time to spare.
 inline constexpr int kLeadThreads = kThreads / 2;
 
 /// The named barriers. Number 0 belongs to __syncthreads.
@@ -113,7 +114,6 @@ class Mainloop {
   __device__ __forceinline__ void fetch_next(int slot, int stage) {
     ptx::sync_threads<kThreads>(kStageFree);
     fetch_block(next(slot), stage ^ 1);
-    if (warp_ == 0) shared_.shared_iterator.post(next(next(slot)));
   }
 
   /// What `uniform_step` needs of a lane's two rows.
@@ -130,7 +130,6 @@ class Mainloop {
     const Step& step = shared_.shared_iterator.step(slot);
     Stage& stage = shared_.stages[number];
     const quant::Block& block = stage.block;
-    const bool goes_on = shared_.shared_iterator.step(next(slot)).remaining > 0;
     const bool is_masked = step.dense | (step.mask != Step::kNoMask);
     Logits products = multiply_keys(stage);
     const Peaks peaks = find_peaks(products, stage);
@@ -138,6 +137,8 @@ class Mainloop {
                             (peaks.units[0] + peaks.units[1] <= kLargestUnit);
     const bool is_rare = cuda::any_lane(is_masked | !is_uniform | softmax_.must_rebase(peaks.logits));
     if (leads()) fetch_next(slot, number);
+    if (warp_ == kWarps - 1) shared_.shared_iterator.post(next(next(slot)));
+    const bool goes_on = shared_.shared_iterator.step(next(slot)).remaining > 0;
     if (is_rare) [[unlikely]] {
       general_step(products, step, stage);
     } else {
