@@ -6,6 +6,18 @@
 #include "core/workspace.h"
 
 namespace braid {
+namespace {
+
+/// Few keys do not hide a tile's norm across heads, as in Wan's cross-attention. On an H200, at 512 keys, a
+/// pass of its own saves a third of the time, and at 2048 nothing.
+bool would_stall_kernel(const Forward& forward, const QueryOperand& piece) {
+  constexpr int kMostKeys = 1024;
+  constexpr int kLeastQueries = 4096;
+  return piece.transform.scope == NormScope::kAllHeads && piece.extent.rows >= kLeastQueries &&
+         total_rows(forward.keys) <= kMostKeys;
+}
+
+}  // namespace
 
 void Prepass::consider(Input& tensor, const Extent& extent, const RowTransform& transform,
                        const Output& room) {
@@ -17,7 +29,8 @@ void Prepass::consider(Input& tensor, const Extent& extent, const RowTransform& 
 void Prepass::consider_queries(Forward& forward) {
   const bool kernel_prepares = backend_.prepares_queries(forward.signature);
   for (QueryOperand& piece : forward.queries) {
-    const RowTransform transform = kernel_prepares ? RowTransform{} : std::exchange(piece.transform, {});
+    const bool stays = kernel_prepares && !would_stall_kernel(forward, piece);
+    const RowTransform transform = stays ? RowTransform{} : std::exchange(piece.transform, {});
     consider(piece.q, piece.extent, transform, {.dtype = backend_.working_dtype(forward.signature.dtype)});
   }
 }

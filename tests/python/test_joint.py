@@ -140,3 +140,11 @@ def test_tables_of_no_rows_may_have_any_strides(bf16):
     empty = braid.Stream(*bf16.qkv(1, 0, 0, 2, 16), rope=braid.Rope(table[:, ::2], table[:, :8]))
     stream = braid.Stream(*bf16.qkv(1, 9, 9, 2, 16))
     assert torch.equal(braid.joint_attention([empty, stream])[1], braid.joint_attention([stream])[0])
+
+
+def test_many_queries_with_a_norm_across_heads_and_few_keys(each_kernel):
+    """They are normalised beforehand, and a few of them alone within the kernel."""
+    q, k, v = each_kernel.qkv(1, 4100, 20, 2, 64)
+    norm = braid.RMSNorm(each_kernel.weight(128).to(q.dtype), 1e-6)
+    (out,), (few,) = (braid.joint_attention([braid.Stream(x, k, v, q_norm=norm)]) for x in (q, q[:, -200:]))
+    reference.assert_close(out[:, -200:], few)
