@@ -45,7 +45,6 @@ struct KernelSpec {
   int features;
   int warps = 0;                     ///< Of a thread block, where an mma.sync forward kernel has a choice.
   int shared_kb = kGeforceSharedKb;  ///< The least shared memory of an SM that this shape is for.
-  int variant = 0;                   ///< TEMPORARY: chosen by BRAID_VARIANT, and only in bf16.
 
   /// The most that a thread block can have of that, since CUDA takes 1 KB.
   [[nodiscard]] constexpr std::size_t shared_bytes() const { return (shared_kb - 1) * std::size_t{1024}; }
@@ -96,11 +95,11 @@ inline constexpr KernelSpec kKernels[] = {
     {Pass::kForward,  Isa::kMma,   2,      64,      128,   64,  kGeneral | kSoftcap, 4},
     {Pass::kForward,  Isa::kMma,   2,      96,      128,   64,  kGeneral | kSoftcap, 4, 164},
     {Pass::kForward,  Isa::kMma,   2,     128,      128,   64,  kGeneral | kSoftcap, 4, 164},
-    {Pass::kForward,  Isa::kMma,   2,     128,      128,   64,  kGeneral | kSoftcap, 8, 100, 1},
-    {Pass::kForward,  Isa::kMma,   2,     128,      128,  128,  kGeneral | kSoftcap, 8, 100, 2},
+    {Pass::kForward,  Isa::kMma,   2,     128,      128,  128,  kBias | kCarry | kSoftcap, 8},
     {Pass::kForward,  Isa::kMma,   2,     128,      128,   64,  kGeneral | kSoftcap, 8},
-    {Pass::kForward,  Isa::kMma,   2,     256,       64,   32,  kGeneral | kSoftcap | kSlices, 4, 164},
+    {Pass::kForward,  Isa::kMma,   2,     256,       64,   32,  kGeneral | kSoftcap, 4, 164},
     {Pass::kForward,  Isa::kMma,   2,     256,       64,   32,  kGeneral | kSoftcap | kSlices, 8},
+    {Pass::kForward,  Isa::kMma,   2,     512,       64,   32,  kGeneral | kSoftcap, 8, 164},
     {Pass::kForward,  Isa::kMma,   4,      64,       64,   32,  kGeneral | kSoftcap, 4},
     {Pass::kForward,  Isa::kMma,   4,     128,       64,   32,  kGeneral | kSoftcap, 4, 164},
     {Pass::kForward,  Isa::kMma,   4,     128,       64,   32,  kGeneral | kSoftcap | kSlices, 8},
@@ -123,10 +122,7 @@ inline constexpr KernelSpec kKernels[] = {
     {Pass::kBackward, Isa::kWgmma, 2,     256,      128,   32,  kGeneral},
     {Pass::kBackward, Isa::kMma,   2,      64,      128,   64,  kGeneral},
     {Pass::kBackward, Isa::kMma,   2,      96,      128,   64,  kGeneral},
-    {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kGeneral, 0, 164, 1},
-    {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kGeneral, 0, 164, 2},
-    {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kGeneral, 0, 100, 4},
-    {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kGeneral, 0, 164, 5},
+    {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kGeneral, 0, 164},
     {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kGeneral},
     {Pass::kBackward, Isa::kMma,   2,     128,      128,   32,  kGeneral | kSoftcap | kSlices},
     {Pass::kBackward, Isa::kMma,   4,      64,      128,   32,  kGeneral | kSoftcap | kSlices},
@@ -152,8 +148,7 @@ constexpr const KernelSpec* choose_kernel(Target target, Pass pass, const Signat
                       kernel.shared_kb <= target.shared_kb &&
                       kernel.element_bytes == size_of(signature.dtype) && kernel.has(features) &&
                       kernel.exclusive_features() == (features & kExclusive);
-    const char* const variant = kernel.variant == 0 ? nullptr : std::getenv("BRAID_VARIANT");
-    if (!fits || kernel.variant != (variant == nullptr ? 0 : std::atoi(variant))) continue;
+    if (!fits) continue;
     if (signature.widest_dim() <= kernel.channels) return &kernel;
     if (kernel.has(kSlices) && (sliced == nullptr || kernel.channels > sliced->channels)) sliced = &kernel;
   }

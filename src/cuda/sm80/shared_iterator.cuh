@@ -50,6 +50,7 @@ class SharedIterator {
   }
 
   __device__ void make_dense(int slot) { steps_[slot].dense = true; }
+  __device__ void make_empty(int slot) { steps_[slot].remaining = 0; }
 
   /// Posts the first step in slot 0. One warp calls this and `post`.
   __device__ void begin(const IteratorSource& source, const plan::Tile& tile,
@@ -73,6 +74,8 @@ class SharedIterator {
     if (cuda::any_lane(step.remaining <= parts * kStepRows))
       return post_run(steps_[slot], parts - ceil_div(step.remaining, kStepRows));
     advance(step, parts);
+    if (kSide == plan::Side::kKeys)
+      step.dense = false;  // A dense run is one step, so this came from `make_dense`.
     if (ptx::elect_one()) steps_[slot] = step;
   }
 

@@ -1,6 +1,8 @@
 // The shapes of the mma.sync backward kernel.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/attention/backward/params.h"
 #include "cuda/runtime/kernel_table.h"
 
@@ -19,10 +21,15 @@ struct Config {
   /// Whether a warp's rows of V fit in its registers. If not, they are in shared memory.
   static constexpr bool kHoldsValues = kChannels * sizeof(Element) <= 256;
 
-  /// The buffers for Q and dO.
-  static constexpr int kStages = kHoldsValues && kKernel.shared_kb > cuda::kGeforceSharedKb ? 2 : 1;
-  static constexpr bool kSharesAllWeights = kStages > 1 || sizeof(Element) > 2;
-  static constexpr int kVariant = kKernel.variant;
+  /// A large SM has room for two stages of Q, dO and dS, and half the warps then run out of phase.
+  static constexpr bool kIsStaggered = !kSlices && kKernel.shared_kb > cuda::kGeforceSharedKb;
+  static constexpr int kStages = kIsStaggered ? 2 : 1;
+
+  /// The steps in use at once. If staggered: those whose dQ and dK are made, one that is fetched, and one that is posted.
+  static constexpr int kSlots = 2 * kStages;
+
+  /// In fp32, there are no registers for a pair's P or dS, so both warps' blocks pass through shared memory.
+  static constexpr bool kSharesAllWeights = std::is_same_v<Element, float>;
 
   static_assert(kKernel.tile_rows == cuda::kTileKeys && kKernel.has(cuda::kSoftcap) == kSlices);
 };

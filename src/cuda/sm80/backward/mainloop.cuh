@@ -1,9 +1,8 @@
 // The mainloop of the mma.sync backward kernel.
 //
-// Each warp keeps 16 rows of V in registers, and computes P and dS for those keys. Shared-memory reads are
-// the bottleneck, so pairs of warps then exchange operands: one accumulates dK = dS^T Q for all their 32 keys
-// and the other dV = P^T dO, and each reads only one of Q and dO. The next step's Q and dO are loaded during
-// the dQ GEMM.
+// Each warp computes P and dS for 16 keys. Shared-memory reads are the bottleneck, so pairs of warps then
+// exchange operands: one accumulates dK = dS^T Q for all their 32 keys and the other dV = P^T dO, and each
+// reads only one of Q and dO.
 #pragma once
 
 #include "cuda/attention/backward/gradients.cuh"
@@ -20,8 +19,7 @@ class Mainloop : TileLoader<Config> {
   __device__ __forceinline__ void run() {
     for (; Loader::take_tile(); __syncthreads()) {
       gradients_.clear();
-      if (cuda::any_lane(work().live.any()))
-        Loader::for_each_step([&](int slot, int head) { step(slot, head); });
+      if (cuda::any_lane(work().live.any())) Loader::for_each_head([&](int head) { run_steps(head); });
       if (runs_semaphore()) shared_.semaphore.finish();
       if (work().is_wanted()) store_tile();
     }
@@ -36,61 +34,92 @@ class Mainloop : TileLoader<Config> {
   using GradientOf = cuda::GradientOf;
   static constexpr int kDepth = cuda::kFragmentDepth<Element>;
 
-  __device__ __forceinline__ void step(int slot, int head) {
-    const Step& step = shared_.shared_iterator.step(slot);
-    const Step& next = shared_.shared_iterator.step(slot ^ 1);
-    gradients_.template begin_step<kStepQueries>(params_, shared_.steps_begun, warp());
+  __device__ __forceinline__ void run_steps(int head) {
+    if constexpr (Config::kIsStaggered) {
+      run_staggered(head);
+    } else {
+      for (int slot = 0; step(slot).exists(); slot ^= 1) run_step(slot, head);
+    }
+  }
+
+  /// With one stage, the next Q and dO can be loaded only during the dQ GEMM.
+  __device__ __forceinline__ void run_step(int slot, int head) {
     await_fetches();
     if (warp() == 0) shared_.shared_iterator.post(slot ^ 1);
-    if (Loader::own_query() == 0) ++shared_.steps_begun;
+    add_key_gradients(slot, head);
+    if (runs_semaphore()) enter_semaphore(slot, head);
+    __syncthreads();
+    Loader::fetch_step(slot ^ 1, Loader::first_slice());
+    const QueryTerms terms = Loader::read_terms(slot ^ 1, head);
+    add_query_gradients(params_, shared_, slot, head, warp());
+    Loader::post_terms(terms, slot ^ 1);
+    if (params_.semaphores != nullptr) {
+      const int end = end_position(slot, head);
+      __syncthreads();
+      if (runs_semaphore()) shared_.semaphore.leave(end);
+    }
+  }
+
+  /// With two stages, a step's dQ is made during the next step, which then needs only one barrier. Each warp
+  /// scheduler has a warp that starts with that dQ and one that ends with it, so the two are out of phase.
+  __device__ __forceinline__ void run_staggered(int head) {
+    for (int slot = 0;; slot = after(slot, 1)) {
+      await_fetches();
+      Loader::fetch_step(after(slot, 1), 0);
+      if (warp() == 0) shared_.shared_iterator.post(after(slot, 2));
+      if (starts_with_queries()) {
+        const QueryTerms terms = Loader::read_terms(after(slot, 1), head);
+        add_earlier_query_gradients(slot, head);
+        Loader::post_terms(terms, after(slot, 1));
+      }
+      if (step(slot).exists()) add_key_gradients(slot, head);
+      if (!starts_with_queries()) add_earlier_query_gradients(slot, head);
+
+      if (params_.semaphores != nullptr) __syncthreads();
+      if (runs_semaphore() && step(after(slot, -1)).remaining > 0)
+        shared_.semaphore.leave(end_position(after(slot, -1), head));
+      if (!step(slot).exists()) return;
+      if (runs_semaphore()) enter_semaphore(slot, head);
+    }
+  }
+
+  __device__ __forceinline__ void add_earlier_query_gradients(int slot, int head) const {
+    if (step(after(slot, -1)).exists()) add_query_gradients(params_, shared_, after(slot, -1), head, warp());
+  }
+
+  /// The slot of the step that is this many `steps` later.
+  [[nodiscard]] __device__ static int after(int slot, int steps) {
+    return (ptx::fresh(slot) + steps) & (Config::kSlots - 1);
+  }
+
+  [[nodiscard]] __device__ bool starts_with_queries() const { return warp() >= kKeyWarps / 2; }
+
+  /// Makes S, dP, P and dS for this warp's keys, leaves dS in shared memory, and adds to dK or dV.
+  __device__ __forceinline__ void add_key_gradients(int slot, int head) {
+    unsigned& steps_begun = shared_.steps_begun[warp()];
+    gradients_.template begin_step<kStepQueries>(params_, steps_begun, warp());
+    __syncwarp();
+    if (ptx::elect_one()) ++steps_begun;
 
     Scores scores{};
     Scores weight_gradients{};
     if constexpr (Config::kSlices) {
       Loader::sum_over_slices(scores, weight_gradients, slot);
       if (params_.softcap.present())
-        SoftmaxBackward::cap(scores, weight_gradients, params_.softcap, shared_.terms);
+        SoftmaxBackward::cap(scores, weight_gradients, params_.softcap, Loader::terms(slot));
     } else {
       Loader::add_scores(scores, slot);
     }
-    const Rounded weights = Loader::compute_weights(scores, step, head);
+    const Rounded weights = Loader::compute_weights(scores, slot, head);
     if constexpr (!Config::kSlices) Loader::add_weight_gradients(weight_gradients, slot);
-    const Rounded logit_gradients = SoftmaxBackward::differentiate(weight_gradients, weights, shared_.terms);
-    share(logit_gradients, first_row());
-    if constexpr (Config::kStages > 1) {
-      share(weights, kTileKeys + first_row());
-    } else if (work().is_wanted()) {
-      if constexpr (Config::kSharesAllWeights) {
-        share(weights, kTileKeys + first_row());
-        ptx::sync_threads<2 * cuda::kWarpSize>(1 + warp() / 2);
-        add_shared_tile_gradients(slot);
-      } else {
-        add_tile_gradients(weights, logit_gradients);
-      }
-    }
-
-    if (runs_semaphore())
-      shared_.semaphore.enter(params_.position_of(head, step.first), end_position(step, head));
-    __syncthreads();
-    Loader::fetch_step(slot ^ 1, Loader::first_slice());
-    const QueryTerms terms = Loader::read_terms(next, head);
-    if constexpr (Config::kStages > 1) {
-#pragma unroll 1
-      for (int turn = 0; turn < 2; ++turn) {
-        if (cuda::any_lane(turn == (Config::kVariant == 1 ? 0 : warp() / (kKeyWarps / 2)))) {
-          add_query_gradients(params_, shared_, step, head, warp());
-        } else if (work().is_wanted()) {
-          add_shared_tile_gradients(slot);
-        }
-      }
+    const Rounded logit_gradients =
+        SoftmaxBackward::differentiate(weight_gradients, weights, Loader::terms(slot));
+    share(logit_gradients, shared_.logit_gradients_row(slot) + first_row());
+    if (!work().is_wanted()) return;
+    if constexpr (Config::kSharesAllWeights) {
+      add_shared_tile_gradients(weights, slot);
     } else {
-      add_query_gradients(params_, shared_, step, head, warp());
-    }
-    Loader::post_terms(terms, slot ^ 1);
-    if (params_.semaphores != nullptr) {
-      const int end = end_position(step, head);
-      __syncthreads();
-      if (runs_semaphore()) shared_.semaphore.leave(end);
+      add_tile_gradients(weights, logit_gradients, slot);
     }
   }
 
@@ -101,37 +130,45 @@ class Mainloop : TileLoader<Config> {
       shared_.exchange.store(block.fragments[query / kDepth], lane, row, query);
   }
 
-  __device__ __forceinline__ void add_tile_gradients(const Rounded& weights, const Rounded& logit_gradients) {
-    const int pair = warp() / 2;
-    const int weights_row = kTileKeys + pair * cuda::kWarpRows;
+  __device__ __forceinline__ void add_tile_gradients(const Rounded& weights, const Rounded& logit_gradients,
+                                                     int slot) {
+    const int weights_row = kTileKeys + warp() / 2 * cuda::kWarpRows;
     Rounded blocks[2] = {weights};
     if (sums_keys()) {
       share(weights, weights_row);
       blocks[0] = logit_gradients;
     }
-    ptx::sync_threads<2 * cuda::kWarpSize>(1 + pair);
+    sync_pair();
     const int lane = ptx::fresh_lane_index();
 #pragma unroll
     for (int query = 0; query < kStepQueries; query += kDepth)
-      blocks[1].fragments[query / kDepth] =
-          shared_.exchange.load(lane, sums_keys() ? partner_row() : weights_row, query);
+      blocks[1].fragments[query / kDepth] = shared_.exchange.load(
+          lane, sums_keys() ? shared_.logit_gradients_row(slot) + partner_row() : weights_row, query);
     multiply_add<Fast<Element>, kStepQueries>(
         gradients_.blocks, operand(blocks),
-        operand<Side::kRight, Depth::kRows>(sums_keys() ? Loader::queries(0) : Loader::out_gradients(0)));
+        right_operand(slot));
   }
 
-  __device__ __forceinline__ void add_shared_tile_gradients(int slot) {
+  __device__ __forceinline__ void add_shared_tile_gradients(const Rounded& weights, int slot) {
+    share(weights, kTileKeys + first_row());
+    sync_pair();
     const int first = (sums_keys() ? 0 : kTileKeys) + first_row();
     const int lane = ptx::fresh_lane_index();
     multiply_add<Fast<Element>, kStepQueries>(
         gradients_.blocks,
         [&](int row, int query) { return shared_.exchange.load(lane, first ^ row, query); },
-        operand<Side::kRight, Depth::kRows>(sums_keys() ? Loader::queries(slot)
-                                                        : Loader::out_gradients(slot)));
+        right_operand(slot));
   }
 
+  /// Q for dK, or dO for dV.
+  [[nodiscard]] __device__ auto right_operand(int slot) const {
+    return operand<Side::kRight, Depth::kRows>(sums_keys() ? Loader::queries(slot) : Loader::out_gradients(slot));
+  }
+
+  __device__ void sync_pair() const { ptx::sync_threads<2 * cuda::kWarpSize>(1 + warp() / 2); }
+
   __device__ __forceinline__ void store_tile() {
-    gradients_.template add_earlier_chunks<kStepQueries>(params_, shared_.steps_begun, warp());
+    gradients_.template add_earlier_chunks<kStepQueries>(params_, shared_.steps_begun[warp()], warp());
     if (cuda::any_lane(work().split_tile >= 0) && !gradients_.reduce_splits(params_.split_q, work(), warp()))
       return;
     const auto tensor = sums_keys() ? GradientOf::kKeys : GradientOf::kValues;
@@ -143,10 +180,15 @@ class Mainloop : TileLoader<Config> {
     return params_.semaphores != nullptr && ptx::fresh_thread_index() == 0;
   }
 
-  [[nodiscard]] __device__ int end_position(const Step& step, int head) const {
-    return params_.position_of(head, step.first + min(step.remaining, kStepQueries));
+  __device__ void enter_semaphore(int slot, int head) const {
+    shared_.semaphore.enter(params_.position_of(head, step(slot).first), end_position(slot, head));
   }
 
+  [[nodiscard]] __device__ int end_position(int slot, int head) const {
+    return params_.position_of(head, step(slot).first + min(step(slot).remaining, kStepQueries));
+  }
+
+  [[nodiscard]] __device__ const Step& step(int slot) const { return shared_.shared_iterator.step(slot); }
   [[nodiscard]] __device__ bool sums_keys() const { return warp() % 2 == 0; }
   [[nodiscard]] __device__ int partner_row() const { return first_row() ^ cuda::kWarpRows; }
 

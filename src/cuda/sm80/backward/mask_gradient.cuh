@@ -16,8 +16,7 @@ class MaskGradientMainloop : TileLoader<Config> {
 
   __device__ __forceinline__ void run() {
     for (; Loader::take_tile(); __syncthreads()) {
-      if (cuda::any_lane(work().live.any()))
-        Loader::for_each_step([&](int slot, int head) { step(slot, head); });
+      if (cuda::any_lane(work().live.any())) Loader::for_each_head([&](int head) { run_steps(head); });
     }
   }
 
@@ -26,9 +25,12 @@ class MaskGradientMainloop : TileLoader<Config> {
   using Loader::params_, Loader::shared_, Loader::work;
   using typename Loader::Scores, typename Loader::SoftmaxBackward;
 
+  __device__ __forceinline__ void run_steps(int head) {
+    for (int slot = 0; shared_.shared_iterator.step(slot).exists(); slot ^= 1) step(slot, head);
+  }
+
   __device__ __forceinline__ void step(int slot, int head) {
     const Step& step = shared_.shared_iterator.step(slot);
-    const Step& next = shared_.shared_iterator.step(slot ^ 1);
     await_fetches();
     if (Loader::warp() == 0) shared_.shared_iterator.post(slot ^ 1);
 
@@ -39,12 +41,13 @@ class MaskGradientMainloop : TileLoader<Config> {
     // The mask is added after the cap, so the cap's derivative is no factor of its gradient.
     if (params_.softcap.present())
       scores.for_each([&](float& score, int /*row*/, int /*index*/) { params_.softcap.apply(score); });
-    SoftmaxBackward::differentiate(gradients, Loader::compute_weights(scores, step, head), shared_.terms);
+    SoftmaxBackward::differentiate(gradients, Loader::compute_weights(scores, slot, head),
+                                   Loader::terms(slot));
     clear_hidden(gradients, scores, step);
 
     __syncthreads();
     Loader::fetch_step(slot ^ 1, Loader::first_slice());
-    const QueryTerms terms = Loader::read_terms(next, head);
+    const QueryTerms terms = Loader::read_terms(slot ^ 1, head);
     add_to_target(gradients, {work().tile.sample, step.first, head});
     Loader::post_terms(terms, slot ^ 1);
   }

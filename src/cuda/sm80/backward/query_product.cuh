@@ -10,20 +10,21 @@ namespace braid::sm80::backward {
 
 /// Computes dQ^T, so that eight lanes hold adjacent channels and their atomics cover whole 32-byte sectors.
 template <typename Config>
-__device__ __forceinline__ void add_query_gradients(const Params& params, Shared<Config>& shared,
-                                                    const Step& step, int head, int warp) {
+__device__ __forceinline__ void add_query_gradients(const Params& params, Shared<Config>& shared, int slot,
+                                                    int head, int warp) {
   constexpr int kChannelWarps = Config::kChannels % 64 == 0 ? 4 : 2;
   constexpr int kPitch = kChannelWarps * cuda::kWarpRows;
   constexpr int kBlocks = Config::kChannels / kPitch;
   constexpr int kQueries = Config::kStepQueries / (kKeyWarps / kChannelWarps);
   using Product = cuda::Accumulator<kQueries>;
 
+  const Step& step = shared.shared_iterator.step(slot);
   const int first_channel = warp % kChannelWarps * cuda::kWarpRows;
   const int first_query = warp / kChannelWarps * kQueries;
   Product products[kBlocks]{};
   multiply_add<Fast<typename Config::Element>, kTileKeys, kPitch>(
       products, operand<Side::kLeft, Depth::kRows>(shared.keys, 0, first_channel),
-      operand<Side::kRight, Depth::kRows>(shared.exchange, 0, first_query));
+      operand<Side::kRight, Depth::kRows>(shared.exchange, shared.logit_gradients_row(slot), first_query));
 
   const int query = first_query + Product::first_column();
   const int channel = params.first_channel + first_channel;
@@ -38,14 +39,7 @@ __device__ __forceinline__ void add_query_gradients(const Params& params, Shared
 #pragma unroll
       for (int index = 0; index < Product::kPerRow; ++index) {
         const int offset = Product::column_offset(index);
-        if constexpr (Config::kVariant == 4 || Config::kVariant == 5) {
-          float* const line =
-              params.query_sums.at<float>({shared.work.tile.sample, step.first + first_query, head}) +
-              warp % 4 * 32 + cuda::lane_index();
-          if (wanted == ~0U)
-            ptx::add_to_global(line + (part * 8 + index) * row_stride,
-                               products[part / 2].at(part % 2, index));
-        } else if ((wanted >> offset & 1) != 0)
+        if ((wanted >> offset & 1) != 0)
           ptx::add_to_global(sums + offset * row_stride + distance, products[part / 2].at(part % 2, index));
       }
     }

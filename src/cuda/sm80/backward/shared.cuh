@@ -32,24 +32,29 @@ struct KeyTiles<Config> {
 template <typename Config>
 struct Shared : KeyTiles<Config> {
   using Element = typename Config::Element;
+  static constexpr int kStageRows = kTileKeys + (Config::kSharesAllWeights ? kTileKeys : kTileKeys / 2);
 
   cuda::SwizzledTile<Element, Config::kStepQueries, Config::kChannels> queries[Config::kStages];
   cuda::SwizzledTile<Element, Config::kStepQueries, Config::kChannels> out_gradients[Config::kStages];
   union {
-    /// dS for all the tile's keys, followed by P for the keys of the even warps, or with two stages, of all.
-    cuda::SwizzledTile<Element, Config::kSharesAllWeights ? 2 * kTileKeys : 3 * kTileKeys / 2,
-                       Config::kStepQueries>
+    /// dS for all keys, then P for those of the even warps or of all, then any second stage of dS.
+    cuda::SwizzledTile<Element, kStageRows + (Config::kIsStaggered ? kTileKeys : 0), Config::kStepQueries>
         exchange;
     cuda::EpilogueStaging<Element> stagings[kKeyWarps];
   };
 
-  SharedIterator<Element, plan::Side::kKeys, kTileKeys, Config::kStepQueries> shared_iterator;
-  cuda::StepTerms<Element, Config::kStepQueries> terms;
+  SharedIterator<Element, plan::Side::kKeys, kTileKeys, Config::kStepQueries, Config::kSlots> shared_iterator;
+  cuda::StepTerms<Element, Config::kStepQueries> terms[Config::kStages];
   cuda::KeyWorkTile work;
   cuda::RowSource key_rows;
   cuda::RowSource value_rows;
   DqSemaphore semaphore;
-  unsigned steps_begun;  ///< In this tile. No warp has a register to spare for it.
+  unsigned steps_begun[kKeyWarps];  ///< In this tile. No warp has a register to spare for it.
+
+  /// The first row of a step's dS in `exchange`.
+  [[nodiscard]] __device__ static int logit_gradients_row(int slot) {
+    return Config::kIsStaggered ? (slot & 1) * kStageRows : 0;
+  }
 };
 
 }  // namespace braid::sm80::backward

@@ -29,20 +29,18 @@ class TileLoader {
     return !work().ends_work();
   }
 
-  /// Calls `visit(slot, query head)` for each step of the tile, once its first slices of Q and dO and its
-  /// terms are on their way. It must await them, post the next step, and load that in the same way.
+  /// Calls `visit(query head)` for each head that shares the tile. Its first step is then in slot 0, and that
+  /// step's terms and first slices of Q and dO are on their way.
   template <typename Visit>
-  __device__ __forceinline__ void for_each_step(Visit visit) {
-    softmax_.begin_tile(work(), first_row());
+  __device__ __forceinline__ void for_each_head(Visit visit) {
     if (slice_count() == 1) fetch_keys_and_values(0);
-    for (int member = 0; member < params_.heads_per_key_head; ++member) {
-      const int head = cuda::uniform(work().tile.head) * params_.heads_per_key_head + member;
+    int head = cuda::uniform(work().tile.head) * params_.heads_per_key_head;
+    for (; head < (cuda::uniform(work().tile.head) + 1) * params_.heads_per_key_head; ++head) {
       if (warp() == 0) begin_iteration(head);
       __syncthreads();
-      const Step& first = shared_.shared_iterator.step(0);
       fetch_step(0, first_slice());
-      post_terms(read_terms(first, head), 0);
-      for (int slot = 0; shared_.shared_iterator.step(slot).exists(); slot ^= 1) visit(slot, head);
+      post_terms(read_terms(0, head), 0);
+      visit(head);
       await_fetches();
     }
   }
@@ -76,17 +74,20 @@ class TileLoader {
   }
 
   /// Returns P rounded, and leaves it unrounded in `scores`.
-  __device__ __forceinline__ Rounded compute_weights(Scores& scores, const Step& step, int head) const {
+  __device__ __forceinline__ Rounded compute_weights(Scores& scores, int slot, int head) const {
+    const Step& step = shared_.shared_iterator.step(slot);
     if (step.is_dense()) {
-      SoftmaxBackward::make_biased_exponents(scores, params_, shared_.terms, work(), first_row(),
+      SoftmaxBackward::make_biased_exponents(scores, params_, terms(slot), work(), first_row(),
                                              {step.first, min(step.remaining, kStepQueries), head});
     } else {
       typename SoftmaxBackward::Numbers offsets;
-      shared_.terms.offsets.read(offsets);
+      terms(slot).offsets.read(offsets);
       SoftmaxBackward::make_exponents(scores, params_, offsets);
     }
     if (step.is_masked()) cuda::hide_scores(scores, shared_.shared_iterator.mask_of(step, first_row()));
-    return softmax_.exponentiate(scores);
+    SoftmaxBackward softmax;
+    softmax.begin_tile(work(), first_row());  // No warp has the registers to keep this between steps.
+    return softmax.exponentiate(scores);
   }
 
   __device__ void fetch_step(int slot, int channel) const {
@@ -95,11 +96,10 @@ class TileLoader {
     fetch<kKeyWarps>(out_gradients(slot), step.sources[1], step.seen, {channel, params_.value_dim});
   }
 
-  [[nodiscard]] __device__ auto& queries(int slot) const {
-    return shared_.queries[Config::kStages > 1 ? slot : 0];
-  }
+  [[nodiscard]] __device__ auto& terms(int slot) const { return shared_.terms[stage_of(slot)]; }
+  [[nodiscard]] __device__ auto& queries(int slot) const { return shared_.queries[stage_of(slot)]; }
   [[nodiscard]] __device__ auto& out_gradients(int slot) const {
-    return shared_.out_gradients[Config::kStages > 1 ? slot : 0];
+    return shared_.out_gradients[stage_of(slot)];
   }
 
   /// Each of the last threads loads one query's LSE and delta, since warp 0 is busy with the iterator.
@@ -107,14 +107,15 @@ class TileLoader {
     return kKeyWarps * cuda::kWarpSize - 1 - ptx::fresh_thread_index();
   }
 
-  [[nodiscard]] __device__ QueryTerms read_terms(const Step& step, int head) const {
+  [[nodiscard]] __device__ QueryTerms read_terms(int slot, int head) const {
+    const Step& step = shared_.shared_iterator.step(slot);
     if (own_query() >= kStepQueries || !step.seen.has(own_query())) return {};
     return params_.terms_of(work().tile.sample, head)[step.first + own_query()];
   }
 
-  __device__ void post_terms(const QueryTerms& terms, int slot) const {
-    if (terms.needs_remainder()) shared_.shared_iterator.make_dense(slot);
-    if (own_query() < kStepQueries) shared_.terms.set(own_query(), terms);
+  __device__ void post_terms(const QueryTerms& own, int slot) const {
+    if (own.needs_remainder()) shared_.shared_iterator.make_dense(slot);
+    if (own_query() < kStepQueries) terms(slot).set(own_query(), own);
   }
 
   // A slice is identified by its first channel.
@@ -122,9 +123,9 @@ class TileLoader {
     return Config::kSlices ? slice_after(params_.first_channel) : 0;
   }
 
-  /// A sliced kernel has no registers for values derived from the warp index, so `fresh` recomputes them.
+  /// A sliced or staggered kernel has no registers for values derived from the warp index, so `fresh` recomputes them.
   [[nodiscard]] __device__ int warp() const {
-    const int warp = Config::kSlices ? ptx::fresh(warp_) : warp_;
+    const int warp = Config::kSlices || Config::kIsStaggered ? ptx::fresh(warp_) : warp_;
     __builtin_assume(warp >= 0 && warp < kKeyWarps);
     return warp;
   }
@@ -143,7 +144,7 @@ class TileLoader {
     const RowPair& rows = params_.keys[taken.tile.rows.piece].rows;
     shared_.key_rows = cuda::RowSource::of<Element>(rows.first, taken.tile.first_site());
     shared_.value_rows = cuda::RowSource::of<Element>(rows.second, taken.tile.first_site());
-    shared_.steps_begun = 0;
+    for (unsigned& steps : shared_.steps_begun) steps = 0;
     shared_.semaphore = DqSemaphore(params_.semaphores, params_.plan, taken.tile);
   }
 
@@ -154,6 +155,11 @@ class TileLoader {
     shared_.shared_iterator.begin(
         {&params_.plan, params_.queries.data(), tile.sample, head, work().part, parts}, tile,
         params_.plan.shift_groups[0], work().live);
+    if constexpr (Config::kIsStaggered) {
+      __syncwarp();
+      shared_.shared_iterator.post(1);
+      shared_.shared_iterator.make_empty(Config::kSlots - 1);
+    }
   }
 
   __device__ __forceinline__ void fetch_keys_and_values(int channel) {
@@ -174,6 +180,8 @@ class TileLoader {
     }
   }
 
+  [[nodiscard]] __device__ static int stage_of(int slot) { return slot & (Config::kStages - 1); }
+
   [[nodiscard]] __device__ int slice_count() const {
     return Config::kSlices ? ceil_div(max(params_.head_dim, params_.value_dim), kChannels) : 1;
   }
@@ -183,7 +191,6 @@ class TileLoader {
   }
 
   int warp_;
-  SoftmaxBackward softmax_;
   cuda::Operand<Element, kChannels> values_;
 };
 

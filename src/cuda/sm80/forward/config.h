@@ -32,7 +32,7 @@ struct Config {
   static constexpr bool kPreparesQueries = cuda::prepares_queries(kKernel.element_bytes, kChannels);
 
   /// With one block of a narrow head, a warp has the registers to keep its Q.
-  static constexpr bool kHoldsQueries = kPreparesQueries && kRowBlocks == 1 && kKernel.variant != 1;
+  static constexpr bool kHoldsQueries = kPreparesQueries && kRowBlocks == 1;
 };
 
 }  // namespace braid::sm80::forward
