@@ -56,8 +56,7 @@ template <Pass kPass, Isa kIsa, Feature kFeature = kNoFeatures, typename Visit>
 void visit_kernel(const KernelSpec& kernel, DType dtype, Visit visit) {
   visit_kernel<kPass, kIsa, kFeature>(kernel, [&]<KernelSpec kKernel>() {
     visit_activation_type(dtype, [&]<typename Element>(Element) {
-      if constexpr (sizeof(Element) == kKernel.element_bytes)
-        visit.template operator()<Element, kKernel>();
+      if constexpr (sizeof(Element) == kKernel.element_bytes) visit.template operator()<Element, kKernel>();
     });
   });
 }

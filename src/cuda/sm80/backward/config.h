@@ -25,7 +25,8 @@ struct Config {
   static constexpr bool kIsStaggered = !kSlices && kKernel.shared_kb > cuda::kGeforceSharedKb;
   static constexpr int kStages = kIsStaggered ? 2 : 1;
 
-  /// The steps in use at once. If staggered: those whose dQ and dK are made, one that is fetched, and one that is posted.
+  /// The steps in use at once. If staggered: those whose dQ and dK are made, one that is fetched, and one
+  /// that is posted.
   static constexpr int kSlots = 2 * kStages;
 
   /// In fp32, there are no registers for a pair's P or dS, so both warps' blocks pass through shared memory.

@@ -144,9 +144,7 @@ class Mainloop : TileLoader<Config> {
     for (int query = 0; query < kStepQueries; query += kDepth)
       blocks[1].fragments[query / kDepth] = shared_.exchange.load(
           lane, sums_keys() ? shared_.logit_gradients_row(slot) + partner_row() : weights_row, query);
-    multiply_add<Fast<Element>, kStepQueries>(
-        gradients_.blocks, operand(blocks),
-        right_operand(slot));
+    multiply_add<Fast<Element>, kStepQueries>(gradients_.blocks, operand(blocks), right_operand(slot));
   }
 
   __device__ __forceinline__ void add_shared_tile_gradients(const Rounded& weights, int slot) {
@@ -162,7 +160,8 @@ class Mainloop : TileLoader<Config> {
 
   /// Q for dK, or dO for dV.
   [[nodiscard]] __device__ auto right_operand(int slot) const {
-    return operand<Side::kRight, Depth::kRows>(sums_keys() ? Loader::queries(slot) : Loader::out_gradients(slot));
+    return operand<Side::kRight, Depth::kRows>(sums_keys() ? Loader::queries(slot)
+                                                           : Loader::out_gradients(slot));
   }
 
   __device__ void sync_pair() const { ptx::sync_threads<2 * cuda::kWarpSize>(1 + warp() / 2); }

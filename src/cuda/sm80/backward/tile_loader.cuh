@@ -123,7 +123,8 @@ class TileLoader {
     return Config::kSlices ? slice_after(params_.first_channel) : 0;
   }
 
-  /// A sliced or staggered kernel has no registers for values derived from the warp index, so `fresh` recomputes them.
+  /// A sliced or staggered kernel has no registers for values derived from the warp index, so `fresh`
+  /// recomputes them.
   [[nodiscard]] __device__ int warp() const {
     const int warp = Config::kSlices || Config::kIsStaggered ? ptx::fresh(warp_) : warp_;
     __builtin_assume(warp >= 0 && warp < kKeyWarps);
