@@ -23,7 +23,7 @@ struct Config {
   static constexpr bool kHasSlices = kSliceChannels < kChannels;
 
   /// The pipeline stages for 64 channels of dQ.
-  static constexpr int kSumStages = kHasSlices ? 1 : 2;
+  static constexpr int kSumStages = kHasSlices ? 1 : 3;
 
   // The kernel is launched with 128 registers per thread, which setmaxnreg then redistributes.
   static constexpr int kProducerRegisters = kHasSlices ? 40 : 32;
