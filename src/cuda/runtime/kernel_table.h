@@ -71,7 +71,7 @@ struct KernelSpec {
   bool operator==(const KernelSpec&) const = default;
 };
 
-/// The features of every backward kernel and every mma.sync kernel.
+/// The features of every backward kernel and most mma.sync kernels.
 inline constexpr int kGeneral = kBias | kCarry | kSmallBlocks;
 
 /// Those that any problem with one round may need.

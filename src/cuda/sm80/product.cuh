@@ -19,8 +19,9 @@ template <typename Split, int kDepth, int kPitch, int kBlocks, int kColumns, typ
 __device__ __forceinline__ void multiply_add_floats(cuda::Accumulator<kColumns> (&sums)[kBlocks], Left left,
                                                     Right right) {
   constexpr int kHalfDepth = kSplitDepth / 2;
-  constexpr int kUnroll =
-      kBlocks * kColumns > 32 ? 1 : 2;  // Unrolled further, ptxas hoists the splits and spills.
+
+  // Unrolled further, ptxas hoists the splits and spills.
+  constexpr int kUnroll = kBlocks * kColumns > 32 ? 1 : 2;
 #pragma unroll kUnroll
   for (int depth = 0; depth < kDepth; depth += kSplitDepth) {
     Split lefts[kBlocks];
