@@ -25,8 +25,10 @@ def _doubled_rope(
     """From tables that hold each angle twice."""
     if tables is None:
         return None
-    cos, sin = (table.to(states.device)[rows, ::2] for table in tables)
-    return Rope(cos, sin)
+    cos, sin = tables
+    if cos.device != states.device or sin.device != states.device:
+        cos, sin = cos.to(states.device), sin.to(states.device)
+    return Rope(cos[rows, ::2], sin[rows, ::2])
 
 
 def _repeated_rope(tables: tuple[Tensor, Tensor] | None, states: Tensor) -> Rope | None:

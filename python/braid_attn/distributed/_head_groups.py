@@ -52,9 +52,12 @@ def count_groups(shares: list[list[Block]], rows: int, keys: int, sparse: float 
 
 
 def in_groups(blocks: list[Block], count: int) -> list[Block]:
-    """Cuts each block into ``count``, or into single heads if it has fewer."""
+    """Cuts each block into ``count``, or into single heads if it has fewer.
+
+    The smaller come first, since a head's way in has three times the bytes of its way out.
+    """
     groups = []
     for heads, sources in blocks:
-        cuts = itertools.accumulate(divide(len(heads), min(count, len(heads))), initial=heads.start)
+        cuts = itertools.accumulate(sorted(divide(len(heads), min(count, len(heads)))), initial=heads.start)
         groups += [Block(range(*pair), sources) for pair in itertools.pairwise(cuts)]
     return groups

@@ -76,7 +76,9 @@ def _method(name: str) -> Callable[..., Any]:
 
     def method(self: Deferred, /, *arguments: Any, **options: Any) -> Any:
         if rule is not None:
-            operands = [Deferred(each) if isinstance(each, Tensor) else each for each in arguments]
+            operands = arguments
+            if len(arguments) > 1 or (arguments and isinstance(arguments[0], Tensor)):
+                operands = tuple(map(defer, arguments))
             if (result := rule(self, *operands, **options)) is not None:
                 return result
         function = getattr(type(tensor := self.tensor()), name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -180,8 +181,8 @@ class Updated(Expression):
     gate: Value | None = None
     normed: Modulated | None = None
 
-    def operands(self) -> list[Value]:
-        return super().operands() + ([] if self.normed is None else self.normed.operands())
+    def operands(self) -> Iterable[object]:
+        return self.residual, self.update, self.gate, *(() if self.normed is None else self.normed.operands())
 
     def compute(self, dtype: torch.dtype) -> Tensor:
         residual = self.residual.readable()
@@ -195,7 +196,7 @@ class Updated(Expression):
 def _read_tables(tables: list[Value | None], rows: int) -> tuple[list[Tensor | None], Tensor | None]:
     """As the kernel takes them, with an index if all are gathered by the same one."""
     present = [table.expression for table in tables if table is not None]
-    gathered = [each for each in present if isinstance(each, Gathered)]
+    gathered = [each for each in present if isinstance(each, Gathered)] if any(present) else []
     if gathered and len(gathered) == len(present):
         index = gathered[0].index
         if index.shape[0] == rows and all(each.index is index for each in gathered):

@@ -24,7 +24,8 @@ def reason_to_call(module: Module, inlined: Inlined) -> str | None:
     """Why running the checked ``forward`` of the module's class would not be the same as calling it."""
     if has_hooks(module):
         return "it has hooks"
-    if "forward" in vars(module) or inlined.get(type(module)) is not type(module).forward:
+    kind = type(module)
+    if "forward" in module.__dict__ or inlined.get(kind) is not kind.forward:
         return "its forward has been replaced"
     return "it is compiled" if is_compiled(module) else None
 
@@ -37,8 +38,8 @@ class ModuleView:
     _module: Any
 
     def __init__(self, module: Module, inlined: Inlined) -> None:
-        object.__setattr__(self, "_module", module)
-        object.__setattr__(self, "_inlined", inlined)
+        _set_module(self, module)
+        _set_inlined(self, inlined)
 
     def __getattr__(self, name: str) -> Any:
         value: Any = modules_in(self._module).get(name)
@@ -74,6 +75,10 @@ class ModuleView:
             if is_one_input and (result := shortcut(module, arguments[0])) is not None:
                 return result
         return call_with_tensors(module, *arguments, **options)
+
+
+# These bypass its `__setattr__`, which sets the module's attributes.
+_set_module, _set_inlined = (vars(ModuleView)[name].__set__ for name in ("_module", "_inlined"))
 
 
 def _as_argument(value: Any) -> Any:

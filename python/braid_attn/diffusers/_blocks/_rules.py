@@ -29,15 +29,16 @@ def _is_native(x: object) -> bool:
 
 
 def _is_rows(x: Any) -> bool:
-    return _is_native(x) and len(x.shape) == 3
+    return isinstance(x, Value) and x.is_native and len(x.shape) == 3
 
 
 def _is_table_for(rows: Value, table: Value) -> bool:
     """Whether it has the channels of ``rows``, and broadcasts to them."""
-    if len(rows.shape) != 3 or not 0 < len(table.shape) <= 3:
+    shape, its = rows.shape, table.shape
+    if len(shape) != 3 or not 0 < len(its) <= 3:
         return False
-    samples, length, channels = (1, 1, *table.shape)[-3:]
-    return channels == rows.shape[2] and length in (1, rows.shape[1]) and samples in (1, rows.shape[0])
+    samples, length, channels = its if len(its) == 3 else (1, 1, *its)[-3:]
+    return channels == shape[2] and length in (1, shape[1]) and samples in (1, shape[0])
 
 
 def _promoted(a: Value, b: Value) -> torch.dtype:
@@ -83,12 +84,12 @@ def normalize(
     kind: type[Norm], x: Value, weight: Any, bias: Any, eps: object, dtype: torch.dtype
 ) -> Value | None:
     """A norm over the channels, whose result is in ``dtype``."""
-    affine = [each for each in (weight, bias) if each is not None]
     if not (_is_rows(x) and x.shape[2] <= _MAX_NORM_CHANNELS and isinstance(eps, float) and eps > 0):
         return None
-    if not all(_is_native(each) and each.shape == x.shape[2:] for each in affine):
-        return None
-    weight, bias = (None if each is None else _narrow(each) for each in (weight, bias))
+    for each in (weight, bias):
+        if each is not None and not (_is_native(each) and each.shape == (x.shape[2],)):
+            return None
+    weight, bias = None if weight is None else _narrow(weight), None if bias is None else _narrow(bias)
     return x.derive(Modulated(_narrow(x), kind, eps, weight, bias), dtype)
 
 
@@ -158,7 +159,7 @@ def _bare_norm(x: Value) -> Modulated | None:
 
 def _rows_and_table(a: Any, b: Any, rank: Callable[[Value], int]) -> tuple[Value, Value] | None:
     """Orders the operands of a commutative operation. If both orders fit, rows have the higher rank."""
-    if not (_is_native(a) and _is_native(b)):
+    if not (isinstance(a, Value) and isinstance(b, Value) and a.is_native and b.is_native):
         return None
     if a.shape == b.shape and rank(b) > rank(a):
         a, b = b, a

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
@@ -24,8 +25,9 @@ class Expression:
         """The result in memory that exists already, if there is any."""
         return None
 
-    def operands(self) -> list[Value]:
-        return [field for field in vars(self).values() if isinstance(field, Value)]
+    def operands(self) -> Iterable[object]:
+        """Its values, among other things."""
+        return self.__dict__.values()
 
 
 class Value:
@@ -71,7 +73,8 @@ class Value:
         )
         reader: weakref.ref[Value] = weakref.ref(value)
         for operand in expression.operands():
-            operand.readers.append(reader)
+            if isinstance(operand, Value):
+                operand.readers.append(reader)
         return value
 
     def settle(self, tensor: Tensor) -> None:
@@ -90,8 +93,9 @@ class Value:
 
     def readable(self) -> Tensor:
         """For a kernel, which only reads it, and is fast only if its channels are adjacent."""
-        view = None if self.expression is None else self.expression.view()
-        tensor = self.tensor() if view is None else view
+        tensor = None if self.expression is None else self.expression.view()
+        if tensor is None:
+            tensor = self.tensor()
         return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
     def writable(self) -> Tensor:
