@@ -143,8 +143,9 @@ void attend_and_merge(Backend& backend, const SparseProblem& problem, int key_sl
 
 void attend_sparsely(Backend& backend, const Problem& problem, LoweredProblem lowered,
                      std::size_t spare_bytes) {
+  if (!lowered.sparsity) throw InvalidArgument("sparse: is absent from a problem that is to run sparsely");
+  const Sparsity sparsity = std::move(*lowered.sparsity);
   const Forward& forward = lowered.forward;
-  const Sparsity& sparsity = lowered.sparsity.value();
   Transforms transforms(backend);
   transform_keys(problem, lowered, transforms);
   SparseProblem whole{.signature = forward.signature,
