@@ -11,7 +11,7 @@ from torch import Tensor
 from . import _native
 from ._checks import require, require_integer
 from ._picture import Pictured
-from ._torch_compat import mark_dynamic, pytree, register_pytree_flatten_spec
+from ._torch_compat import mark_dynamic, outside_function_transforms, pytree, register_pytree_flatten_spec
 
 
 def _integers(name: str, values: Any, count: int | None = None) -> list[int]:
@@ -25,7 +25,8 @@ def _integers(name: str, values: Any, count: int | None = None) -> list[int]:
 
 
 def _to_tensor(table: bytearray) -> Tensor:
-    tensor = torch.frombuffer(table, dtype=torch.int32).clone()
+    with outside_function_transforms():  # The host reads it, and a tensor that they wrap has no memory.
+        tensor = torch.frombuffer(table, dtype=torch.int32).clone()
     mark_dynamic(tensor, 0)
     return tensor
 

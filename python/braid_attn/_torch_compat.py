@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -35,6 +36,10 @@ OpOverload = torch._ops.OpOverload
 DispatchKeySet = _C.DispatchKeySet
 below_autograd = _C._AutoDispatchBelowAutograd
 are_function_transforms_active = _C._are_functorch_transforms_active
+outside_function_transforms = _C._DisableFuncTorch
+unwrap_if_dead = _C._functorch.unwrap_if_dead  # A tensor made within a transform stays wrapped after it.
+is_mapped = _C._functorch.is_batchedtensor
+is_mapped_by_autograd = _C._functorch.is_legacy_batchedtensor  # For ``is_grads_batched`` and ``vectorize``.
 has_amx = torch.cpu._is_amx_tile_supported
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 current_raw_stream = getattr(_C, "_cuda_getCurrentRawStream", None)  # A build without CUDA lacks it.
@@ -49,6 +54,7 @@ addmm_activation = torch._addmm_activation  # On a GPU, its GELU is the tanh for
 autograd_nodes_made = _C._autograd._get_sequence_nr  # On this thread, with or without gradients.
 
 _top_saved_tensor_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+_add_batch_dim, _remove_batch_dim = attrgetter("_add_batch_dim", "_remove_batch_dim")(torch)
 is_jit_tracing = getattr(_C, "_is_tracing", lambda: False)  # torch is retiring TorchScript.
 
 
@@ -66,6 +72,14 @@ def derivative_levels() -> int:
     return active.count(kinds.Grad) + max(active.count(kinds.Jvp), is_forward_mode())
 
 
+def at_each_level(x: torch.Tensor) -> list[torch.Tensor]:
+    """``x`` and all that ``torch.func`` has wrapped in it. Each has its own ``requires_grad`` and tangent."""
+    levels = [x]
+    while not torch.compiler.is_dynamo_compiling() and _C._functorch.is_functorch_wrapped_tensor(levels[-1]):
+        levels.append(_C._functorch.get_unwrapped(levels[-1]))
+    return levels
+
+
 def applier_at_one_level(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """``function.apply`` for an op's autograd kernel, which ``torch.func`` runs once at each level."""
     rules = {name: vars(function)[name] for name in ("forward", "backward")}
@@ -78,26 +92,46 @@ def applier_at_one_level(function: type[torch.autograd.Function]) -> Callable[..
     return apply
 
 
-def register_vmap(op: OpOverload, rule: Callable[..., Any], library: torch.library.Library) -> None:
-    """As ``torch.library.register_vmap``, but also if only the tensors in an optional list are mapped.
+def _under_autograds_vmap(op: OpOverload, rule: Callable[..., Any], keys: DispatchKeySet, *given: Any) -> Any:
+    """Applies a rule for ``torch.vmap`` under the older form that autograd uses, whose first level is 1."""
 
-    The dispatcher does not look into such a list for its keys.
+    def axis_of(x: object) -> int | None:
+        return 0 if isinstance(x, torch.Tensor) and is_mapped_by_autograd(x) else None
+
+    axes = _pytree.tree_map(axis_of, given)
+    arguments = _pytree.tree_map(lambda x: x if axis_of(x) is None else _remove_batch_dim(x, 1, 1, 0), given)
+    pairs = zip(_pytree.tree_leaves(arguments), _pytree.tree_leaves(axes), strict=True)
+    mapped = [x for x, axis in pairs if axis is not None]
+    if not mapped:
+        return op.redispatch(keys - DispatchKeySet(_C._parse_dispatch_key("VmapMode")), *given)
+    if any(map(is_mapped_by_autograd, mapped)):
+        raise NotImplementedError("is_grads_batched: is nested; use torch.vmap")
+    results, axis = rule(SimpleNamespace(batch_size=len(mapped[0])), axes, *arguments)
+    return _pytree.tree_map(lambda x: _add_batch_dim(x, axis, 1), results)
+
+
+def register_vmap(op: OpOverload, rule: Callable[..., Any], library: torch.library.Library) -> None:
+    """As ``torch.library.register_vmap``, for a rule that gives one axis for all results.
+
+    It also holds under autograd's own vmap, and if only the tensors in an optional list are mapped. The
+    dispatcher does not look into such a list for its keys.
     """
 
-    def is_mapped(x: object) -> bool:
+    def is_mapped_now(x: object) -> bool:
         return (
             isinstance(x, torch.Tensor)
-            and _C._functorch.is_batchedtensor(x)
+            and is_mapped(x)
             and _C._functorch.maybe_get_level(x) == _C._functorch.current_level()
         )
 
     def find_keys(keys: DispatchKeySet, *arguments: Any) -> Any:
-        if any(map(is_mapped, _pytree.tree_leaves(arguments))):
+        if any(map(is_mapped_now, _pytree.tree_leaves(arguments))):
             return op.redispatch(DispatchKeySet(_C.DispatchKey.FuncTorchBatched), *arguments)
         return op.redispatch(keys - DispatchKeySet(_C.DispatchKey.FuncTorchVmapMode), *arguments)
 
     torch.library.register_vmap(op, rule, lib=library)
     library.impl(op, find_keys, "FuncTorchVmapMode", with_keyset=True)
+    library.impl(op, partial(_under_autograds_vmap, op, rule), "VmapMode", with_keyset=True)
 
 
 def run_for_lower_levels(run: Callable[..., Any], *arguments: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import braid_attn as braid
 import tiny_models
 from braid_attn.compat import fallbacks
 from reference import error
-from tangents import by_func, each_way
+from tangents import by_duals, by_func, each_way
 
 
 def pixart():
@@ -85,3 +86,39 @@ def test_a_sparse_layer_runs_exactly(native_calls):
     func.jvp(run, inputs, inputs)
     assert set(native_calls) == {"attention_jvp"}
     assert fallbacks()[reason] > before
+
+
+def gradient_through(transform):
+    def run(attend, x, cos):
+        out = transform(attend, x, cos.requires_grad_())
+        return torch.autograd.grad(out.square().sum(), cos)[0]
+
+    return run
+
+
+def mapped(attend, x, cos):
+    return func.vmap(attend, (None, 0))(x, cos[None])
+
+
+OF_A_TABLE = {
+    "jvp": lambda f, x, cos: by_func(partial(f, x), (cos,), (torch.randn_like(cos),))[1],
+    "duals": lambda f, x, cos: by_duals(partial(f, x), (cos,), (torch.randn_like(cos),))[1],
+    "jvp of vmap": lambda f, x, cos: by_func(partial(mapped, f, x), (cos,), (torch.randn_like(cos),))[1],
+    "backward of jvp": gradient_through(lambda f, x, cos: by_func(lambda y: f(y, cos), (x,), (x,))[0]),
+    "backward of vmap": gradient_through(mapped),
+}
+
+
+@pytest.mark.parametrize("name", OF_A_TABLE)
+def test_both_copies_of_an_angle_have_their_own_derivatives(name):
+    def run(subject):
+        layer = subject.model.single_transformer_blocks[0].attn
+        torch.manual_seed(1)
+        cos, sin = torch.randn(2, 5, tiny_models.DIM // 2).repeat_interleave(2, -1)
+        x = torch.randn(2, 5, tiny_models.WIDTH)
+        return OF_A_TABLE[name](lambda x, cos: layer(x, image_rotary_emb=(cos, sin)), x, cos.clone())
+
+    stock, enabled = stock_and_enabled(tiny_models.flux, "cpu")
+    with sdpa_kernel(SDPBackend.MATH):
+        want = run(stock)
+    assert error(run(enabled), want) < 1e-4

@@ -49,6 +49,7 @@ TRANSFORMS = {
     "vjp": lambda f, x: func.vjp(f, *x)[1](x[0]),
     "jacrev": lambda f, x: func.jacrev(f, ALL)(*x),
     "jacfwd": lambda f, x: func.jacfwd(f, ALL)(*x),
+    "vectorized jacobian": lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
     "vmap of grad": lambda f, x: func.vmap(lambda y: func.grad(loss_of(f), ALL)(y, *x[1:]))(
         torch.stack([x[0], -x[0]])
     ),
@@ -112,6 +113,39 @@ SECOND_DERIVATIVES = {
 def test_second_derivatives_are_refused_not_dropped(op, name):
     with pytest.raises(NotImplementedError, match="second derivatives"):
         SECOND_DERIVATIVES[name](OPS[op], torch.randn(1, 3, 2, 4))
+
+
+def test_a_vectorized_jacobian_in_forward_mode_is_refused():
+    with pytest.raises(NotImplementedError, match=r"^vectorize: .* use torch\.func\.jacfwd"):
+        torch.autograd.functional.jacobian(
+            OPS["attention"], torch.randn(1, 3, 2, 4), vectorize=True, strategy="forward-mode"
+        )
+
+
+def test_a_learned_shift_needs_an_axis_of_positions():
+    x, table = torch.randn(1, 3, 2, 4), torch.randn(2, requires_grad=True)
+    with pytest.raises(ValueError, match=r"^shift: has tables of shape \[2\]"):
+        braid.joint_attention([braid.Stream(x, x, x)], past=[braid.KV(x, x, braid.Rope(table, table))])
+
+
+LAZILY_MADE = {
+    "mask": lambda: braid.RangeMask.block_causal([1, 2]),
+    "key_mask": lambda: torch.arange(3)[None] > 0,
+    "query_mask": lambda: torch.arange(3)[None] > 0,
+    "shift": lambda: braid.Rope(torch.zeros(1, 2), torch.ones(1, 2)),
+}
+
+
+@pytest.mark.parametrize("name", LAZILY_MADE)
+def test_what_was_made_within_a_transform_serves_after_it(name):
+    def attend(made):
+        if name == "shift":
+            return braid.joint_attention([braid.Stream(x, x, x)], past=[braid.KV(x, x, made)])
+        return braid.attention(x, x, x, **{name: made})
+
+    x, cache = torch.randn(1, 3, 2, 4), []
+    func.jvp(lambda y: cache.append(LAZILY_MADE[name]()) or y, (x,), (x,))
+    assert_close(attend(cache[0]), attend(LAZILY_MADE[name]()))
 
 
 def with_a_past(q, k, cos, live):

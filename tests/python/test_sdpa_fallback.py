@@ -148,6 +148,11 @@ def heads(width=8, **options):
         (heads, {"precision": "8bit"}, "8 bits do not take float32"),
         (lambda: heads(160).half(), {"precision": "8bit"}, "8 bits take head dims up to 128"),
         (lambda: heads().half().requires_grad_(), {"precision": "8bit"}, "8 bits have no gradient"),
+        (
+            lambda: heads().half(),
+            {"precision": "8bit", "attn_mask": torch.ones(5, 5, requires_grad=True)},
+            "8 bits have no gradient",
+        ),
     ],
 )
 def test_a_call_says_where_it_went_and_why(stand_in, make, options, reason):
@@ -238,6 +243,15 @@ def test_transforms_that_braid_has(stand_in, transform):
         torch.testing.assert_close(transform(lambda y: stand_in(y, y, y[..., :4]), x), want)
     is_seen = (stand_in, transform) != (in_the_process, mapped)  # vmap decomposes torch's op first.
     assert [call.on_braid for call in calls] == [True] * is_seen
+
+
+def test_8_bits_see_the_need_for_a_gradient_through_vmap():
+    def attend(y):
+        return scaled_dot_product_attention(y, y, y[..., :4], precision="8bit")
+
+    with record_sdpa() as calls:
+        torch.vmap(attend)(heads().half()[None].requires_grad_())
+    assert [call.reason for call in calls] == ["8 bits have no gradient"]
 
 
 @each_stand_in

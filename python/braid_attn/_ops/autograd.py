@@ -70,7 +70,7 @@ class Saved(NamedTuple):
 def refuse_second_derivative(*_: object) -> NoReturn:
     raise NotImplementedError(
         "Braid has no second derivatives; detach a tangent, or a gradient from create_graph, before "
-        "differentiating what depends on it"
+        "differentiating what depends on it, and use torch.func.jvp in place of torch.autograd.functional.jvp"
     )
 
 

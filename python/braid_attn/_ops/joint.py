@@ -6,9 +6,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .. import _native
 from .._encoding import TABLES_EACH, affine_wanted
+from .._torch_compat import unwrap_if_dead
 from .autograd import Arguments, Derivative, Saved, new_gradients, or_zeros, with_nones
 from .call import new_like, new_lse, new_output
 from .joint_derivatives import apply_learned_rotations, tangent_rule
@@ -19,10 +21,20 @@ _Op = Callable[..., list[Tensor]]
 _RETURN_LSE = Problem._fields.index("return_lse")
 
 
+def _without_dead_wrappers(problem: Problem) -> Problem:
+    """The dispatcher unwraps what has outlived its ``torch.func`` transform, but not in an optional list."""
+    for name in ("query_masks", "key_masks", "shifts"):
+        if tensors := getattr(problem, name):
+            problem = problem._replace(**{name: [x if x is None else unwrap_if_dead(x) for x in tensors]})
+    return problem
+
+
 def attention(problem: Problem) -> list[Tensor]:
     """The outputs of the query pieces, their LSEs if asked for, and k and v of each piece to keep."""
     if can_skip_dispatcher(problem):
         return run(problem)
+    if not is_compiling():
+        problem = _without_dead_wrappers(problem)
     keeps = problem.keep is not None and True in problem.keep
     return dispatch(_forward_uncaptured if problem.ranges or keeps else _forward, problem)
 

@@ -67,7 +67,7 @@ def _is_learned(rope: Rope | None) -> bool:
 
 def _for_each_row(shift: Rope, rows: int) -> Rope:
     axis = 0 if shift.cos.dim() == 2 else 1
-    if shift.cos.shape[axis] != 1:
+    if shift.cos.shape[axis : axis + 1] != (1,):
         raise ValueError(f"shift: has tables of shape {list(shift.cos.shape)}; expected one position")
     cos, sin = (x.expand(*x.shape[:axis], rows, *x.shape[axis + 1 :]) for x in (shift.cos, shift.sin))
     return Rope(cos, sin, shift.layout)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_compat import pytree
+from .._torch_compat import is_mapped_by_autograd, pytree
 from .autograd import Arguments, Derivative, TangentRule, tensors_in
 from .duals import make_dual, unpack
 from .registration import register
@@ -29,6 +29,8 @@ torch.library.register_vmap(_tangent, lambda _, axes, *arguments: (_tangent(*arg
 
 def tangent_of(x: Tensor | None) -> Tensor | None:
     tangent = None if x is None else unpack(x)[1]
+    if tangent is not None and is_mapped_by_autograd(tangent):
+        raise NotImplementedError("vectorize: Braid takes it only in reverse mode; use torch.func.jacfwd")
     return None if tangent is None else tangent.detach()
 
 

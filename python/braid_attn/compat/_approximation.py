@@ -37,7 +37,7 @@ class Approximation(NamedTuple):
     def for_call(
         self, tensors: Sequence[Tensor], *, has_mask: bool, obstacle: str | None = None
     ) -> "Approximation":
-        """As much of this as a call of q, k and v can have. ``obstacle`` is a reason to have none."""
+        """As much of this as a call of q, k, v and any mask can have. ``obstacle`` rules it all out."""
         precision, sparse = self
         if precision == "8bit" and (reason := obstacle or unsupported_in_8_bits(tensors)):
             _log_once("8 bits", reason)

@@ -16,7 +16,7 @@ from .._autocast import is_autocasting
 from .._checks import MAX_8BIT_HEAD_DIM, MAX_HEAD_DIM
 from .._info import kernel
 from .._interception import intercepting_mode, intercepting_tensor, is_differentiating
-from .._torch_compat import constant_in_graphs, is_jit_tracing
+from .._torch_compat import at_each_level, constant_in_graphs, is_jit_tracing
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 _NUMBERS: Any = float, int, torch.SymFloat
@@ -49,9 +49,14 @@ def dtype_under_autocast(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
+def requires_grad(tensors: Sequence[Tensor]) -> bool:
+    """Whether a backward pass may reach one, even from outside ``vmap`` or ``jvp``."""
+    return torch.is_grad_enabled() and any(level.requires_grad for x in tensors for level in at_each_level(x))
+
+
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     """Or a tangent."""
-    return is_differentiating() or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+    return is_differentiating() or requires_grad(tensors)
 
 
 @functools.cache
@@ -145,9 +150,10 @@ def unsupported_mask(mask: Tensor, query: Tensor, scores: list[int]) -> str | No
 
 
 def unsupported_in_8_bits(tensors: Sequence[Tensor]) -> str | None:
+    """``tensors`` are q, k, v and perhaps a mask."""
     if dtype_under_autocast(tensors[0]) == torch.float32:
         return "8 bits do not take float32"
-    if any(x.shape[-1] > MAX_8BIT_HEAD_DIM for x in tensors):
+    if any(x.shape[-1] > MAX_8BIT_HEAD_DIM for x in tensors[:3]):
         return f"8 bits take head dims up to {MAX_8BIT_HEAD_DIM}"
     return "8 bits have no gradient" if needs_gradient(tensors) else None
 
@@ -168,4 +174,4 @@ def unsupported(call: Arguments, precision: str) -> str | None:
         return WIDE_HEAD
     if mask is not None and (reason := unsupported_mask(mask, call.query, scores)):
         return reason
-    return unsupported_in_8_bits(tensors) if precision == "8bit" else None
+    return unsupported_in_8_bits(given) if precision == "8bit" else None

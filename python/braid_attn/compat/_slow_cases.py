@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._interception import in_forward_mode
 from .._torch_compat import constant_in_graphs, has_amx
-from ._sdpa_support import Arguments, dtype_under_autocast, needs_gradient
+from ._sdpa_support import Arguments, dtype_under_autocast, is_causal_bias, needs_gradient
 
 Hardware = Literal["GPU", "GPU other than Hopper", "CPU", "CPU with AMX"]
 
@@ -73,5 +73,6 @@ def slow_case(x: Tensor, head_dim: int, has_gradients: Callable[[], bool]) -> st
 
 def slow_call(call: Arguments) -> str | None:
     """The same for a call that `unsupported` has let through."""
-    q, k, v = call.query, call.key, call.value
-    return slow_case(q, max(q.shape[-1], v.shape[-1]), lambda: needs_gradient((q, k, v)))
+    q, k, v, mask = call.query, call.key, call.value, call.attn_mask
+    tensors = (q, k, v) if mask is None or is_causal_bias(mask) else (q, k, v, mask)
+    return slow_case(q, max(q.shape[-1], v.shape[-1]), lambda: needs_gradient(tensors))

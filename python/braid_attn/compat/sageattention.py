@@ -67,7 +67,8 @@ def sageattn(
         k, v, mask = k[:, :queries], v[:, :queries], None if mask is None else mask[..., :queries]
         window = None, queries - k.shape[1]
 
-    precision, sparse = _approximation().for_call((q, k, v), has_mask=mask is not None or window is not None)
+    tensors = (q, k, v) if mask is None else (q, k, v, mask)
+    precision, sparse = _approximation().for_call(tensors, has_mask=mask is not None or window is not None)
     out, lse = attention(
         q,
         k,

@@ -10,12 +10,13 @@ from diffusers.models.normalization import RMSNorm as DiffusersRMSNorm
 from torch import Tensor
 
 from .._attention import joint_attention
-from .._interception import count_fallback, intercepting_tensor
+from .._interception import count_fallback, in_forward_mode, intercepting_tensor
 from .._stream import Stream
 from .._torch_compat import has_hooks
 from .._transforms import LayerNorm, Norm, RMSNorm, Rope
 from ._alias import alias_of
 from ._dispatcher import HasDispatcherSettings, broadcastable, refuse_interception, uses_diffusers_parallelism
+from ._mode import LayerMode
 from ._patches import interceptor_of, is_defined_in
 from ._precision import head_dim_of, precision_of
 from ._sharding import ROWS_ATTRIBUTE
@@ -105,6 +106,9 @@ def or_stock(call: Call) -> Call:
                 return call(self, attn, *arguments, **options)
             except UnsupportedError as error:
                 reason = error.args[0]
+            if in_forward_mode() and not is_sharded:  # torch's fused kernels have none.
+                with LayerMode.around(attn, arguments, options):
+                    return self.replaced(attn, *arguments, **options)
         if is_sharded:
             refuse_interception(reason)
         count_fallback(reason)

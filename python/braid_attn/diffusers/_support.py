@@ -5,13 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.flex_attention import BlockMask
 
 from .._checks import MAX_HEAD_DIM
+from .._interception import in_forward_mode
 from .._stream import Stream, ropes_of
+from .._torch_compat import at_each_level, is_mapped
 from ..compat._sdpa_support import (
     WIDE_HEAD,
     needs_gradient,
+    requires_grad,
     unsupported_mask,
     unsupported_tensors,
     unsupported_trace,
@@ -54,14 +59,20 @@ def slow_case_note(layer: Any) -> str:
     return "" if reason is None else f"; training is left to torch, since {reason}"
 
 
+def _has_tangent(table: Tensor) -> bool:
+    levels = [table] if is_dynamo_compiling() else [x for x in at_each_level(table) if not is_mapped(x)]
+    return any(forward_ad.unpack_dual(x).tangent is not None for x in levels)
+
+
 def learned_tables(streams: Sequence[Stream]) -> str | None:
-    """Many models repeat each entry, and Braid reads one copy, which would get the gradient of both."""
-    if torch.is_grad_enabled():
-        for stream in streams:
-            for rope in ropes_of(stream):
-                if rope is not None and (rope.cos.requires_grad or rope.sin.requires_grad):
-                    return "a table of RoPE needs a gradient"
-    return None
+    """Many models repeat each entry, and Braid reads one copy, which would stand for both in a derivative."""
+    if not (torch.is_grad_enabled() or in_forward_mode()):
+        return None
+    ropes = [rope for stream in streams for rope in ropes_of(stream) if rope is not None]
+    tables = [table for rope in ropes for table in (rope.cos, rope.sin)]
+    if requires_grad(tables):
+        return "a table of RoPE needs a gradient"
+    return "a table of RoPE has a tangent" if in_forward_mode() and any(map(_has_tangent, tables)) else None
 
 
 def _unsupported_ropes(stream: Stream) -> str | None:
