@@ -103,7 +103,7 @@ def _under_autograds_vmap(op: OpOverload, rule: Callable[..., Any], keys: Dispat
     pairs = zip(_pytree.tree_leaves(arguments), _pytree.tree_leaves(axes), strict=True)
     mapped = [x for x, axis in pairs if axis is not None]
     if not mapped:
-        return op.redispatch(keys - DispatchKeySet(_C._parse_dispatch_key("VmapMode")), *given)
+        return op.redispatch(keys - DispatchKeySet(_C._dispatch_key_parse("VmapMode")), *given)
     if any(map(is_mapped_by_autograd, mapped)):
         raise NotImplementedError("is_grads_batched: is nested; use torch.vmap")
     results, axis = rule(SimpleNamespace(batch_size=len(mapped[0])), axes, *arguments)

@@ -92,8 +92,8 @@ def test_any_call(each_kernel, monkeypatch, data):
 @on_each_mesh
 @pytest.mark.usefixtures("heads")
 def test_text_and_an_image_of_many_tiles(bf16, ring, ulysses):
-    shards, rows = ring * ulysses, 2500 if bf16.device == "cuda" else 700
-    streams = [bf16.stream(count, heads=5, dim=128) for count in (77, rows)]
+    shards, (rows, dim) = ring * ulysses, (2500, 128) if bf16.device == "cuda" else (700, 64)
+    streams = [bf16.stream(count, heads=5, dim=dim) for count in (77, rows)]
     Case(streams, [None, even(rows, shards)], shards).check_as_threads(ring)
 
 

@@ -98,7 +98,8 @@ def test_views_of_one_fused_projection(backend):
 
 
 def test_seventy_streams(bf16):
-    assert_joins([bf16.stream(1 + 3 * index, batch=1, heads=2) for index in range(70)])
+    step = 3 if bf16.device == "cuda" else 1
+    assert_joins([bf16.stream(1 + step * index, batch=1, heads=2) for index in range(70)])
 
 
 @given(

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import ChainMap
 
 import diffusers
 import pytest
@@ -55,13 +56,25 @@ def one_process(make, **sizes):
     return subject
 
 
+def results_of_one_process(makes, sizes):
+    """The output and the gradients of each model, by its name. The ranks share this work."""
+    own, shares = {}, [None] * dist.get_world_size()
+    for make in makes[dist.get_rank() :: len(shares)]:
+        stock = one_process(make, **sizes)
+        out = stock()
+        own[make.__name__] = out.detach(), gradients_of(stock, out)
+    dist.all_gather_object(shares, own)
+    return ChainMap(*shares)
+
+
 def check_models(makes, ring, ulysses, sizes):
+    results = results_of_one_process(makes, sizes)
     for make in makes:
-        stock, parallel = one_process(make, **sizes), seeded(make, **sizes)
+        parallel = seeded(make, **sizes)
         braid.diffusers.parallelize(parallel, ring=ring, ulysses=ulysses)
-        want, got = stock(), parallel()
+        (want, gradients), got = results[make.__name__], parallel()
         assert error(got, want) < 1e-5, make.__name__
-        assert_same_gradients(averaged(gradients_of(parallel, got)), gradients_of(stock, want))
+        assert_same_gradients(averaged(gradients_of(parallel, got)), gradients)
         with torch.inference_mode():
             assert error(parallel(), want) < 1e-5, make.__name__
     return len(makes)

@@ -25,7 +25,8 @@ def _without_dead_wrappers(problem: Problem) -> Problem:
     """The dispatcher unwraps what has outlived its ``torch.func`` transform, but not in an optional list."""
     for name in ("query_masks", "key_masks", "shifts"):
         if tensors := getattr(problem, name):
-            problem = problem._replace(**{name: [x if x is None else unwrap_if_dead(x) for x in tensors]})
+            unwrapped: Any = [x if x is None else unwrap_if_dead(x) for x in tensors]
+            problem = problem._replace(**{name: unwrapped})
     return problem
 
 
