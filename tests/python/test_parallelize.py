@@ -57,22 +57,22 @@ def one_process(make, **sizes):
 
 
 def results_of_one_process(makes, sizes):
-    """The output and the gradients of each model, by its name. The ranks share this work."""
+    """The output and the gradients of each model, by its index. The ranks share this work."""
     own, shares = {}, [None] * dist.get_world_size()
-    for make in makes[dist.get_rank() :: len(shares)]:
-        stock = one_process(make, **sizes)
+    for index in range(dist.get_rank(), len(makes), len(shares)):
+        stock = one_process(makes[index], **sizes)
         out = stock()
-        own[make.__name__] = out.detach(), gradients_of(stock, out)
+        own[index] = out.detach(), gradients_of(stock, out)
     dist.all_gather_object(shares, own)
     return ChainMap(*shares)
 
 
 def check_models(makes, ring, ulysses, sizes):
     results = results_of_one_process(makes, sizes)
-    for make in makes:
+    for index, make in enumerate(makes):
         parallel = seeded(make, **sizes)
         braid.diffusers.parallelize(parallel, ring=ring, ulysses=ulysses)
-        (want, gradients), got = results[make.__name__], parallel()
+        (want, gradients), got = results[index], parallel()
         assert error(got, want) < 1e-5, make.__name__
         assert_same_gradients(averaged(gradients_of(parallel, got)), gradients)
         with torch.inference_mode():
