@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import ChainMap
 
 import diffusers
 import pytest
@@ -55,13 +56,25 @@ def one_process(make, **sizes):
     return subject
 
 
+def results_of_one_process(makes, sizes):
+    """The output and the gradients of each model, by its index. The ranks share this work."""
+    own, shares = {}, [None] * dist.get_world_size()
+    for index in range(dist.get_rank(), len(makes), len(shares)):
+        stock = one_process(makes[index], **sizes)
+        out = stock()
+        own[index] = out.detach(), gradients_of(stock, out)
+    dist.all_gather_object(shares, own)
+    return ChainMap(*shares)
+
+
 def check_models(makes, ring, ulysses, sizes):
-    for make in makes:
-        stock, parallel = one_process(make, **sizes), seeded(make, **sizes)
+    results = results_of_one_process(makes, sizes)
+    for index, make in enumerate(makes):
+        parallel = seeded(make, **sizes)
         braid.diffusers.parallelize(parallel, ring=ring, ulysses=ulysses)
-        want, got = stock(), parallel()
+        (want, gradients), got = results[index], parallel()
         assert error(got, want) < 1e-5, make.__name__
-        assert_same_gradients(averaged(gradients_of(parallel, got)), gradients_of(stock, want))
+        assert_same_gradients(averaged(gradients_of(parallel, got)), gradients)
         with torch.inference_mode():
             assert error(parallel(), want) < 1e-5, make.__name__
     return len(makes)
