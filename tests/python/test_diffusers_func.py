@@ -106,6 +106,7 @@ OF_A_TABLE = {
     "jvp of vmap": lambda f, x, cos: by_func(partial(mapped, f, x), (cos,), (torch.randn_like(cos),))[1],
     "backward of jvp": gradient_through(lambda f, x, cos: by_func(lambda y: f(y, cos), (x,), (x,))[0]),
     "backward of vmap": gradient_through(mapped),
+    "backward of compiled vmap": gradient_through(torch.compile(mapped, backend="aot_eager")),
 }
 
 

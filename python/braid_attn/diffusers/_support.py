@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from .._checks import MAX_HEAD_DIM
 from .._interception import in_forward_mode
 from .._stream import Stream, ropes_of
-from .._torch_compat import at_each_level, is_mapped
+from .._torch_compat import are_function_transforms_active, at_each_level, is_mapped
 from ..compat._sdpa_support import (
     WIDE_HEAD,
     needs_gradient,
@@ -72,6 +72,8 @@ def learned_tables(streams: Sequence[Stream]) -> str | None:
     tables = [table for rope in ropes for table in (rope.cos, rope.sin)]
     if requires_grad(tables):
         return "a table of RoPE needs a gradient"
+    if tables and torch.is_grad_enabled() and is_dynamo_compiling() and are_function_transforms_active():
+        return "compiled within torch.func, a table of RoPE may need a gradient"
     return "a table of RoPE has a tangent" if in_forward_mode() and any(map(_has_tangent, tables)) else None
 
 
