@@ -42,6 +42,19 @@ def test_logits_that_keep_rising(each_kernel):
     assert_attention_tangents(q, k, v)
 
 
+@pytest.mark.parametrize("margin", [12, 20])
+@pytest.mark.parametrize("sinks", [[0], [5, 9000, 20_000]], ids=str)
+def test_the_keys_behind_a_sink_with_no_value(each_kernel, sinks, margin):
+    q, k, v = each_kernel.qkv(1, 20, 30_000, 1, 64)
+    q[..., 0], k[..., 0] = 8, 0
+    v += 100
+    k[:, sinks], v[:, sinks] = 0, 0
+    k[:, sinks, :, 0] = margin
+    seeds = [torch.randn_like(x) for x in (q, k, v)]
+    seeds[2][:, sinks] = 0
+    assert_tangents(braid.attention, lambda *x: reference.attention(*x)[0], (q, k, v), seeds=seeds)
+
+
 def test_long_rows(gpu):
     assert_attention_tangents(*gpu.qkv(1, 130, 140_000, 1, 128))
 

@@ -1,10 +1,12 @@
 // Online softmax, together with its derivative along the tangent T of the logits:
 //
-//   P = exp(logit - maximum)     l = rowsum(P)       O  = P V / l
+//   P = exp(logit - reference)   l = rowsum(P)       O  = P V / l
 //   P' = P * T                   l' = rowsum(P')     O' = (P V' + P' V) / l - (l' / l) O
 //
-// The reference is the running maximum, so P <= 1, and P' overflows fp16 only if T does. l' sums P' after
-// its rounding, so in a row with one dominant key the two terms in T cancel, however large T is.
+// The reference is a score, so a dominant key's P is exact. l' sums P' after its rounding, so in such a row
+// the two terms in T cancel, however large T is. In bf16 and fp32 the reference is the running maximum. fp16
+// has too little range for that: there it also moves down, and a power of 2 keeps a step's P and P' just
+// below overflow.
 #pragma once
 
 #include "cuda/attention/softmax.cuh"
@@ -31,26 +33,31 @@ __device__ __forceinline__ void hide_tangents(Dual<Accumulator<kColumns>>& score
 template <typename Element>
 class TangentSoftmax {
  public:
-  /// Moves each row's reference up to its largest score, and rescales the sums if any has moved.
+  /// Moves the references so that these scores give weights in range, and rescales the sums if any has moved.
+  /// `scores.tangent` is T, with the scale applied.
   template <int kColumns, int kChannels>
-  __device__ __forceinline__ void rebase(const Accumulator<kColumns>& scores, const SoftmaxScale& scale,
+  __device__ __forceinline__ void rebase(const Dual<Accumulator<kColumns>>& scores, const SoftmaxScale& scale,
                                          Dual<Accumulator<kChannels>>& output) {
-    const float peaks[] = {scores.row_max(0), scores.row_max(1)};
-    if (!any_lane(peaks[0] > rows_[0].maximum || peaks[1] > rows_[1].maximum)) return;
+    const Peak peaks[] = {peak_of(scores, 0), peak_of(scores, 1)};
+    if (!any_lane(must_move(rows_[0], peaks[0], scale) || must_move(rows_[1], peaks[1], scale))) return;
     float factors[kLaneRows];
 #pragma unroll
     for (int index = 0; index < kLaneRows; ++index) {
       Row& row = rows_[index];
-      const float maximum = fmaxf(row.maximum, lane_max<kQuadLanes>(peaks[index]));
-      const float factor = maximum > row.maximum ? ptx::exp2((row.maximum - maximum) * scale.log2) : 1;
-      row = {maximum, row.sum * factor, row.tangent_sum * factor};
-      factors[index] = factor;
+      const Peak peak{lane_max<kQuadLanes>(peaks[index].score),
+                      kIsHalf ? lane_max<kQuadLanes>(peaks[index].tangent_bits) : 0};
+      Row moved{peak.score, kIsHalf ? floorf(kTargetBits - peak.tangent_bits) : 0};
+      const bool moves = must_move({row.reference, row.exponent, lane_max<kQuadLanes>(row.sum)}, peak, scale);
+      factors[index] = moves ? ptx::exp2(log_weight(moved, row.reference, scale) - row.exponent) : 1;
+      moved.sum = row.sum * factors[index];
+      moved.tangent_sum = row.tangent_sum * factors[index];
+      if (moves) row = moved;
     }
     output.primal.scale_rows(factors);
     output.tangent.scale_rows(factors);
   }
 
-  /// Returns P and P', and adds them to the row sums. `scores.tangent` is T, with the scale applied.
+  /// Returns P and P', and adds them to the row sums.
   template <int kColumns>
   __device__ __forceinline__ Dual<Operand<Element, kColumns>> exponentiate(
       const Dual<Accumulator<kColumns>>& scores, const SoftmaxScale& scale) {
@@ -60,9 +67,9 @@ class TangentSoftmax {
     for (int index = 0; index < Accumulator<kColumns>::kPerRow; index += 2) {
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
-        const float origin = rows_[row].maximum > -kInfinity ? rows_[row].maximum : 0;
-        const float low = ptx::exp2((scores.primal.at(row, index) - origin) * scale.log2);
-        const float high = ptx::exp2((scores.primal.at(row, index + 1) - origin) * scale.log2);
+        const Row origin{rows_[row].reference > -kInfinity ? rows_[row].reference : 0, rows_[row].exponent};
+        const float low = ptx::exp2(log_weight(origin, scores.primal.at(row, index), scale));
+        const float high = ptx::exp2(log_weight(origin, scores.primal.at(row, index + 1), scale));
         weights.primal.set_pair(row, index, low, high);
         weights.tangent.set_pair(row, index, low * scores.tangent.at(row, index),
                                  high * scores.tangent.at(row, index + 1));
@@ -89,7 +96,7 @@ class TangentSoftmax {
     for (int row = 0; row < kLaneRows; ++row) {
       const float sum = lane_sum<kQuadLanes>(rows_[row].sum);
       normalizers[row] = sum == 0 ? 0 : ptx::reciprocal(sum);
-      totals.row_stats[row] = {rows_[row].maximum, sum};
+      totals.row_stats[row] = {rows_[row].reference, kIsHalf ? sum * ptx::exp2(-rows_[row].exponent) : sum};
       totals.lse_tangents.at(row, 0) = totals.lse_tangents.at(row, 1) =
           lane_sum<kQuadLanes>(rows_[row].tangent_sum) * normalizers[row];
     }
@@ -99,11 +106,49 @@ class TangentSoftmax {
   }
 
  private:
+  static constexpr bool kIsHalf = std::is_same_v<Element, __half>;
+
+  // In fp16, log2 of a bound on a step's P and P' is kept between the outer two, and moves to the middle one.
+  static constexpr float kFewestBits = 2;
+  static constexpr float kTargetBits = 14;
+  static constexpr float kMostBits = 15.9F;
+
+  /// Keys below this fraction of a row's sum cannot change an fp16 result, even a whole chunk of them.
+  static constexpr float kNegligible = 0x1p-56F;
+
   struct Row {
-    float maximum = -kInfinity;
-    float sum = 0;  ///< This lane's parts of l and l'.
+    float reference = -kInfinity;
+    float exponent = 0;  ///< log2 of the reference's weight. Always 0 unless in fp16.
+    float sum = 0;       ///< This lane's parts of l and l'.
     float tangent_sum = 0;
   };
+
+  /// The largest of a row's scores in one step, and in fp16, log2 of the largest of 1 and each |T|.
+  struct Peak {
+    float score;
+    float tangent_bits;
+  };
+
+  template <int kColumns>
+  __device__ __forceinline__ static Peak peak_of(const Dual<Accumulator<kColumns>>& scores, int row) {
+    float size = 1;
+#pragma unroll
+    for (int index = 0; index < Accumulator<kColumns>::kPerRow; ++index)
+      size = fmaxf(size, fabsf(scores.tangent.at(row, index)));
+    return {scores.primal.row_max(row), kIsHalf ? ptx::log2(size) : 0};
+  }
+
+  __device__ static float log_weight(const Row& row, float score, const SoftmaxScale& scale) {
+    const float rise = (score - row.reference) * scale.log2;
+    return kIsHalf ? rise + row.exponent : rise;
+  }
+
+  __device__ static bool must_move(const Row& row, const Peak& peak, const SoftmaxScale& scale) {
+    const float weight_bits = log_weight(row, peak.score, scale);
+    const float bits = weight_bits + peak.tangent_bits;
+    const bool underflows = bits < kFewestBits && ptx::exp2(weight_bits) > row.sum * kNegligible;
+    return peak.score > row.reference || (kIsHalf && (bits > kMostBits || underflows));
+  }
 
   Row rows_[kLaneRows];
 };

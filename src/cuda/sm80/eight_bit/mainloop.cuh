@@ -28,7 +28,7 @@ inline constexpr int kTileRows = kWarps * cuda::kWarpRows;
 inline constexpr int kLeadThreads = kThreads / 2;
 
 /// The named barriers. Number 0 belongs to __syncthreads.
-enum StepBarrier : std::uint8_t { kBlockLanded = 1, kStageFree };
+enum StepBarrier : std::uint8_t { kBlockLanded = 1, kStageFree, kOthersMayBegin };
 
 /// While one step runs and the next is loaded, a third is posted.
 inline constexpr int kSlots = 3;
@@ -105,14 +105,19 @@ class Mainloop {
   __device__ static int next(int slot) { return slot + 1 == kSlots ? 0 : slot + 1; }
 
   __device__ void await_block() const {
-    if (!leads()) return ptx::sync_threads<kThreads>(kStageFree);
-    ptx::wait_for_copies();
-    ptx::sync_threads<kLeadThreads>(kBlockLanded);
+    if (leads()) {
+      ptx::wait_for_copies();
+      ptx::sync_threads<kLeadThreads>(kBlockLanded);
+    } else {
+      ptx::arrive_with_threads<kThreads>(kStageFree);
+      ptx::sync_threads<kThreads>(kOthersMayBegin);
+    }
   }
 
   /// The leading warps call this midway through a step. It lets the others begin that step.
   __device__ __forceinline__ void fetch_next(int slot, int stage) {
     ptx::sync_threads<kThreads>(kStageFree);
+    ptx::arrive_with_threads<kThreads>(kOthersMayBegin);
     fetch_block(next(slot), stage ^ 1);
   }
 

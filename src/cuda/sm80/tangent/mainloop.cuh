@@ -53,7 +53,7 @@ class Mainloop : forward::TileLoader<Config> {
     Loader::await_values(slot);
     scale_and_cap(scores);
     apply_masks(scores, shared_.shared_iterator.step(slot));
-    softmax_.rebase(scores.primal, params_.scale, output_);
+    softmax_.rebase(scores, params_.scale, output_);
     const auto weights = softmax_.exponentiate(scores, params_.scale);
     multiply_add_duals<Element, kStepKeys>(output_, dual_operand(weights),
                                            dual_operand<Side::kRight, Depth::kRows>(shared_.values));

@@ -140,8 +140,8 @@ class Mainloop {
     if (PipelineState<1> state = forward::query_state(work_number_); flags_.has(StepFlags::kEndsTile))
       shared_.query_pipeline.release(state);
 
-    softmax_.rebase(scores.primal, params_.scale, output_);
     scores.tangent.scale_rows({params_.logit_scale, params_.logit_scale});
+    softmax_.rebase(scores, params_.scale, output_);
     weights_ = softmax_.exponentiate(scores, params_.scale);
   }
 
