@@ -36,7 +36,10 @@ def attend_plainly(q: Tensor, k: Tensor, v: Tensor, weight: Tensor, rope: braid.
         a, b = functional.rms_norm(x.transpose(1, 2).float(), [HEAD_DIM], weight, EPS).chunk(2, -1)
         return torch.cat([a * rope.cos - b * rope.sin, a * rope.sin + b * rope.cos], -1)
 
-    return functional.scaled_dot_product_attention(prepare(q), prepare(k), v.transpose(1, 2)).transpose(1, 2)
+    # Under both autocast and forward mode, torch's attention fails in its backward pass on a GPU.
+    with torch.autocast(q.device.type, enabled=False):
+        out = functional.scaled_dot_product_attention(prepare(q), prepare(k), v.transpose(1, 2).float())
+    return out.transpose(1, 2).to(v.dtype)
 
 
 class Model(nn.Module):

@@ -301,6 +301,7 @@ def test_an_activation_overwrites_only_what_nothing_else_can_read(backend, monke
         return out
 
     monkeypatch.setattr(torch.nn.Linear, "forward", forward)
+    monkeypatch.setattr(_rules, "_has_fast_epilogue", lambda _: False)  # `forward` must get real tensors.
     block = torch.nn.ModuleDict({"up": torch.nn.Linear(8, 24)}).to(backend.device, backend.dtype)
     x, addresses, inlined = backend.randn(2, 5, 8), [], {torch.nn.Linear: forward}
     assert run(lambda block, x: functional.gelu(block.up(x)))

@@ -117,6 +117,7 @@ def check_in_bf16(makes, ring, ulysses):
         exact = exact.to("cpu", torch.float32)
         if make not in STOCK_EQUIVALENTS:
             braid.diffusers.enable(alone)
+            braid.diffusers.enable(parallel)  # Fused blocks round less than stock ones.
         braid.diffusers.parallelize(parallel, ring=ring, ulysses=ulysses)
         outs = [subject() for subject in (exact, alone, parallel)]
         found = [gradients_of(*pair) for pair in zip((exact, alone, parallel), outs, strict=True)]

@@ -33,9 +33,10 @@ class SlowCase(NamedTuple):
 # The first that fits counts. docs/benchmarks.md has the measurements.
 SLOW_CASES = (
     SlowCase("GPU", (torch.float32,), 129),
-    SlowCase("GPU", (torch.float32,), only_with_gradients=True),
     SlowCase("GPU", _16_BITS, 257, only_with_gradients=True),
-    SlowCase("GPU other than Hopper", _16_BITS, 129, only_with_gradients=True),
+    SlowCase("GPU other than Hopper", (torch.float32,)),
+    SlowCase("GPU other than Hopper", _16_BITS, 257),
+    SlowCase("GPU other than Hopper", _16_BITS, only_with_gradients=True),
     SlowCase("CPU with AMX", (torch.bfloat16,)),
 )
 

@@ -47,7 +47,8 @@ class TangentSoftmax {
       const Peak peak{lane_max<kQuadLanes>(peaks[index].score),
                       kIsHalf ? lane_max<kQuadLanes>(peaks[index].tangent_bits) : 0};
       Row moved{peak.score, kIsHalf ? floorf(kTargetBits - peak.tangent_bits) : 0};
-      const bool moves = must_move({row.reference, row.exponent, lane_max<kQuadLanes>(row.sum)}, peak, scale);
+      const bool moves = must_move(
+          {row.reference, row.exponent, lane_max<kQuadLanes>(static_cast<float>(row.sum))}, peak, scale);
       factors[index] = moves ? ptx::exp2(log_weight(moved, row.reference, scale) - row.exponent) : 1;
       moved.sum = row.sum * factors[index];
       moved.tangent_sum = row.tangent_sum * factors[index];
@@ -94,11 +95,11 @@ class TangentSoftmax {
     float normalizers[kLaneRows];
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      const float sum = lane_sum<kQuadLanes>(rows_[row].sum);
+      const float sum = lane_sum<kQuadLanes>(static_cast<float>(rows_[row].sum));
       normalizers[row] = sum == 0 ? 0 : ptx::reciprocal(sum);
       totals.row_stats[row] = {rows_[row].reference, kIsHalf ? sum * ptx::exp2(-rows_[row].exponent) : sum};
       totals.lse_tangents.at(row, 0) = totals.lse_tangents.at(row, 1) =
-          lane_sum<kQuadLanes>(rows_[row].tangent_sum) * normalizers[row];
+          lane_sum<kQuadLanes>(static_cast<float>(rows_[row].tangent_sum)) * normalizers[row];
     }
     output.primal.scale_rows(normalizers);
     output.tangent.scale_rows(normalizers);
@@ -116,11 +117,14 @@ class TangentSoftmax {
   /// Keys below this fraction of a row's sum cannot change an fp16 result, even a whole chunk of them.
   static constexpr float kNegligible = 0x1p-56F;
 
+  /// In fp32, the rounding errors of thousands of steps would be visible.
+  using Total = std::conditional_t<std::is_same_v<Element, float>, double, float>;
+
   struct Row {
     float reference = -kInfinity;
     float exponent = 0;  ///< log2 of the reference's weight. Always 0 unless in fp16.
-    float sum = 0;       ///< This lane's parts of l and l'.
-    float tangent_sum = 0;
+    Total sum = 0;       ///< This lane's parts of l and l'.
+    Total tangent_sum = 0;
   };
 
   /// The largest of a row's scores in one step, and in fp16, log2 of the largest of 1 and each |T|.
