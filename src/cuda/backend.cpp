@@ -54,7 +54,7 @@ class CudaBackend final : public Backend {
                    " channels", kernel.warps > 0 ? message(", ", kernel.warps, " warps") : "");
   }
 
-  /// Fitted on an H200, where narrower heads gain half as much on a pair, and on mma.sync nothing. Those of a
+  /// Fitted on an H200, where narrower heads gain half as much on a pair, and on mma.sync little. Those of a
   /// GeForce card are estimated from its rates, since it runs 16 bits with fp32 sums at half speed.
   [[nodiscard]] std::optional<EightBitCosts> eight_bit_costs(const Signature& signature) const override {
     const bool is_wide = signature.widest_dim() > 96;

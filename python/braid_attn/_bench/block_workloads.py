@@ -1,8 +1,10 @@
 """The benchmark's block masks. Rates count the visible pairs, so they compare with Braid's dense rate."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -71,7 +73,8 @@ class RandomBlocks(Workload):
         }
         own_metrics = {_DENSE: Metrics(error_against_float64(q, k, v), flops)}
         if precision == "8bit":  # One query that sees one key still has all keys quantised.
-            calls[_QUANTISATION] = [partial(attention, q[:, :1], k, v, window=0, precision=precision)]
+            quantize = partial(attention, q[:, :1], k, v, window=0, precision=precision)
+            calls[_QUANTISATION] = [patch.dict(os.environ, BRAID_8BIT="always")(quantize)]
             own_metrics[_QUANTISATION] = Metrics(partial(relative_error, want=v[:, -1:]))
         metrics = Metrics(error_against_float64(q, k, v, mask_of), density * flops)
         return Comparison(calls, metrics, TOLERANCE_8BIT if precision == "8bit" else 4e-3, own_metrics)
