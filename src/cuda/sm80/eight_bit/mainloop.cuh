@@ -135,12 +135,14 @@ class Mainloop {
     const Step& step = shared_.shared_iterator.step(slot);
     Stage& stage = shared_.stages[number];
     const quant::Block& block = stage.block;
+    // NOLINTBEGIN(readability-implicit-bool-conversion): && and || would branch.
     const bool is_masked = step.dense | (step.mask != Step::kNoMask);
     Logits products = multiply_keys(stage);
     const Peaks peaks = find_peaks(products, stage);
     const bool is_uniform = (block.common_key_scale > 0) & (block.common_value_scale > 0) &
                             (peaks.units[0] + peaks.units[1] <= kLargestUnit);
     const bool is_rare = cuda::any_lane(is_masked | !is_uniform | softmax_.must_rebase(peaks.logits));
+    // NOLINTEND(readability-implicit-bool-conversion)
     if (leads()) fetch_next(slot, number);
     if (warp_ == kWarps - 1) shared_.shared_iterator.post(next(next(slot)));
     const bool goes_on = shared_.shared_iterator.step(next(slot)).remaining > 0;
