@@ -37,8 +37,8 @@ class DqSemaphore {
     }
   }
 
-  /// The tile's additions to dQ must have reached memory.
-  BRAID_HOST_DEVICE void leave(int end) { Atomics::write(own_, end); }
+  /// The tile will add nothing more below `next`. Its additions to dQ must have reached memory.
+  BRAID_HOST_DEVICE void leave(int next) { Atomics::write(own_, min_of(cleared_, next)); }
 
   BRAID_HOST_DEVICE void finish() {
     enter(kEnd, kEnd);

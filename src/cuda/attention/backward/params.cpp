@@ -9,12 +9,14 @@ namespace braid::cuda {
 namespace {
 
 /// Split-Q: how many thread blocks share each of the last wave's `tiles`, which have `steps` steps each.
-int choose_splits(int tiles, int steps, int sms) {
-  constexpr int kMostWaves = 3;      // Bounds the memory for partial results.
-  constexpr int kStepsPerSplit = 3;  // The cost of a split's prologue and epilogue, in steps.
+int choose_splits(int tiles, int steps, int sms, plan::SumOrder order) {
+  constexpr int kMostWaves = 3;  // Bounds the memory for partial results.
+
+  // A wave's prologue and epilogue, in steps. In a fixed order, its tiles also wait for those before them.
+  const int overhead = order == plan::SumOrder::kFixed ? 16 : 3;
   const auto cost = [&](int parts) {
     const int adding_up = parts > 1 ? parts : 0;
-    return ceil_div(tiles * parts, sms) * (std::int64_t{ceil_div(steps, parts)} + kStepsPerSplit) + adding_up;
+    return ceil_div(tiles * parts, sms) * (std::int64_t{ceil_div(steps, parts)} + overhead) + adding_up;
   };
   int best = 1;
   for (int parts = 2; tiles > 0 && tiles * parts <= kMostWaves * sms; ++parts) {
@@ -54,7 +56,7 @@ BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& proble
   const bool splits = !forward.segments && !ends_light && (orders_parts || !problem.deterministic);
   const int last_wave = splits ? tiles % most_blocks : 0;
   const int steps = ceil_div(queries, kernel.step_rows) * group;
-  const int parts = choose_splits(last_wave, steps, most_blocks);
+  const int parts = choose_splits(last_wave, steps, most_blocks, order);
   const int split_tiles = parts > 1 ? last_wave : 0;
   const int blocks = std::min(tiles + split_tiles * (parts - 1), most_blocks);
   const bool has_chunks = exceeds_chunk(forward.queries, kernel.step_rows, signature.dtype, group);

@@ -19,7 +19,10 @@ class SumWriter {
         if (cuda::any_lane(info.flags.has(StepFlags::kEndsTile))) break;
         add_step(work.tile.sample, info, semaphore);
       }
-      if (is_ordered() && is_issuer()) semaphore.finish();
+      if (is_ordered() && is_issuer()) {
+        ptx::tma_wait_for_writes();
+        semaphore.finish();
+      }
     });
     if (is_issuer()) ptx::tma_wait_for_writes();
   }
@@ -29,18 +32,20 @@ class SumWriter {
   __device__ static bool is_issuer() { return cuda::lane_index() == 0; }
   [[nodiscard]] __device__ bool is_ordered() const { return params_.semaphores != nullptr; }
 
+  /// A step's additions are awaited only once the next step's info is taken. The query loader then never
+  /// waits for them, and the semaphore skips the queries between the two steps.
   __device__ void add_step(int sample, const StepInfo& info, DqSemaphore& semaphore) {
-    const int position = params_.position_of(info.queries.head, info.queries.first);
-    if (is_ordered() && is_issuer()) semaphore.enter(position, position + info.queries.count);
+    if (is_ordered() && is_issuer()) {
+      const int position = params_.position_of(info.queries.head, info.queries.first);
+      ptx::tma_wait_for_writes();
+      semaphore.leave(position);
+      semaphore.enter(position, position + info.queries.count);
+    }
     __syncwarp();
 #pragma unroll 1
     for (int channel = 0; channel < Config::kSliceChannels; channel += kBoxChannels)
       add_channels({sample, info.queries.first, info.queries.head}, params_.slice_start<Config>() + channel,
                    plan::Bits::first(Config::kStepQueries) - info.seen);
-    if (is_ordered() && is_issuer()) {
-      ptx::tma_wait_for_writes();
-      semaphore.leave(position + info.queries.count);
-    }
   }
 
   /// TMA adds whole boxes, so it includes the `others`, rows that are not among the step's visible queries.
