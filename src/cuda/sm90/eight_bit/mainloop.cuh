@@ -2,8 +2,7 @@
 //
 // Nearly all key blocks are uniform: every query sees all their keys, and those share a scale, as do their
 // values. P for such a block is encoded by the fast path, overlapped with the previous block's P V. Any other
-// block, and the first of a shift group, waits for that P V and takes the general path, outside the inner
-// loop.
+// block waits for that P V and takes the general path, outside the inner loop.
 //
 // P V is computed in two halves of the channels, since there are registers for only one. The warpgroups run
 // in ping-pong, or they would drift into lockstep and both encode P while the tensor cores idle.
@@ -55,11 +54,23 @@ class Mainloop {
     shared_.pipeline.wait(state_);
     if (cuda::any_lane(info(state_).keys == 0)) return shared_.pipeline.release(state_);
     do {
-      encode_general_block();
+      if (cuda::any_lane(is_uniform(state_))) {
+        encode_uniform_block();
+      } else {
+        encode_general_block();
+      }
       bool has_next =
           !ends_shift_group(state_) && cuda::any_lane(is_next_uniform(state_) && !has_row_scales());
       while (has_next) has_next = step();
     } while (drain());
+  }
+
+  __device__ __forceinline__ void encode_uniform_block() {
+    Products products;
+    start_products(products, state_);
+    const float key_scale = stage(state_).block.common_key_scale;
+    await<0>(products);
+    weights_.encode(products, {products.row_max(0), products.row_max(1)}, key_scale, queries_.terms);
   }
 
   __device__ __forceinline__ void encode_general_block() {
@@ -102,6 +113,10 @@ class Mainloop {
   [[nodiscard]] __device__ __forceinline__ bool is_next_uniform(PipelineState<kStages> at) const {
     at.advance();
     shared_.pipeline.wait(at);
+    return is_uniform(at);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool is_uniform(PipelineState<kStages> at) const {
     const bool is_altered = info(at).flags.has(StepFlags::kAltered);
     const bool shares_scales =
         fminf(stage(at).block.common_key_scale, stage(at).block.common_value_scale) > 0;
