@@ -274,6 +274,15 @@ def constant_in_graphs(function: Function) -> Function:
     return function
 
 
+def holds_for_all_sizes(condition: bool | torch.SymBool) -> bool:
+    """For a condition on sizes that may be symbolic. It adds no guard, so no graph is compiled again."""
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def recompile_with_tag(tag: str) -> Callable[[], None]:
     """Drops compiled code, and adds the tag to the keys of the compiler's caches on disk, on all threads.
 

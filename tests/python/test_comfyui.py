@@ -20,6 +20,7 @@ from torch.nn import functional
 import braid_attn as braid
 import reference
 from braid_attn.comfyui import NODE_CLASS_MAPPINGS, _override, _policy
+from braid_attn.compat import _slow_cases
 
 FOLDER = Path(__file__).parents[2] / "comfyui"
 HOOK = "optimized_attention_override"
@@ -132,6 +133,17 @@ def test_layouts(backend, skip_reshape, skip_output_reshape, key_heads, keywords
     assert out.dtype == backend.dtype
     rows_first = out.transpose(1, 2) if skip_output_reshape else out.view(q.shape)
     reference.assert_close(rows_first, want_of(q, k, v, scale=keywords.get("scale")))
+
+
+def test_only_exact_calls_go_to_torch_where_it_is_faster(monkeypatch):
+    monkeypatch.delenv("BRAID_STAND_INS")
+    monkeypatch.setattr(_slow_cases, "_is_a", lambda _, hardware: hardware == "GPU")
+    monkeypatch.setattr(_policy, "MIN_SPARSE_KEYS", 0)
+    model = on_braid(sparse=0.5)
+    first_block, later_block = model.forward(self_attention(ROWS, ROWS))
+    assert first_block is STOCK
+    assert later_block.shape == (1, ROWS, 16)
+    assert model.routes == {f"not on Braid: {_slow_cases.SHORT_CALL}": 1, "sparse": 1}
 
 
 def test_slices_of_one_projection_and_values_with_heads(bf16):

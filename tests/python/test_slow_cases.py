@@ -5,8 +5,9 @@ import torch
 from torch.autograd import forward_ad
 
 import braid_attn as braid
-from braid_attn.compat import _slow_cases, record_sdpa
-from braid_attn.compat._slow_cases import SLOW_CASES, SlowCase
+from braid_attn.compat import _sdpa, _slow_cases, record_sdpa
+from braid_attn.compat._sdpa_support import Arguments
+from braid_attn.compat._slow_cases import ADDITIVE_MASK, SHORT_CALL, SLOW_CASES, SlowCase
 from test_diffusers_working_programs import enabled_copy, flux_layer, with_fallbacks
 from test_sdpa_fallback import each_stand_in
 
@@ -79,3 +80,66 @@ def test_each_listed_case(bf16, case, monkeypatch):
     x = bf16.randn(1, 2, 5, max(8, -(-case.min_head_dim // 8) * 8)).to(case.dtypes[0])
     reason = reason_for(braid.compat.scaled_dot_product_attention, x.requires_grad_(case.only_with_gradients))
     assert (reason == case.reason) == ((bf16.device == "cuda") == case.hardware.startswith("GPU"))
+
+
+@pytest.fixture
+def _as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(_slow_cases, "SLOW_CASES", ())
+    monkeypatch.setattr(_slow_cases, "_is_a", lambda *_: True)
+
+
+def meta(*shape, dtype=torch.bfloat16, **options):
+    return torch.empty(shape, device="meta", dtype=dtype, **options)
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.parametrize(
+    ("samples", "queries", "keys", "dim", "options", "reason"),
+    [
+        (1, 4096, 4096, 128, {}, None),
+        (1, 32760, 512, 128, {}, None),
+        (1, 1024, 1024, 128, {}, SHORT_CALL),
+        (64, 4096, 77, 128, {}, SHORT_CALL),
+        (64, 128, 4096, 128, {}, SHORT_CALL),
+        (64, 1024, 1024, 128, {}, None),
+        (64, 1024, 1024, 64, {}, SHORT_CALL),
+        (64, 1024, 1024, 128, {"is_causal": True}, SHORT_CALL),
+        (1, 4096, 4096, 64, {"attn_mask": meta(4096, 4096, dtype=torch.bool)}, None),
+        (1, 4096, 4096, 64, {"attn_mask": meta(1, 4096)}, None),
+        (1, 4096, 4096, 64, {"attn_mask": meta(4096, 4096)}, ADDITIVE_MASK),
+        (1, 4096, 4096, 128, {"attn_mask": meta(4096, 4096)}, None),
+        (1, 32760, 512, 128, {"attn_mask": meta(32760, 512)}, ADDITIVE_MASK),
+        (1, 4096, 4096, 256, {"attn_mask": meta(1, 4096)}, ADDITIVE_MASK),
+        (1, 4096, 4096, 128, {"attn_mask": meta(1, 4096, requires_grad=True)}, ADDITIVE_MASK),
+    ],
+)
+def test_sizes_and_masks(samples, queries, keys, dim, options, reason):
+    q, k = meta(samples, 16, queries, dim), meta(samples, 16, keys, dim)
+    assert _slow_cases.slow_call(Arguments(q, k, k, **options)) == reason
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+def test_a_call_that_torch_would_not_fuse_stays_on_braid():
+    q, grouped, mask = meta(2, 4, 16, 64), meta(2, 2, 16, 64), meta(16, 16)
+    assert _slow_cases.slow_call(Arguments(q, grouped, grouped, enable_gqa=True)) == SHORT_CALL
+    assert _slow_cases.slow_call(Arguments(q, grouped, grouped, mask, enable_gqa=True)) is None
+    for x in q[0], q[..., :20], q[..., ::2]:
+        assert _slow_cases.slow_call(Arguments(x, x, x)) is None
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.parametrize(("dynamic", "reason"), [(False, SHORT_CALL), (True, None)])
+def test_a_graph_for_many_sizes_stays_on_braid(dynamic, reason):
+    torch.compiler.reset()
+    sdpa = braid.compat.scaled_dot_product_attention
+    compiled = torch.compile(sdpa, backend="eager", fullgraph=True, dynamic=dynamic)
+    assert reason_for(compiled, torch.randn(1, 2, 5, 128)) == reason
+
+
+def test_keys_are_not_copied_for_a_single_query(monkeypatch):
+    """Its strides then count as contiguous in either layout."""
+    seen = []
+    monkeypatch.setattr(_sdpa, "attention", lambda q, k, v, **_: seen.append(k.data_ptr()) or q)
+    q, k = (torch.randn(2, rows, 3, 8).transpose(1, 2) for rows in (1, 5))
+    _sdpa.attend_as_torch(q, k, k)
+    assert seen == [k.data_ptr()]

@@ -28,9 +28,12 @@ class Call:
     def rows(self) -> int:
         return self.q.shape[1]
 
-    def unsupported(self, precision: str) -> str | None:
+    def as_torch(self) -> Arguments:
         q, k, v = (x.transpose(1, 2) for x in (self.q, self.k, self.v))
-        return unsupported(Arguments(q, k, v, self.mask, scale=self.scale, enable_gqa=True), precision)
+        return Arguments(q, k, v, self.mask, scale=self.scale, enable_gqa=True)
+
+    def unsupported(self, precision: str) -> str | None:
+        return unsupported(self.as_torch(), precision)
 
     def key_mask(self) -> Tensor | None:
         """The mask as a bool ``[B|1, Sk]``, or None if it does more than hide whole keys.

@@ -11,6 +11,7 @@ from torch.nn import functional
 from .._attention import attention
 from .._interception import count_fallback
 from .._torch_compat import TORCH_SDPA, disable_dynamo
+from ..compat._slow_cases import slow_call
 from ._call import Call, read_call
 from ._policy import Policy
 from ._routes import Route
@@ -63,6 +64,9 @@ class Override:
             pass_on(self._routes, call)
             return stock(*args, **kwargs)
         route, options = self._policy.choose(call)
+        if route.how == "exact" and (reason := slow_call(call.as_torch())):
+            pass_on(self._routes, reason)
+            return stock(*args, **kwargs)
         self._routes[route] += 1
         out: Tensor = attention(call.q, call.k, call.v, scale=call.scale, **options)
         return call.result(out)

@@ -118,7 +118,8 @@ def attend_as_torch(
     # Callers view the result as torch lays it out. With each head as a sample of its own, a contiguous
     # result takes no copy. But a sparse call spreads its share over the heads of a sample.
     heads_first = query.is_contiguous()
-    if heads_first and mask is None and sparse is None and q.shape[:2] == k.shape[:2] == v.shape[:2]:
+    flattens = all(x.shape[:2] == q.shape[:2] and (x.shape[0] == 1 or x.is_contiguous()) for x in (k, v))
+    if heads_first and flattens and mask is None and sparse is None:
         q, k, v = (x.flatten(0, 1)[:, None] for x in (q, k, v))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     attend = partial(attention, scale=scale, precision=precision)

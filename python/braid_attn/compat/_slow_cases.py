@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .._checks import MAX_HEAD_DIM
 from .._interception import in_forward_mode
-from .._torch_compat import constant_in_graphs, has_amx
+from .._torch_compat import constant_in_graphs, has_amx, holds_for_all_sizes
 from ._sdpa_support import Arguments, dtype_under_autocast, is_causal_bias, needs_gradient
 
 Hardware = Literal["GPU", "GPU other than Hopper", "CPU", "CPU with AMX"]
@@ -20,12 +21,15 @@ class SlowCase(NamedTuple):
     hardware: Hardware
     dtypes: tuple[torch.dtype, ...]
     min_head_dim: int = 0
+    max_head_dim: int = MAX_HEAD_DIM
     only_with_gradients: bool = False
 
     @property
     def reason(self) -> str:
         dtypes = " or ".join([str(dtype).removeprefix("torch.") for dtype in self.dtypes])
         channels = f" above {self.min_head_dim - 1} channels" if self.min_head_dim else ""
+        if self.max_head_dim < MAX_HEAD_DIM:
+            channels += f" and below {self.max_head_dim + 1}"
         gradients = " with gradients" if self.only_with_gradients else ""
         return f"torch is faster on a {self.hardware} in {dtypes}{channels}{gradients}"
 
@@ -33,12 +37,23 @@ class SlowCase(NamedTuple):
 # The first that fits counts. docs/benchmarks.md has the measurements.
 SLOW_CASES = (
     SlowCase("GPU", (torch.float32,), 129),
+    SlowCase("GPU", _16_BITS, 129, 255),  # Braid pads them to 256.
     SlowCase("GPU", _16_BITS, 257, only_with_gradients=True),
     SlowCase("GPU other than Hopper", (torch.float32,)),
     SlowCase("GPU other than Hopper", _16_BITS, 257),
     SlowCase("GPU other than Hopper", _16_BITS, only_with_gradients=True),
     SlowCase("CPU with AMX", (torch.bfloat16,)),
 )
+
+SHORT_CALL = "torch is faster on a GPU in a call this short"
+ADDITIVE_MASK = "torch is faster on a GPU with this additive mask"
+
+# With few steps in a tile, the kernel waits for its tile scheduler.
+_MIN_QUERIES, _MIN_KEYS = 256, 512
+_MANY_KEYS = 2048  # Enough under a causal mask, a bias for each pair, or with up to 64 channels.
+
+# Queries x keys x heads x samples x head dim. An H100 takes 0.1 ms for them, and the host nearly as long.
+_MIN_PRODUCTS = 2**34
 
 
 def _is_a(device: torch.device, hardware: Hardware) -> bool:
@@ -62,7 +77,7 @@ def slow_case(x: Tensor, head_dim: int, has_gradients: Callable[[], bool]) -> st
     dtype = dtype_under_autocast(x)
     for case in SLOW_CASES:
         if (
-            head_dim >= case.min_head_dim
+            case.min_head_dim <= head_dim <= case.max_head_dim
             and dtype in case.dtypes
             and x.is_cuda == case.hardware.startswith("GPU")  # This spares most calls the slower tests.
             and (not case.only_with_gradients or has_gradients())
@@ -72,8 +87,44 @@ def slow_case(x: Tensor, head_dim: int, has_gradients: Callable[[], bool]) -> st
     return None
 
 
+def _torch_fuses(call: Arguments) -> bool:
+    """If not, torch holds all the scores in memory."""
+    q, k, v = call.query, call.key, call.value
+    shares_heads = call.enable_gqa and call.attn_mask is None and dtype_under_autocast(q) in _16_BITS
+    axes = 1 if shares_heads else 2
+    return all(
+        x.dim() == 4 and x.shape[:axes] == q.shape[:axes] and x.stride(3) == 1 and x.shape[3] % 8 == 0
+        for x in (q, k, v)
+    )
+
+
+def _is_short(q: Tensor, keys: int, is_causal: bool) -> bool:
+    return (
+        holds_for_all_sizes(q.shape[-2] < _MIN_QUERIES)
+        or holds_for_all_sizes(keys < (_MANY_KEYS if is_causal or q.shape[-1] <= 64 else _MIN_KEYS))
+        or holds_for_all_sizes(q.numel() * keys < _MIN_PRODUCTS)
+    )
+
+
+def _is_slow_forward(bias: Tensor, keys: int, head_dim: int) -> bool:
+    is_for_each_pair = bias.dim() > 1 and bias.shape[-2] != 1
+    return head_dim > 128 or (is_for_each_pair and (head_dim < 128 or holds_for_all_sizes(keys < _MANY_KEYS)))
+
+
 def slow_call(call: Arguments) -> str | None:
-    """The same for a call that `unsupported` has let through."""
-    q, k, v, mask = call.query, call.key, call.value, call.attn_mask
-    tensors = (q, k, v) if mask is None or is_causal_bias(mask) else (q, k, v, mask)
-    return slow_case(q, max(q.shape[-1], v.shape[-1]), lambda: needs_gradient(tensors))
+    """The same for a call that `unsupported` has let through, by its sizes and its mask too."""
+    q, k, v = call.query, call.key, call.value
+    mask = None if is_causal_bias(call.attn_mask) else call.attn_mask
+    keys, head_dim = k.shape[-2], max(q.shape[-1], v.shape[-1])
+
+    def has_gradients() -> bool:
+        return needs_gradient((q, k, v) if mask is None else (q, k, v, mask))
+
+    reason = slow_case(q, head_dim, has_gradients)
+    if reason is None and _applies_on(q.device, "GPU") and not in_forward_mode():
+        is_additive = mask is not None and mask.is_floating_point()
+        if _is_short(q, keys, call.is_causal):
+            reason = SHORT_CALL
+        elif is_additive and (_is_slow_forward(call.attn_mask, keys, head_dim) or has_gradients()):
+            reason = ADDITIVE_MASK
+    return reason if reason is not None and _torch_fuses(call) else None
