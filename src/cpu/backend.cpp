@@ -6,13 +6,9 @@
 #include <cstring>
 
 #include "base/message.h"
-#include "cpu/backward.h"
-#include "cpu/forward.h"
-#include "cpu/jvp.h"
-#include "cpu/pack.h"
+#include "cpu/attention.h"
 #include "cpu/plan_prepass.h"
 #include "cpu/rowwise.h"
-#include "cpu/rowwise_backward.h"
 #include "cpu/sparse.h"
 #include "cpu/tile.h"
 #include "cpu/verify.h"

@@ -1,7 +1,3 @@
-#include "cpu/backward.h"
-
-#include <omp.h>
-
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -9,9 +5,8 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/buffer.h"
-#include "cpu/mask_gradient.h"
-#include "cpu/rowwise.h"
+#include "cpu/attention.h"
+#include "cpu/parallel.h"
 #include "cpu/stage.h"
 #include "cpu/tile.h"
 #include "plan/dq_semaphore.h"
@@ -82,15 +77,12 @@ void prepare_queries(Job& job, int threads) {
 }
 
 /// One thread's buffers, and its mainloop over a key tile.
-class KeyWorker {
+class KeyWorker : TileWorker {
  public:
   explicit KeyWorker(Job& job)
-      : stepper_(job.plan, job.kernel.width),
+      : TileWorker(job.problem.forward, job.plan, job.kernel),
         job_(job),
-        forward_(job.problem.forward),
-        layout_{job.kernel.width, forward_.signature.head_dim},
-        value_layout_{job.kernel.width, forward_.signature.value_dim},
-        padded_channels_(round_up(layout_.channels, layout_.width)),
+        padded_channels_(round_up(layout_.channels, width_)),
         keys_(kTileRows * layout_.channels),
         values_(kTileRows * value_layout_.channels),
         key_rows_(kTileRows * padded_channels_),
@@ -100,19 +92,16 @@ class KeyWorker {
         stage_(job.kernel, forward_.signature, forward_.scale),
         query_gradients_(kStepQueries, padded_channels_),
         logit_gradients_(kStepQueries, kTileRows),
-        weights_(kStepQueries * layout_.width) {}
+        weights_(kStepQueries * width_) {}
 
   void run(const plan::Tile& tile) {
-    tile_ = tile;
+    const KeyOperand& piece = forward_.keys[tile.rows.piece];
+    const bool any_live = take_tile(tile, piece.mask, job_.seen_keys);
+    load_keys(piece);
     std::fill_n(key_gradients_.data(), padded_rows() * layout_.channels, 0.0F);
     std::fill_n(value_gradients_.data(), padded_rows() * value_layout_.channels, 0.0F);
-    const bool any_live = load_keys();
-    plan::DqSemaphore<HostAtomics> semaphore(job_.semaphores.data(), job_.plan, tile);
-    const int group = forward_.signature.heads / forward_.signature.key_heads;
-    for (int member = 0; any_live && member < group; ++member) {
-      plan::Tile of_head = tile;
-      of_head.head = head_ = tile.head * group + member;
-      const auto is_live = [&](int row) { return row_is_live(row); };
+    plan::DqSemaphore<HostAtomics> semaphore(job_.semaphores.data(), plan_, tile);
+    for (int member = 0; any_live && member < group_heads(); ++member) {
       const auto add_step = [&](const plan::StepRun& step, const plan::Bits& seen) {
         if (!take_step(step, seen)) return;
         const int position = member * job_.query_count + step.first_key;
@@ -120,47 +109,28 @@ class KeyWorker {
         add_query_gradients(step, seen);
         semaphore.leave(position + step.keys.size());
       };
-      stepper_.for_each_step(of_head, job_.plan.shift_groups[0], is_live, add_step);
+      for_each_step(tile.head * group_heads() + member, plan_.shift_groups[0], add_step);
     }
     if (targets().k.present()) store_gradients();
     semaphore.finish();
   }
 
  private:
-  [[nodiscard]] const KeyOperand& piece() const { return forward_.keys[tile_.rows.piece]; }
   [[nodiscard]] const KeyValueGradients& targets() const { return job_.problem.keys[tile_.rows.piece]; }
-  [[nodiscard]] int padded_rows() const { return round_up(tile_.rows.size(), layout_.width); }
-  [[nodiscard]] Site site_of(int row) const { return {tile_.sample, tile_.rows.begin + row, tile_.head}; }
-  [[nodiscard]] bool row_is_live(int row) const {
-    return row < tile_.rows.size() && is_live(piece().mask, site_of(row)) &&
-           is_live(job_.seen_keys, {tile_.sample, tile_.first_query + row, tile_.head});
-  }
 
-  /// Dead keys are zeroed, since P = 0 would not cancel a NaN. Returns whether any key is live.
-  bool load_keys() {
-    const auto [width, channels] = layout_;
-    bool any_live = false;
+  void load_keys(const KeyOperand& piece) {
+    load_panels(piece.k, layout_, keys_);
+    load_panels(piece.v, value_layout_, values_);
     for (int row = 0; row < padded_rows(); ++row) {
-      const bool live = row_is_live(row);
-      any_live |= live;
-      ceilings_.data()[row] = live ? 0 : -kInfinity;
-      Row key;
-      Row value;
-      std::fill_n(key.data(), padded_channels_, 0.0F);
-      if (!live) std::fill_n(value.data(), value_layout_.channels, 0.0F);
-      if (live) {
-        load_row(piece().k, site_of(row), channels, key.data());
-        load_row(piece().v, site_of(row), value_layout_.channels, value.data());
-      }
-      layout_.scatter(key.data(), keys_.data(), row);
-      value_layout_.scatter(value.data(), values_.data(), row);
-      for (int first = 0; first < channels; first += width)
-        std::copy_n(&key[first], width, key_rows_.data() + first * kTileRows + row * width);
+      ceilings_.data()[row] = is_live_[row] ? 0 : -kInfinity;
+      Row key{};
+      layout_.gather(keys_.data(), row, key.data());
+      for (int first = 0; first < layout_.channels; first += width_)
+        std::copy_n(&key[first], width_, key_rows_.data() + first * kTileRows + row * width_);
     }
-    return any_live;
   }
 
-  /// Queries that see none of the keys are zeroed, for the same reason.
+  /// Queries that see none of the keys are zeroed, as dead keys are.
   void load_queries(const plan::StepRun& step, const plan::Bits& seen) {
     const QueryOperand& source = forward_.queries[step.keys.piece];
     stage_.load({{source.q, job_.problem.results[step.keys.piece].out}, source.extent.rows}, tile_.sample,
@@ -180,33 +150,31 @@ class KeyWorker {
     }
     int begin = kTileRows;
     int end = 0;
-    for (int first = 0; first < tile_.rows.size(); first += layout_.width) {
-      const PanelMask mask = stepper_.mask_of(step, first);
-      if (mask.begin == mask.end) continue;
+    for_each_panel(step, [&](int first, const PanelMask& mask) {
       begin = std::min(begin, first);
-      end = std::min(first + layout_.width, tile_.rows.size());
-      job_.kernel.step_back({.keys = keys_.data() + first * layout_.channels,
-                             .values = values_.data() + first * value_layout_.channels,
-                             .ceilings = ceilings_.data() + first,
-                             .queries = stage_.rows(0),
-                             .out_gradients = stage_.rows(1),
-                             .terms = terms_.data(),
-                             .mask = mask,
-                             .weights = weights_.data(),
-                             .logit_gradients = logit_gradients_.channels(first, end),
-                             .key_gradients = targets().k.present()
-                                                  ? key_gradients_.data() + first * layout_.channels
-                                                  : nullptr,
-                             .value_gradients = value_gradients_.data() + first * value_layout_.channels,
-                             .softcap = forward_.softcap,
-                             .transfer = stage_.transfer()});
-    }
+      end = std::min(first + width_, tile_.rows.size());
+      kernel_.step_back({.keys = keys_.data() + first * layout_.channels,
+                         .values = values_.data() + first * value_layout_.channels,
+                         .ceilings = ceilings_.data() + first,
+                         .queries = stage_.rows(0),
+                         .out_gradients = stage_.rows(1),
+                         .terms = terms_.data(),
+                         .mask = mask,
+                         .weights = weights_.data(),
+                         .logit_gradients = logit_gradients_.channels(first, end),
+                         .key_gradients = targets().k.present()
+                                              ? key_gradients_.data() + first * layout_.channels
+                                              : nullptr,
+                         .value_gradients = value_gradients_.data() + first * value_layout_.channels,
+                         .softcap = forward_.softcap,
+                         .transfer = stage_.transfer()});
+    });
     if (end == 0) return false;
-    job_.kernel.query_gradients({.logit_gradients = logit_gradients_.channels(begin, end),
-                                 .keys = key_rows_.data() + begin * layout_.width,
-                                 .group_stride = kTileRows * layout_.width,
-                                 .query_gradients = query_gradients_.all(),
-                                 .query_count = step.keys.size()});
+    kernel_.query_gradients({.logit_gradients = logit_gradients_.channels(begin, end),
+                             .keys = key_rows_.data() + begin * width_,
+                             .group_stride = kTileRows * width_,
+                             .query_gradients = query_gradients_.all(),
+                             .query_count = step.keys.size()});
     return true;
   }
 
@@ -224,7 +192,7 @@ class KeyWorker {
       const auto store = [&](const PanelLayout& layout, Buffer& panels, const Output& target) {
         Row gradient;
         layout.gather(panels.data(), row, gradient.data());
-        if (!row_is_live(row)) std::fill_n(gradient.data(), layout.channels, 0.0F);
+        if (!is_live_[row]) std::fill_n(gradient.data(), layout.channels, 0.0F);
         store_row(target, site_of(row), layout.channels, gradient.data());
       };
       store(layout_, key_gradients_, targets().k);
@@ -232,14 +200,8 @@ class KeyWorker {
     }
   }
 
-  Stepper stepper_;
   Job& job_;
-  const Forward& forward_;
-  PanelLayout layout_;
-  PanelLayout value_layout_;
   int padded_channels_;
-  plan::Tile tile_;
-  int head_ = 0;  ///< The current query head.
   Buffer keys_;
   Buffer values_;
   Buffer key_rows_;
@@ -265,12 +227,8 @@ void run_backward(const Backward& problem, const plan::KeyPlan& plan, const Pane
   if (work_count == 0) return;
   if (problem.mask_gradient.present()) add_mask_gradient(problem, job.plan, job.terms, kernel, threads);
 
-  threads = std::min(threads, work_count);
-  std::vector<KeyWorker> workers = make_workers<KeyWorker>(threads, job);
-  std::atomic<int> tile_counter = 0;
-#pragma omp parallel num_threads(threads)
-  for (int index = tile_counter++; index < work_count; index = tile_counter++)
-    workers[omp_get_thread_num()].run(job.plan.work(index));
+  const auto run = [&](KeyWorker& worker, int index) { worker.run(job.plan.work(index)); };
+  run_tasks<KeyWorker>(work_count, threads, run, job);
 }
 
 }  // namespace braid::cpu

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <vector>
 
 #include "base/host_device.h"
 #include "cpu/element.h"
@@ -46,14 +45,5 @@ class RowBuffer {
   int pitch_;
   Buffer buffer_;
 };
-
-/// A worker for each thread. They are made before a parallel region, since no exception can leave one.
-template <typename Worker, typename... Arguments>
-std::vector<Worker> make_workers(int threads, Arguments&... arguments) {
-  std::vector<Worker> workers;
-  workers.reserve(threads);
-  for (int thread = 0; thread < threads; ++thread) workers.emplace_back(arguments...);
-  return workers;
-}
 
 }  // namespace braid::cpu

@@ -1,18 +1,12 @@
-#include "cpu/forward.h"
-
-#include <omp.h>
-
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <cstddef>
 #include <limits>
-#include <ranges>
 #include <vector>
 
-#include "cpu/buffer.h"
-#include "cpu/rowwise.h"
+#include "cpu/attention.h"
+#include "cpu/parallel.h"
 #include "cpu/stage.h"
 #include "cpu/tile.h"
 
@@ -61,17 +55,12 @@ struct RowTotal {
 int carried_floats(int rows, int value_dim) { return rows * (2 + value_dim); }
 
 /// One thread's buffers, and its mainloop over a query tile.
-class QueryWorker {
+class QueryWorker : TileWorker {
  public:
   QueryWorker(const Forward& problem, const plan::Plan& plan, const PanelKernel& kernel)
-      : stepper_(plan, kernel.width),
-        problem_(problem),
-        plan_(plan),
-        kernel_(kernel),
+      : TileWorker(problem, plan, kernel),
         head_dim_(problem.signature.head_dim),
         value_dim_(problem.signature.value_dim),
-        query_layout_{kernel.width, head_dim_},
-        output_layout_{kernel.width, value_dim_},
         queries_(kTileRows * head_dim_),
         stage_(kernel, problem.signature, 1),
         scores_(kStepKeys * kernel.width),
@@ -82,9 +71,9 @@ class QueryWorker {
 
   /// `moments` has an entry for each position of the piece if its norm spans heads, and is empty otherwise.
   void run(const plan::Tile& tile, const std::vector<Moments>& moments) {
-    tile_ = tile;
+    take_tile(tile, forward_.queries[tile.rows.piece].mask);
     if (!attend(moments, kUsualPeakExponent)) attend(moments, kSafePeakExponent);
-    if (problem_.round.is_last) {
+    if (forward_.round.is_last) {
       store_results();
     } else {
       std::copy_n(totals_.data(), total_floats(), carry());
@@ -95,14 +84,13 @@ class QueryWorker {
   /// Returns whether all sums were finite.
   bool attend(const std::vector<Moments>& moments, int peak_exponent) {
     peak_exponent_ = peak_exponent;
-    if (problem_.round.is_first) {
+    if (forward_.round.is_first) {
       std::fill_n(totals_.data(), total_floats(), 0.0F);
       for (int row = 0; row < tile_.rows.size(); ++row) total_of(row).max = -kInfinity;
     } else {
       std::copy_n(carry(), total_floats(), totals_.data());
     }
-    const auto is_live = [&](int row) { return row_is_live(row); };
-    if (std::ranges::none_of(std::views::iota(0, kTileRows), is_live)) return true;
+    if (std::ranges::none_of(is_live_, std::identity())) return true;
 
     bool is_finite = true;
     int steps = 0;
@@ -110,7 +98,7 @@ class QueryWorker {
     for (int number = 0; number < plan_.shift_groups.size(); ++number) {
       const plan::ShiftGroup& group = plan_.shift_groups[number];
       const int first_step = steps;
-      stepper_.for_each_step(tile_, group, is_live, [&](const plan::StepRun& step, const plan::Bits& seen) {
+      for_each_step(tile_.head, group, [&](const plan::StepRun& step, const plan::Bits& seen) {
         if (steps == first_step) load_queries(moments, group.shift);
         take_step(step, seen);
         if (++steps % kChunkSteps != 0) return;
@@ -130,8 +118,8 @@ class QueryWorker {
   bool end_chunk() {
     bool is_finite = true;
     for (int row = 0; row < tile_.rows.size(); ++row) {
-      if (!row_is_live(row)) continue;
-      output_layout_.gather(output_.data(), row, row_.data());
+      if (!is_live_[row]) continue;
+      value_layout_.gather(output_.data(), row, row_.data());
       is_finite &=
           total_of(row).add(max_.data()[row], sum_.data()[row], row_.data(), value_dim_, peak_exponent_);
     }
@@ -139,7 +127,7 @@ class QueryWorker {
   }
 
   [[nodiscard]] float* carry() const {
-    return static_cast<float*>(problem_.round.carry) +
+    return static_cast<float*>(forward_.round.carry) +
            std::ptrdiff_t{plan_.index_of(tile_)} * carried_floats(kTileRows, value_dim_);
   }
 
@@ -149,45 +137,36 @@ class QueryWorker {
   }
 
   [[nodiscard]] int total_floats() const { return carried_floats(tile_.rows.size(), value_dim_); }
-  [[nodiscard]] const QueryOperand& piece() const { return problem_.queries[tile_.rows.piece]; }
-  [[nodiscard]] int padded_rows() const { return round_up(tile_.rows.size(), kernel_.width); }
-  [[nodiscard]] Site site_of(int row) const { return {tile_.sample, tile_.rows.begin + row, tile_.head}; }
+  [[nodiscard]] const QueryOperand& piece() const { return forward_.queries[tile_.rows.piece]; }
   [[nodiscard]] Site site_after(int row) const {
     return site_of(std::min(row + kPrefetchRows, tile_.rows.size() - 1));
   }
-  [[nodiscard]] bool row_is_live(int row) const {
-    return row < tile_.rows.size() && is_live(piece().mask, site_of(row));
-  }
-  [[nodiscard]] int key_head() const {
-    return tile_.head / (problem_.signature.heads / problem_.signature.key_heads);
-  }
+  [[nodiscard]] int key_head() const { return tile_.head / group_heads(); }
 
   void load_queries(const std::vector<Moments>& moments, const RowTransform& shift) {
     row_.fill(0);
     for (int row = tile_.rows.size(); row < padded_rows(); ++row)
-      query_layout_.scatter(row_.data(), queries_.data(), row);
+      layout_.scatter(row_.data(), queries_.data(), row);
     for (int row = 0; row < tile_.rows.size(); ++row) {
       const Site site = site_of(row);
       const int position = site.sample * piece().extent.rows + site.row;
       prefetch_row(piece().q, site_after(row), head_dim_);
       load_row(piece().q, site, head_dim_, row_.data());
       transform_row(piece().transform, site, moments.empty() ? Moments{} : moments[position], head_dim_,
-                    row_.data());
+                    row_);
       rotate_back(shift, {tile_.sample, 0, key_head()}, row_.data());
-      for (int channel = 0; channel < head_dim_; ++channel) row_[channel] *= problem_.scale;
-      query_layout_.scatter(row_.data(), queries_.data(), row);
+      for (int channel = 0; channel < head_dim_; ++channel) row_[channel] *= forward_.scale;
+      layout_.scatter(row_.data(), queries_.data(), row);
     }
   }
 
   void take_step(const plan::StepRun& step, const plan::Bits& seen) {
-    const KeyOperand& source = problem_.keys[step.keys.piece];
+    const KeyOperand& source = forward_.keys[step.keys.piece];
     stage_.load({{source.k, source.v}, source.extent.rows}, tile_.sample, key_head(), step.keys);
     for (int key = 0; step.hides && key < step.keys.size(); ++key) {
       if (!seen.has(key)) stage_.clear(key);
     }
-    for (int first = 0; first < tile_.rows.size(); first += kernel_.width) {
-      const PanelMask mask = stepper_.mask_of(step, first);
-      if (mask.begin == mask.end) continue;
+    for_each_panel(step, [&](int first, const PanelMask& mask) {
       kernel_.step({.queries = queries_.data() + first * head_dim_,
                     .keys = stage_.rows(0),
                     .values = stage_.rows(1),
@@ -197,9 +176,9 @@ class QueryWorker {
                     .max = max_.data() + first,
                     .sum = sum_.data() + first,
                     .peak_exponent = peak_exponent_,
-                    .softcap = problem_.softcap,
+                    .softcap = forward_.softcap,
                     .transfer = stage_.transfer()});
-    }
+    });
   }
 
   void store_results() {
@@ -211,20 +190,13 @@ class QueryWorker {
       float* const lse = piece().lse.at<float>(site_of(row));
       const float log_sum = std::log(total.sum);
       *lse = total.max + log_sum;
-      if (problem_.keeps_remainders) lse[1] = (total.max - *lse) + log_sum;
+      if (forward_.keeps_remainders) lse[1] = (total.max - *lse) + log_sum;
     }
   }
 
-  Stepper stepper_;
-  const Forward& problem_;
-  const plan::Plan& plan_;
-  const PanelKernel& kernel_;
   int head_dim_;
   int value_dim_;
-  PanelLayout query_layout_;
-  PanelLayout output_layout_;
   int peak_exponent_ = 0;
-  plan::Tile tile_;
   Buffer queries_;
   Stage stage_;
   Buffer scores_;
@@ -232,18 +204,17 @@ class QueryWorker {
   Buffer max_;
   Buffer sum_;
   Buffer totals_;
-  std::array<float, kMaxHeadDim> row_{};
+  Row row_{};
 };
 
 /// A tile holds one head, so the moments of a norm across heads are computed beforehand.
 std::vector<Moments> measure_queries(const QueryOperand& piece, int threads) {
   if (piece.transform.scope != NormScope::kAllHeads) return {};
   std::vector<Moments> moments(piece.extent.positions());
-#pragma omp parallel for num_threads(threads)
-  for (int position = 0; position < std::ssize(moments); ++position) {
-    moments[position] =
-        moments_across_heads(piece.q, piece.extent, piece.transform, piece.extent.site_at(position));
-  }
+  for_each_position(piece.extent, threads, [&](Site site) {
+    moments[site.sample * piece.extent.rows + site.row] =
+        moments_across_heads(piece.q, piece.extent, piece.transform, site);
+  });
   return moments;
 }
 
@@ -255,20 +226,14 @@ std::size_t carry_bytes(const Extent& queries) {
 }
 
 void run_forward(const Forward& problem, const plan::Plan& plan, const PanelKernel& kernel, int threads) {
-  const int work_count = plan.work_count();
-  threads = std::min(threads, work_count);
-
-  // Everything is allocated out here, because an exception cannot leave a parallel region.
   std::vector<std::vector<Moments>> moments;
   moments.reserve(problem.queries.size());
   for (const QueryOperand& piece : problem.queries) moments.push_back(measure_queries(piece, threads));
-  std::vector<QueryWorker> workers = make_workers<QueryWorker>(threads, problem, plan, kernel);
-
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (int index = 0; index < work_count; ++index) {
+  const auto run = [&](QueryWorker& worker, int index) {
     const plan::Tile tile = plan.work(index);
-    workers[omp_get_thread_num()].run(tile, moments[tile.rows.piece]);
-  }
+    worker.run(tile, moments[tile.rows.piece]);
+  };
+  run_tasks<QueryWorker>(plan.work_count(), threads, run, problem, plan, kernel);
 }
 
 }  // namespace braid::cpu

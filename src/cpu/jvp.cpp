@@ -5,18 +5,15 @@
 //   O' = P V' + (P * S') V - LSE' O
 //
 // Every sum over keys is linear in P, so the online softmax rescales them all alike.
-#include "cpu/jvp.h"
-
-#include <omp.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
 #include <vector>
 
-#include "cpu/buffer.h"
+#include "cpu/attention.h"
 #include "cpu/logit.h"
+#include "cpu/parallel.h"
 #include "cpu/tile.h"
 
 namespace braid::cpu {
@@ -49,61 +46,47 @@ struct DualRowStats {
 
 /// One thread's buffers, and its mainloop over a query tile. Each step's products are in fp32, and their sums
 /// over the steps in fp64.
-class JvpWorker {
+class JvpWorker : TileWorker {
  public:
   JvpWorker(const Forward& problem, const plan::Plan& plan, const PanelKernel& kernel)
-      : stepper_(plan, kernel.width),
-        problem_(problem),
-        plan_(plan),
-        kernel_(kernel),
-        width_(kernel.width),
+      : TileWorker(problem, plan, kernel),
         head_dim_(problem.signature.head_dim / 2),
         value_dim_(problem.signature.value_dim / 2),
-        query_layout_{width_, 2 * head_dim_},
-        output_layout_{width_, 2 * value_dim_},
-        queries_(kTileRows * query_layout_.channels),
+        queries_(kTileRows * layout_.channels),
         keys_(kStepKeys, 2 * head_dim_),
         values_(2 * value_dim_, kStepKeys),
         scores_(kStepKeys * width_),
         score_tangents_(kStepKeys * width_),
         products_(3 * value_dim_ * width_),
-        output_(std::size_t{kTileRows} * output_layout_.channels) {}
+        output_(std::size_t{kTileRows} * value_layout_.channels) {}
 
   void run(const plan::Tile& tile) {
-    tile_ = tile;
+    take_tile(tile, forward_.queries[tile.rows.piece].mask);
     stats_.fill({});
-    std::fill_n(output_.begin(), padded_rows() * output_layout_.channels, 0.0);
+    std::fill_n(output_.begin(), padded_rows() * value_layout_.channels, 0.0);
     load_queries();
-    const auto is_live = [&](int row) { return row_is_live(row); };
-    stepper_.for_each_step(tile_, plan_.shift_groups[0], is_live,
-                           [&](const plan::StepRun& step, const plan::Bits& seen) { take_step(step, seen); });
+    for_each_step(tile.head, plan_.shift_groups[0],
+                  [&](const plan::StepRun& step, const plan::Bits& seen) { take_step(step, seen); });
     for (int row = 0; row < tile_.rows.size(); ++row) store_result(row);
   }
 
  private:
-  [[nodiscard]] const QueryOperand& piece() const { return problem_.queries[tile_.rows.piece]; }
-  [[nodiscard]] int padded_rows() const { return round_up(tile_.rows.size(), width_); }
-  [[nodiscard]] Site site_of(int row) const { return {tile_.sample, tile_.rows.begin + row, tile_.head}; }
-  [[nodiscard]] bool row_is_live(int row) const {
-    return row < tile_.rows.size() && is_live(piece().mask, site_of(row));
-  }
+  [[nodiscard]] const QueryOperand& piece() const { return forward_.queries[tile_.rows.piece]; }
 
   void load_queries() {
     for (int row = 0; row < padded_rows(); ++row) {
       DualRow query{};
-      if (row_is_live(row))
-        load_dual_row(piece().q, site_of(row), head_dim_, &query[head_dim_], query.data());
-      for (int channel = 0; channel < 2 * head_dim_; ++channel) query[channel] *= problem_.scale;
-      query_layout_.scatter(query.data(), queries_.data(), row);
+      if (is_live_[row]) load_dual_row(piece().q, site_of(row), head_dim_, &query[head_dim_], query.data());
+      for (int channel = 0; channel < 2 * head_dim_; ++channel) query[channel] *= forward_.scale;
+      layout_.scatter(query.data(), queries_.data(), row);
     }
   }
 
   /// Values that no row sees are zeroed, since P = 0 would not cancel a NaN.
   void load_keys(const plan::StepRun& step, const plan::Bits& seen) {
-    const KeyOperand& source = problem_.keys[step.keys.piece];
-    const int key_head = tile_.head / (problem_.signature.heads / problem_.signature.key_heads);
+    const KeyOperand& source = forward_.keys[step.keys.piece];
     for (int key = 0; key < step.keys.size(); ++key) {
-      const Site site{tile_.sample, step.keys.begin + key, key_head};
+      const Site site{tile_.sample, step.keys.begin + key, tile_.head / group_heads()};
       DualRow value;
       load_dual_row(source.k, site, head_dim_, keys_[key], keys_[key] + head_dim_);
       load_dual_row(source.v, site, value_dim_, value.data(), &value[value_dim_]);
@@ -115,10 +98,8 @@ class JvpWorker {
 
   void take_step(const plan::StepRun& step, const plan::Bits& seen) {
     load_keys(step, seen);
-    for (int first = 0; first < tile_.rows.size(); first += width_) {
-      const PanelMask mask = stepper_.mask_of(step, first);
-      if (mask.begin == mask.end) continue;
-      const float* const panel = queries_.data() + query_layout_.offset_of(first);
+    for_each_panel(step, [&](int first, const PanelMask& mask) {
+      const float* const panel = queries_.data() + layout_.offset_of(first);
       const Rows keys{keys_[mask.begin], keys_.all().pitch, head_dim_};
       kernel_.score(keys, mask.end - mask.begin, panel + head_dim_ * width_, scores_.data());
       kernel_.score({keys.data, keys.pitch, 2 * head_dim_}, mask.end - mask.begin, panel,
@@ -126,8 +107,8 @@ class JvpWorker {
 
       std::array<double, kMaxWidth> factors{};
       for (int lane = 0; lane < width_; ++lane) factors[lane] = update_softmax(step, mask, first + lane);
-      accumulate(mask, factors, &output_[output_layout_.offset_of(first)]);
-    }
+      accumulate(mask, factors, &output_[value_layout_.offset_of(first)]);
+    });
   }
 
   /// Turns a row's scores into P, and their tangents into P * S'. Returns exp(old max - new max).
@@ -137,13 +118,13 @@ class JvpWorker {
     float* const scores = scores_.data() + lane;
     float* const tangents = score_tangents_.data() + lane;
     std::array<float, kStepKeys> mask_tangents{};
-    if (problem_.dense_mask_tangent.present() && row < tile_.rows.size()) {
-      load_row(problem_.dense_mask_tangent.from_channel(step.first_key + mask.begin),
+    if (forward_.dense_mask_tangent.present() && row < tile_.rows.size()) {
+      load_row(forward_.dense_mask_tangent.from_channel(step.first_key + mask.begin),
                {tile_.sample, tile_.first_query + row, tile_.head}, keys, mask_tangents.data());
     }
 
     DualRowStats& stats = stats_[row];
-    const PanelLogits logits{mask, width_, problem_.softcap};
+    const PanelLogits logits{mask, width_, forward_.softcap};
     float max = stats.max;
     for (int key = 0, at = 0; key < keys; ++key, at += width_) {
       const Logit logit = logits.of(scores[at], mask.begin + key, lane);
@@ -181,9 +162,9 @@ class JvpWorker {
 
   void store_result(int row) {
     const DualRowStats& stats = stats_[row];
-    const bool has_keys = row_is_live(row) && stats.sum != 0;
+    const bool has_keys = is_live_[row] && stats.sum != 0;
     const double lse_tangent = has_keys ? stats.tangent / stats.sum : 0;
-    const double* sums = &output_[output_layout_.offset_of(row)];
+    const double* sums = &output_[value_layout_.offset_of(row)];
     DualRow result{};
     for (int channel = 0; has_keys && channel < value_dim_; ++channel, sums += width_) {
       const double out = *sums / stats.sum;
@@ -199,16 +180,8 @@ class JvpWorker {
       *piece().lse_tangent.at<float>(site_of(row)) = static_cast<float>(lse_tangent);
   }
 
-  Stepper stepper_;
-  const Forward& problem_;
-  const plan::Plan& plan_;
-  const PanelKernel& kernel_;
-  int width_;
   int head_dim_;  ///< Without the tangents, like `value_dim_`.
   int value_dim_;
-  PanelLayout query_layout_;
-  PanelLayout output_layout_;
-  plan::Tile tile_;
   Buffer queries_;    ///< Q' and then Q, both scaled, so that one product with `keys_` gives S'.
   RowBuffer keys_;    ///< K and then K'.
   RowBuffer values_;  ///< V and then V', transposed.
@@ -222,11 +195,8 @@ class JvpWorker {
 }  // namespace
 
 void run_jvp(const Forward& problem, const plan::Plan& plan, const PanelKernel& kernel, int threads) {
-  const int work_count = plan.work_count();
-  threads = std::min(threads, work_count);
-  std::vector<JvpWorker> workers = make_workers<JvpWorker>(threads, problem, plan, kernel);
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (int index = 0; index < work_count; ++index) workers[omp_get_thread_num()].run(plan.work(index));
+  const auto run = [&](JvpWorker& worker, int index) { worker.run(plan.work(index)); };
+  run_tasks<JvpWorker>(plan.work_count(), threads, run, problem, plan, kernel);
 }
 
 }  // namespace braid::cpu

@@ -1,10 +1,7 @@
-#include "cpu/pack.h"
-
 #include <algorithm>
 #include <cmath>
 #include <functional>
 
-#include "cpu/element.h"
 #include "cpu/rowwise.h"
 
 namespace braid::cpu {
@@ -46,16 +43,10 @@ void decode(std::byte* head, HeadFormat format, DType dtype, std::span<float> ro
 void pack(const PackJob& job, int threads) {
   const Rewrite& rewrite = job.rewrite;
   const int channels = rewrite.extent.channels;
-  for_each_position(rewrite.extent, threads, [&](Site site) {
-    const Moments moments = moments_across_heads(rewrite.source, rewrite.extent, rewrite.transform, site);
-    Row row;
-    for (; site.head < rewrite.extent.heads; ++site.head) {
-      load_row(rewrite.source, site, channels, row.data());
-      transform_row(rewrite.transform, site, moments, channels, row.data());
-      for_each_copy(job, site, [&](std::byte* head) {
-        encode(std::span(row).first(channels), job.format, rewrite.source.dtype, head);
-      });
-    }
+  for_each_transformed(rewrite, threads, [&](Site site, const Row& row) {
+    for_each_copy(job, site, [&](std::byte* head) {
+      encode(std::span(row).first(channels), job.format, rewrite.source.dtype, head);
+    });
   });
 }
 

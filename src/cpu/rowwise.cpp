@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
-#include "cpu/element.h"
+#include "ir/merge_weights.h"
 
 namespace braid::cpu {
 namespace {
@@ -38,24 +37,17 @@ class MomentSums {
   double count_ = 0;
 };
 
-void normalize(const RowTransform& transform, Site site, Moments moments, int channels, float* row) {
+void normalize(const RowTransform& transform, Site site, Moments moments, int channels, Row& row) {
   if (transform.scope == NormScope::kHead) {
     MomentSums sums;
-    sums.add(row, channels);
+    sums.add(row.data(), channels);
     moments = sums.finish(transform);
   }
   for (int channel = 0; channel < channels; ++channel) {
     row[channel] = moments.normalize(row[channel]);
   }
-  Row affine;
-  if (transform.weight.present()) {
-    load_row(transform.weight, site, channels, affine.data());
-    for (int channel = 0; channel < channels; ++channel) row[channel] *= affine[channel];
-  }
-  if (transform.bias.present()) {
-    load_row(transform.bias, site, channels, affine.data());
-    for (int channel = 0; channel < channels; ++channel) row[channel] += affine[channel];
-  }
+  multiply(row, transform.weight, site, channels);
+  add_to(row, transform.bias, site, channels);
 }
 
 /// `direction` is 1, or -1 for the inverse.
@@ -76,15 +68,15 @@ void rotate(const RowTransform& transform, Site site, float direction, float* ro
 }
 
 void merge_site(const Merge& job, Site site) {
-  const MergeWeights weights(job.parts, site);
+  const MergeWeights<double, std::vector<MergePart>> weights(job.parts, site);
   const int channels = job.extent.channels;
   Row total;
   Row row;
   std::fill_n(total.begin(), channels, 0.0F);
-  for (const MergePart& part : job.parts) {
+  for (int part = 0; part < std::ssize(job.parts); ++part) {
     if (weights.ignores(part)) continue;
     const auto weight = static_cast<float>(weights.of(part));
-    load_row(part.out, site, channels, row.data());
+    load_row(job.parts[part].out, site, channels, row.data());
     for (int channel = 0; channel < channels; ++channel) total[channel] += weight * row[channel];
   }
   store_row(job.out, site, channels, total.data());
@@ -104,7 +96,7 @@ void modulate_position(const Modulation& job, Site site) {
       const RowTransform part{.scope = NormScope::kAllHeads,
                               .weight = job.norm.weight.from_channel(first),
                               .bias = job.norm.bias.from_channel(first)};
-      normalize(part, site, moments, channels, row.data());
+      normalize(part, site, moments, channels, row);
     }
     multiply(row, job.factor.rows.from_channel(first), job.factor.site_for(site, index), channels,
              job.factor_offset);
@@ -142,20 +134,6 @@ void add_to(Row& row, const Input& table, Site site, int channels) {
   for (int channel = 0; channel < channels; ++channel) row[channel] += addends[channel];
 }
 
-MergeWeights::MergeWeights(std::span<const MergePart> parts, Site site)
-    : site_(site), max_(std::numeric_limits<float>::lowest()) {
-  for (const MergePart& part : parts) max_ = std::max(max_, lse_of(part));
-  for (const MergePart& part : parts) sum_ += std::exp(lse_of(part) - max_);
-}
-
-bool MergeWeights::ignores(const MergePart& part) const {
-  return lse_of(part) == -std::numeric_limits<float>::infinity();
-}
-
-double MergeWeights::of(const MergePart& part) const { return std::exp(lse_of(part) - max_) / sum_; }
-
-float MergeWeights::lse() const { return static_cast<float>(max_ + std::log(sum_)); }
-
 Moments measure_heads(const Input& tensor, Site site, int heads, int channels, const RowTransform& norm) {
   MomentSums sums;
   Row row;
@@ -175,9 +153,9 @@ Moments moments_across_heads(const Input& tensor, const Extent& extent, const Ro
   return measure_heads(tensor, {site.sample, site.row, 0}, extent.heads, extent.channels, transform);
 }
 
-void transform_row(const RowTransform& transform, Site site, Moments across_heads, int channels, float* row) {
+void transform_row(const RowTransform& transform, Site site, Moments across_heads, int channels, Row& row) {
   if (transform.scope != NormScope::kNone) normalize(transform, site, across_heads, channels, row);
-  if (transform.pairs > 0) rotate(transform, site, 1, row);
+  if (transform.pairs > 0) rotate(transform, site, 1, row.data());
 }
 
 void rotate_back(const RowTransform& transform, Site site, float* row) {
@@ -185,14 +163,8 @@ void rotate_back(const RowTransform& transform, Site site, float* row) {
 }
 
 void rewrite(const Rewrite& job, int threads) {
-  for_each_position(job.extent, threads, [&](Site site) {
-    const Moments moments = moments_across_heads(job.source, job.extent, job.transform, site);
-    Row row;
-    for (; site.head < job.extent.heads; ++site.head) {
-      load_row(job.source, site, job.extent.channels, row.data());
-      transform_row(job.transform, site, moments, job.extent.channels, row.data());
-      store_row(job.target, site, job.extent.channels, row.data());
-    }
+  for_each_transformed(job, threads, [&](Site site, const Row& row) {
+    store_row(job.target, site, job.extent.channels, row.data());
   });
 }
 

@@ -1,10 +1,8 @@
-#include "cpu/rowwise_backward.h"
-
 #include <algorithm>
 #include <vector>
 
-#include "cpu/element.h"
 #include "cpu/rowwise.h"
+#include "ir/merge_weights.h"
 
 namespace braid::cpu {
 namespace {
@@ -90,23 +88,22 @@ void norm_backward(const RewriteBackward& job, Site first, int heads, double* su
 
 void merge_site_backward(const MergeBackward& job, Site site) {
   const int channels = job.extent.channels;
-  const MergeWeights weights(job.parts, site);
+  const MergeWeights<double, std::vector<MergePart>> weights(job.parts, site);
   Row gradient;
   load_row(job.result.out, site, channels, gradient.data());
-  const auto alignment_of = [&](const MergePart& part) {
+  const auto alignment_of = [&](int part) {
     Row out;
-    load_row(part.out, site, channels, out.data());
+    load_row(job.parts[part].out, site, channels, out.data());
     double sum = 0;
     for (int channel = 0; channel < channels; ++channel) sum += double{out[channel]} * gradient[channel];
     return sum;
   };
 
   double baseline = -*job.result.lse.at<float>(site);
-  for (const MergePart& part : job.parts) {
+  for (int part = 0; part < std::ssize(job.parts); ++part) {
     if (!weights.ignores(part)) baseline += weights.of(part) * alignment_of(part);
   }
-  for (std::size_t index = 0; index < job.parts.size(); ++index) {
-    const MergePart& part = job.parts[index];
+  for (int part = 0; part < std::ssize(job.parts); ++part) {
     Row share{};
     double lse_gradient = 0;
     if (!weights.ignores(part)) {
@@ -114,8 +111,8 @@ void merge_site_backward(const MergeBackward& job, Site site) {
       for (int channel = 0; channel < channels; ++channel) share[channel] = weight * gradient[channel];
       lse_gradient = weight * (alignment_of(part) - baseline);
     }
-    store_row(job.gradients[index].out, site, channels, share.data());
-    *job.gradients[index].lse.at<float>(site) = static_cast<float>(lse_gradient);
+    store_row(job.gradients[part].out, site, channels, share.data());
+    *job.gradients[part].lse.at<float>(site) = static_cast<float>(lse_gradient);
   }
 }
 

@@ -1,11 +1,9 @@
 // The probes' pass over the keys, to choose blocks, and over the summaries, to fit their biases.
-#include <omp.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <vector>
 
+#include "cpu/parallel.h"
 #include "cpu/sparse.h"
 #include "cpu/sparse_rows.h"
 #include "cpu/tile.h"
@@ -153,19 +151,17 @@ template <typename Visit>
 void for_each_panel(const sparse::Sample& sample, sparse::ProbeRange range, int key_blocks,
                     const PanelKernel& kernel, int threads, Visit visit) {
   constexpr int kTaskBlocks = 16;
-  std::vector<ProbePanel> panels = make_workers<ProbePanel>(threads, sample, kernel);
   const int panel_count = ceil_div(range.blocks, kernel.width);
   const std::int64_t tasks_per_head = std::int64_t{ceil_div(key_blocks, kTaskBlocks)} * panel_count;
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (std::int64_t task = 0; task < range.heads * tasks_per_head; ++task) {
+  const auto run = [&](ProbePanel& panel, std::int64_t task) {
     const int head = range.first_head + static_cast<int>(task / tasks_per_head);
     const int first = static_cast<int>(task % tasks_per_head / panel_count) * kTaskBlocks;
     const int block = range.first_block + static_cast<int>(task % panel_count) * kernel.width;
-    ProbePanel& panel = panels[omp_get_thread_num()];
     panel.load(head, block, range.end_block());
     for (int key_block = first; key_block < std::min(first + kTaskBlocks, key_blocks); ++key_block)
       visit(panel, key_block);
-  }
+  };
+  run_tasks<ProbePanel>(range.heads * tasks_per_head, threads, run, sample, kernel);
 }
 
 }  // namespace

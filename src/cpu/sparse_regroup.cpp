@@ -1,15 +1,12 @@
 // Describes the rows, orders them, and averages blocks of queries into probes.
 #include "plan/regroup.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdlib>
 #include <numeric>
 #include <span>
-#include <vector>
 
 #include "cpu/parallel.h"
 #include "cpu/sparse.h"
@@ -114,11 +111,11 @@ void describe(const sparse::Sample& sample, const sparse::Grouping& side, const 
               const PanelKernel& kernel, int threads) {
   constexpr int kTaskRows = 2048;
   const int tasks = ceil_div(*side.live, kTaskRows);
-  std::vector<Describer> describers = make_workers<Describer>(threads, sample, kernel);
-  for_each_in_heads(side.heads, tasks, threads, [&](int head, int task) {
-    describers[omp_get_thread_num()].run(side, other, head, task * kTaskRows,
-                                         std::min((task + 1) * kTaskRows, *side.live));
-  });
+  const auto run = [&](Describer& describer, int task) {
+    const int first = task % tasks * kTaskRows;
+    describer.run(side, other, task / tasks, first, std::min(first + kTaskRows, *side.live));
+  };
+  run_tasks<Describer>(side.heads * tasks, threads, run, sample, kernel);
 }
 
 int dot(const sparse::Descriptor& left, const sparse::Descriptor& right) {

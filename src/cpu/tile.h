@@ -1,12 +1,15 @@
-// Shared by the forward and backward kernels: a tile's layout in panels, and the iteration over its steps.
+// Shared by all attention kernels: a tile's layout in panels, and the iteration over its steps.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
+#include <functional>
 #include <limits>
 
 #include "cpu/buffer.h"
 #include "cpu/element.h"
+#include "cpu/rowwise.h"
 #include "plan/block_iterator.h"
 #include "plan/thread_group.h"
 
@@ -40,19 +43,51 @@ struct PanelLayout {
   }
 };
 
-/// Iterates over a tile one step at a time, and builds each panel's mask.
-class Stepper {
- public:
-  Stepper(const plan::Plan& plan, int width)
-      : plan_(plan), width_(width), bias_(plan.dense_mask.present() ? kStepKeys * width : 0) {}
+/// The base of one thread's mainloop. It iterates over a tile one step at a time, and masks each panel.
+class TileWorker {
+ protected:
+  TileWorker(const Forward& forward, const plan::Plan& plan, const PanelKernel& kernel)
+      : forward_(forward),
+        plan_(plan),
+        kernel_(kernel),
+        width_(kernel.width),
+        layout_{width_, forward.signature.head_dim},
+        value_layout_{width_, forward.signature.value_dim},
+        bias_(plan.dense_mask.present() ? kStepKeys * width_ : 0) {}
 
-  /// Calls `visit(step, seen)`, where `seen` holds the keys that some row sees. Steps end on such a key.
-  template <typename IsLive, typename Visit>
-  void for_each_step(const plan::Tile& tile, const plan::ShiftGroup& shift_group, IsLive is_live,
-                     Visit visit) {
+  /// `mask` is that of the tile's piece, and `seen` the result of a dead-key scan. Returns whether any row is
+  /// live.
+  bool take_tile(const plan::Tile& tile, const Input& mask, const Input& seen = {}) {
     tile_ = tile;
+    for (int row = 0; row < kTileRows; ++row) {
+      is_live_[row] = row < tile.rows.size() && is_live(mask, site_of(row)) &&
+                      is_live(seen, {tile.sample, tile.first_query + row, tile.head});
+    }
+    return std::ranges::any_of(is_live_, std::identity());
+  }
+
+  [[nodiscard]] Site site_of(int row) const { return {tile_.sample, tile_.rows.begin + row, tile_.head}; }
+  [[nodiscard]] int padded_rows() const { return round_up(tile_.rows.size(), width_); }
+  [[nodiscard]] int group_heads() const { return forward_.signature.heads / forward_.signature.key_heads; }
+
+  /// Dead rows are zeroed, since P = 0 would not cancel a NaN.
+  void load_panels(const Input& tensor, const PanelLayout& layout, Buffer& panels) const {
+    for (int row = 0; row < padded_rows(); ++row) {
+      Row values{};
+      if (is_live_[row]) load_row(tensor, site_of(row), layout.channels, values.data());
+      layout.scatter(values.data(), panels.data(), row);
+    }
+  }
+
+  /// Calls `visit(step, seen)` for a query head, where `seen` holds the keys that some row sees. Steps end on
+  /// such a key.
+  template <typename Visit>
+  void for_each_step(int head, const plan::ShiftGroup& shift_group, Visit visit) {
+    plan::Tile tile = tile_;
+    tile.head = head_ = head;
     plan::visit_iterator<plan::SingleThread, kStepKeys>(
-        plan_, cursors_, tile, shift_group, is_live, [&](auto& iterator) {
+        plan_, cursors_, tile, shift_group, [&](int row) { return is_live_[row]; },
+        [&](auto& iterator) {
           while (!iterator.done()) {
             const plan::StepRun run = iterator.run();
             visit_run(run, run.hides ? iterator.build_masks(visible_) : plan::Bits::first(kStepKeys), visit);
@@ -61,6 +96,25 @@ class Stepper {
         });
   }
 
+  /// Calls `visit(first row, mask)` for each panel that sees some of the step.
+  template <typename Visit>
+  void for_each_panel(const plan::StepRun& step, Visit visit) {
+    for (int first = 0; first < tile_.rows.size(); first += width_) {
+      if (const PanelMask mask = mask_of(step, first); mask.begin < mask.end) visit(first, mask);
+    }
+  }
+
+  const Forward& forward_;
+  const plan::Plan& plan_;
+  const PanelKernel& kernel_;
+  int width_;
+  PanelLayout layout_;        ///< Of queries or keys.
+  PanelLayout value_layout_;  ///< Of values or outputs.
+  plan::Tile tile_;
+  int head_ = 0;  ///< The query head of the current step.
+  std::array<bool, kTileRows> is_live_{};
+
+ private:
   /// The mask of the panel that starts at `first_row`. It is valid until the next call, and may be empty.
   PanelMask mask_of(const plan::StepRun& step, int first_row) {
     PanelMask mask{.end = step.keys.size()};
@@ -82,7 +136,6 @@ class Stepper {
     return mask;
   }
 
- private:
   template <typename Visit>
   static void visit_run(const plan::StepRun& run, const plan::Bits& seen, Visit& visit) {
     for (int first = 0; first < run.keys.size() && seen.any(); first += kStepKeys) {
@@ -107,8 +160,8 @@ class Stepper {
     bool sees = false;
     for (int lane = 0; lane < width_; ++lane) {
       load_row(plan_.dense_mask.from_channel(step.first_key),
-               {tile_.sample, tile_.first_query + row_within_tile(first_row + lane), tile_.head},
-               layout.channels, entries);
+               {tile_.sample, tile_.first_query + row_within_tile(first_row + lane), head_}, layout.channels,
+               entries);
       sees = sees ||
              std::any_of(entries, entries + layout.channels, [](float entry) { return entry != -kInfinity; });
       layout.scatter(entries, bias_.data(), lane);
@@ -119,10 +172,7 @@ class Stepper {
   alignas(64) std::uint32_t words_[plan::Bits::kWords * kMaxWidth]{};
   plan::Bits visible_[kTileRows]{};
   plan::RowCursor cursors_[kTileRows]{};
-  const plan::Plan& plan_;
-  int width_;
   Buffer bias_;
-  plan::Tile tile_;
 };
 
 }  // namespace braid::cpu

@@ -1,10 +1,10 @@
 // Merges attention results over disjoint key sets, O = sum_i w_i O_i, and computes the gradients of that.
 #include <algorithm>
-#include <cfloat>
 
 #include "base/table.h"
 #include "cuda/rowwise/rowwise.h"
 #include "cuda/tile/element.cuh"
+#include "ir/merge_weights.h"
 
 namespace braid::cuda {
 namespace {
@@ -20,27 +20,6 @@ struct MergeParams {
   Output lse;
 };
 
-/// The weights w_i = softmax(LSE)_i of the partial results at one site.
-class MergeWeights {
- public:
-  __device__ MergeWeights(const MergeParts& parts, Site site) : parts_(parts), site_(site) {
-    for (int part = 0; part < parts.size(); ++part) max_ = fmaxf(max_, lse_of(part));
-    for (int part = 0; part < parts.size(); ++part) sum_ += expf(lse_of(part) - max_);
-  }
-
-  [[nodiscard]] __device__ bool ignores(int part) const { return lse_of(part) == -kInfinity; }
-  [[nodiscard]] __device__ float of(int part) const { return expf(lse_of(part) - max_) / sum_; }
-  [[nodiscard]] __device__ float lse() const { return max_ + logf(sum_); }
-
- private:
-  [[nodiscard]] __device__ float lse_of(int part) const { return *parts_[part].lse.at<float>(site_); }
-
-  const MergeParts& parts_;
-  Site site_;
-  float max_ = -FLT_MAX;
-  float sum_ = 0;
-};
-
 /// Each thread takes kVector channels at a time, and threadIdx.y selects the site.
 template <typename Element, int kVector>
 __global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_constant__ MergeParams params) {
@@ -51,7 +30,7 @@ __global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_const
   const int index = static_cast<int>(blockIdx.x * blockDim.y + threadIdx.y);
   if (index / extent.heads >= extent.positions()) return;
   const Site site = extent.head_at(index);
-  const MergeWeights weights(params.parts, site);
+  const MergeWeights<float, MergeParts> weights(params.parts, site);
   if (threadIdx.x == 0) *params.lse.at<float>(site) = weights.lse();
 
   const int stride = static_cast<int>(blockDim.x) * kVector;
@@ -89,7 +68,7 @@ __global__ void __launch_bounds__(kMergeThreads)
   const int index = static_cast<int>(blockIdx.x) * (kMergeThreads / kWarpSize) + warp_index();
   if (index / extent.heads >= extent.positions()) return;
   const Site site = extent.head_at(index);
-  const MergeWeights weights(params.parts, site);
+  const MergeWeights<float, MergeParts> weights(params.parts, site);
   const auto element = [&](const auto& tensor, int channel) -> auto& {
     return tensor.template at<Element>(site)[channel * tensor.channel_stride];
   };
