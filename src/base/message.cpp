@@ -11,29 +11,10 @@ std::string to_text(float value) {
 }
 
 std::string to_text(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat32:
-      return "float32";
-    case DType::kFloat16:
-      return "float16";
-    case DType::kBFloat16:
-      return "bfloat16";
-    case DType::kFloat64:
-      return "float64";
-    case DType::kBool:
-      return "bool";
-    case DType::kUInt8:
-      return "uint8";
-    case DType::kInt8:
-      return "int8";
-    case DType::kInt16:
-      return "int16";
-    case DType::kInt32:
-      return "int32";
-    case DType::kInt64:
-      return "int64";
-  }
-  return "an unknown dtype";
+  constexpr std::array kNames{"float32", "float16", "bfloat16", "float64", "bool",
+                              "uint8",   "int8",    "int16",    "int32",   "int64"};
+  static_assert(kNames.size() == static_cast<std::size_t>(DType::kInt64) + 1);
+  return dtype <= DType::kInt64 ? kNames[static_cast<int>(dtype)] : "an unknown dtype";
 }
 
 std::string shape_text(const TensorView& view) {

@@ -11,7 +11,6 @@
 #include <string>
 #include <utility>
 
-#include "bindings/address.h"
 #include "bindings/dlpack.h"
 #include "braid/error.h"
 #include "braid/tensor.h"
@@ -19,6 +18,11 @@
 namespace nb = nanobind;
 
 namespace braid {
+
+/// Python gives addresses as integers.
+inline void* to_pointer(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
 
 /// The torch objects that the module needs. Python passes them in when the package is imported.
 struct Torch {

@@ -42,16 +42,6 @@ void prepare_inputs(Backend& backend, const Problem& problem, LoweredProblem& lo
   if (is_needed && !kernel_prepares) apply_shifts(backend, forward);
 }
 
-std::vector<CheckedResult> results_of(const Forward& forward) {
-  std::vector<CheckedResult> results;
-  for (const QueryOperand& piece : forward.queries) {
-    const auto [samples, rows, heads, channels] = piece.extent;
-    results.push_back({piece.out, forward.signature.of_values(piece.extent)});
-    if (piece.lse.present()) results.push_back({piece.lse, {samples, rows, heads, 1}});
-  }
-  return results;
-}
-
 }  // namespace
 
 void attention_on(Backend& backend, const Problem& problem, const Round& round) {
@@ -75,7 +65,7 @@ void attention_on(Backend& backend, const Problem& problem, const Round& round) 
   postpass.divert();
   align_pieces(forward);
   backend.attend(forward);
-  if (!checks.empty()) backend.check_after(checks, results_of(forward));
+  if (!checks.empty()) backend.check_after(checks, results_of(forward.signature, forward.queries));
   if (round.is_last) postpass.run();
 }
 

@@ -81,7 +81,8 @@ class TangentPass {
     const QueryPiece& piece = problem_.queries[index];
     check_matches(tangents.out, {"tangent of out", owner}, piece.out);
     if (tangents.lse) check_lse(*tangents.lse, {"tangent of lse", owner}, extent_of(piece.q));
-    queries_.push_back({.q = lower_tangent(tangents.q, {"tangent of q", owner}, piece.q),
+    queries_.push_back({.extent = extent_of(piece.q),
+                        .q = lower_tangent(tangents.q, {"tangent of q", owner}, piece.q),
                         .out = strided(tangents.out),
                         .lse = tangents.lse ? strided_lse(*tangents.lse) : Output{}});
   }
@@ -155,16 +156,9 @@ class TangentPass {
   }
 
   [[nodiscard]] std::vector<CheckedResult> results() const {
-    const Forward& forward = lowered_.forward;
-    std::vector<CheckedResult> found;
-    for (std::size_t index = 0; index < queries_.size(); ++index) {
-      const auto [samples, rows, heads, channels] = forward.queries[index].extent;
-      for (const QueryOperand& piece : {forward.queries[index], queries_[index]}) {
-        found.push_back({piece.out, {samples, rows, heads, forward.signature.value_dim}});
-        if (piece.lse.present()) found.push_back({piece.lse, {samples, rows, heads, 1}});
-      }
-    }
-    return found;
+    std::vector<QueryOperand> pieces = lowered_.forward.queries;
+    pieces.insert(pieces.end(), queries_.begin(), queries_.end());
+    return results_of(lowered_.forward.signature, pieces);
   }
 
   [[nodiscard]] DType input_dtype() const { return backend_.working_dtype(lowered_.forward.signature.dtype); }

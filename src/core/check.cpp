@@ -42,23 +42,19 @@ void check_view(const TensorView& view, const Argument& argument) {
 
 void check_floating(const TensorView& view, const Argument& argument) {
   check_view(view, argument);
-  if (!is_floating(view.dtype)) {
-    throw InvalidType(message(argument, ": is ", view.dtype, "; expected a floating dtype"));
-  }
+  if (!is_floating(view.dtype)) throw wrong_dtype(argument, view, "expected a floating dtype");
 }
 
 void check_activation_dtype(const TensorView& view, const Argument& argument) {
   check_view(view, argument);
-  if (!is_floating(view.dtype) || view.dtype == DType::kFloat64) {
-    throw InvalidType(message(argument, ": is ", view.dtype, "; expected bfloat16, float16 or float32"));
-  }
+  if (!is_floating(view.dtype) || view.dtype == DType::kFloat64)
+    throw wrong_dtype(argument, view, "expected bfloat16, float16 or float32");
 }
 
 void check_index(const TensorView& view, const Argument& argument) {
   check_view(view, argument);
-  if (is_floating(view.dtype) || view.dtype == DType::kBool) {
-    throw InvalidType(message(argument, ": is ", view.dtype, "; expected an integer dtype"));
-  }
+  if (is_floating(view.dtype) || view.dtype == DType::kBool)
+    throw wrong_dtype(argument, view, "expected an integer dtype");
 }
 
 void check_eps(float eps, const Argument& norm) {
@@ -69,9 +65,7 @@ void check_eps(float eps, const Argument& norm) {
 
 Extent check_activations(const TensorView& view, const Argument& argument) {
   check_activation_dtype(view, argument);
-  if (view.rank != 4) {
-    throw InvalidArgument(message(argument, ": has shape ", shape_text(view), "; expected [B, S, H, D]"));
-  }
+  if (view.rank != 4) throw wrong_shape(argument, view, "expected [B, S, H, D]");
   const auto [samples, rows, heads, channels] = view.shape;
   if (channels > kMaxHeadDim) {
     throw InvalidArgument(message(argument, ": has head dim ", channels, "; at most ", kMaxHeadDim,
@@ -80,20 +74,16 @@ Extent check_activations(const TensorView& view, const Argument& argument) {
   // In this order, so that no product overflows.
   if (std::max({samples, rows, heads}) > kMaxRows || samples * rows > kMaxRows ||
       samples * rows * heads > kMaxSites) {
-    throw InvalidArgument(message(argument, ": has shape ", shape_text(view), "; B * S may be at most ",
-                                  kMaxRows, ", and B * S * H at most ", kMaxSites));
+    throw wrong_shape(argument, view, "B * S may be at most ", kMaxRows, ", and B * S * H at most ",
+                      kMaxSites);
   }
   return extent_of(view);
 }
 
 void check_matches(const TensorView& view, const Argument& argument, const TensorView& model) {
   check_view(view, argument);
-  if (view.dtype != model.dtype)
-    throw InvalidType(message(argument, ": is ", view.dtype, "; expected ", model.dtype));
-  if (!same_shape(view, model)) {
-    throw InvalidArgument(
-        message(argument, ": has shape ", shape_text(view), "; expected ", shape_text(model)));
-  }
+  if (view.dtype != model.dtype) throw wrong_dtype(argument, view, "expected ", model.dtype);
+  if (!same_shape(view, model)) throw wrong_shape(argument, view, "expected ", shape_text(model));
 }
 
 void check_matches(const TensorView& view, const Argument& argument, DType dtype,

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/message.h"
 #include "base/strided.h"
 #include "braid/tensor.h"
 
@@ -30,6 +31,17 @@ struct Argument {
 };
 
 std::string to_text(const Argument& argument);
+
+/// Errors that say what the argument is, and go on with the `rest`, such as "expected [B, S, C]".
+template <typename... Parts>
+InvalidArgument wrong_shape(const Argument& argument, const TensorView& view, const Parts&... rest) {
+  return InvalidArgument(message(argument, ": has shape ", shape_text(view), "; ", rest...));
+}
+
+template <typename... Parts>
+InvalidType wrong_dtype(const Argument& argument, const TensorView& view, const Parts&... rest) {
+  return InvalidType(message(argument, ": is ", view.dtype, "; ", rest...));
+}
 
 bool same_shape(const TensorView& a, const TensorView& b);
 

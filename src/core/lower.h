@@ -48,6 +48,9 @@ Output lower_mask_gradient(const MutableView& gradient, const Problem& problem, 
 /// The checks of cu_seqlens, or of the lists of a block mask.
 std::vector<ValueCheck> value_checks(const Forward& forward);
 
+/// What a failed check fills with NaN: each piece's output and LSE.
+std::vector<CheckedResult> results_of(const Signature& signature, std::span<const QueryOperand> pieces);
+
 /// The rows of all query pieces, or of all key pieces. No span is empty.
 struct RowPartition {
   std::vector<plan::Span> sparse{};

@@ -21,9 +21,8 @@ std::vector<Ranges> lower_ranges(const std::vector<RangeMask>& masks, const Forw
 
 Input lower_dense_mask(const TensorView& mask, const Forward& forward) {
   check_view(mask, {"mask"});
-  if (mask.dtype != DType::kBool && (!is_floating(mask.dtype) || mask.dtype == DType::kFloat64)) {
-    throw InvalidType(message("mask: is ", mask.dtype, "; expected bool, bfloat16, float16 or float32"));
-  }
+  if (mask.dtype != DType::kBool && (!is_floating(mask.dtype) || mask.dtype == DType::kFloat64))
+    throw wrong_dtype({"mask"}, mask, "expected bool, bfloat16, float16 or float32");
   const TensorView full{.rank = 4,
                         .shape = {forward.signature.samples, forward.signature.heads,
                                   total_rows(forward.queries), total_rows(forward.keys)}};
@@ -32,9 +31,8 @@ Input lower_dense_mask(const TensorView& mask, const Forward& forward) {
     fits = fits && (mask.shape[axis] == 1 || mask.shape[axis] == full.shape[axis]);
   }
   if (!fits) {
-    throw InvalidArgument(message("mask: has shape ", shape_text(mask),
-                                  "; expected [B, H, Sq, Sk], which is ", shape_text(full),
-                                  ", with 1 on any axis (a [B, Sk] mask is a key_mask)"));
+    throw wrong_shape({"mask"}, mask, "expected [B, H, Sq, Sk], which is ", shape_text(full),
+                      ", with 1 on any axis (a [B, Sk] mask is a key_mask)");
   }
   if (full.shape[3] == 0) return {};
   return strided_mask(mask);
@@ -65,9 +63,8 @@ void mask_queries_instead(Forward& forward) {
 Input lower_boundaries(const TensorView& starts, const Argument& argument) {
   check_index(starts, argument);
   if (starts.rank != 1 || starts.shape[0] < 1 || starts.shape[0] > kMaxRows / 2) {
-    throw InvalidArgument(message(argument, ": has shape ", shape_text(starts),
-                                  "; expected [N + 1], the boundaries of up to ", kMaxRows / 2 - 1,
-                                  " segments"));
+    throw wrong_shape(argument, starts, "expected [N + 1], the boundaries of up to ", kMaxRows / 2 - 1,
+                      " segments");
   }
   return {.data = starts.data, .dtype = starts.dtype, .row_stride = starts.strides[0]};
 }
@@ -96,17 +93,16 @@ void check_block_shapes(const BlockMask& mask, const Forward& forward) {
     const auto [samples, heads, lists, entries] = view.shape;
     if (view.rank != rank || (samples != 1 && samples != signature.samples) ||
         (heads != 1 && heads != signature.heads) || lists != query_blocks) {
-      throw InvalidArgument(message(argument, ": has shape ", shape_text(view), "; expected [",
-                                    signature.samples, " or 1, ", signature.heads, " or 1, ", query_blocks,
-                                    rank == 4 ? ", K]" : "]", ", for ", queries, " queries in blocks of ",
-                                    mask.query_block));
+      throw wrong_shape(argument, view, "expected [", signature.samples, " or 1, ", signature.heads,
+                        " or 1, ", query_blocks, rank == 4 ? ", K]" : "]", ", for ", queries,
+                        " queries in blocks of ", mask.query_block);
     }
   };
   check(mask.indices, {"mask.indices"}, 4);
   if (mask.counts) check(*mask.counts, {"mask.counts"}, 3);
   if (mask.indices.shape[3] > kMaxRows / std::max(query_blocks, 1)) {
-    throw InvalidArgument(message("mask.indices: has shape ", shape_text(mask.indices), "; at most ",
-                                  kMaxRows, " entries for each head are accepted"));
+    throw wrong_shape({"mask.indices"}, mask.indices, "at most ", kMaxRows,
+                      " entries for each head are accepted");
   }
   const int keys = total_rows(forward.keys);
   if (const int key_blocks = ceil_div(keys, mask.key_block);
@@ -130,12 +126,8 @@ std::optional<BlockIndices> lower_block_mask(const Problem& problem, const Block
   const Signature& signature = forward.signature;
   if (signature.samples == 0 || signature.heads == 0 || total_rows(forward.keys) == 0) return std::nullopt;
 
-  const auto lower = [](const TensorView& view) {
-    return Input{view.data,          view.dtype,         stride_of(view, 0),
-                 stride_of(view, 2), stride_of(view, 1), view.strides[3]};
-  };
-  const Input indices = lower(mask.indices);
-  const Input counts = mask.counts ? lower(*mask.counts) : Input{};
+  const Input indices = strided_mask(mask.indices);
+  const Input counts = mask.counts ? strided_mask(*mask.counts) : Input{};
   const bool by_sample = indices.sample_stride != 0 || counts.sample_stride != 0;
   const bool by_head = indices.head_stride != 0 || counts.head_stride != 0;
   return BlockIndices{.extent = {by_sample ? signature.samples : 1, static_cast<int>(mask.indices.shape[2]),
@@ -199,14 +191,12 @@ Ranges decode_mask(const RangeMask& mask, int queries, int keys) {
 Input lower_row_mask(const std::optional<TensorView>& mask, const Extent& extent, const Argument& argument) {
   if (!mask) return {};
   check_view(*mask, argument);
-  if (is_floating(mask->dtype)) {
-    throw InvalidType(message(argument, ": is ", mask->dtype,
-                              "; expected bool or an integer dtype (an additive mask is a 4-D mask)"));
-  }
+  if (is_floating(mask->dtype))
+    throw wrong_dtype(argument, *mask, "expected bool or an integer dtype (an additive mask is a 4-D mask)");
   if (mask->rank != 2 || (mask->shape[0] != 1 && mask->shape[0] != extent.samples) ||
       mask->shape[1] != extent.rows) {
-    throw InvalidArgument(message(argument, ": has shape ", shape_text(*mask), "; expected [", extent.samples,
-                                  ", ", extent.rows, "] or [1, ", extent.rows, "]"));
+    throw wrong_shape(argument, *mask, "expected [", extent.samples, ", ", extent.rows, "] or [1, ",
+                      extent.rows, "]");
   }
   if (extent.rows == 0) return {};
   return {.data = mask->data,
@@ -246,6 +236,16 @@ std::vector<ValueCheck> value_checks(const Forward& forward) {
   if (forward.segments) return segment_checks(forward, *forward.segments);
   if (forward.blocks) return block_checks(forward, *forward.blocks);
   return {};
+}
+
+std::vector<CheckedResult> results_of(const Signature& signature, std::span<const QueryOperand> pieces) {
+  std::vector<CheckedResult> results;
+  for (const QueryOperand& piece : pieces) {
+    const auto [samples, rows, heads, channels] = piece.extent;
+    results.push_back({piece.out, signature.of_values(piece.extent)});
+    if (piece.lse.present()) results.push_back({piece.lse, {samples, rows, heads, 1}});
+  }
+  return results;
 }
 
 void lower_masks(const Problem& problem, Forward& forward) {

@@ -17,13 +17,10 @@ class Lowering {
   Lowering(const TensorView& first, const Argument& argument, const std::optional<TensorView>& index)
       : first_(first) {
     check_activation_dtype(first, argument);
-    if (first.rank != 3) {
-      throw InvalidArgument(message(argument, ": has shape ", shape_text(first), "; expected [B, S, C]"));
-    }
+    if (first.rank != 3) throw wrong_shape(argument, first, "expected [B, S, C]");
     if (std::max({samples(), rows(), channels()}) > kMaxRows || samples() * rows() > kMaxRows ||
         channels() > kMaxChannels) {
-      throw InvalidArgument(message(argument, ": has shape ", shape_text(first), "; B * S may be at most ",
-                                    kMaxRows, ", and C at most ", kMaxChannels));
+      throw wrong_shape(argument, first, "B * S may be at most ", kMaxRows, ", and C at most ", kMaxChannels);
     }
     job.extent = {static_cast<int>(samples()), static_cast<int>(rows()), 1, static_cast<int>(channels())};
     if (index) lower_index(*index);
@@ -60,9 +57,8 @@ class Lowering {
       const bool has_entries =
           table.shape[0] <= kMaxRows && (table.shape[0] > 0 || job.extent.positions() == 0);
       if (table.rank != 2 || !has_channels || !has_entries) {
-        throw InvalidArgument(message(argument, ": has shape ", shape_text(table),
-                                      "; with an index, expected [T, ", channels(), "], where T is 1 to ",
-                                      kMaxRows));
+        throw wrong_shape(argument, table, "with an index, expected [T, ", channels(), "], where T is 1 to ",
+                          kMaxRows);
       }
       job.index.lowest = std::max(job.index.lowest, -table.shape[0]);
       job.index.highest = std::min(job.index.highest, table.shape[0] - 1);
@@ -73,9 +69,8 @@ class Lowering {
       if (table.rank == 2) return {{table.data, table.dtype, stride_of(table, 0), 0, 0, table.strides[1]}};
       if (table.rank == 3 && broadcasts(1, rows())) return {strided_rows(table)};
     }
-    throw InvalidArgument(message(argument, ": has shape ", shape_text(table),
-                                  "; without an index, expected [B, C] or [B, S, C] for ", shape_text(first_),
-                                  ", where B and S may be 1"));
+    throw wrong_shape(argument, table, "without an index, expected [B, C] or [B, S, C] for ",
+                      shape_text(first_), ", where B and S may be 1");
   }
 
   /// `table` has been checked.
@@ -116,10 +111,8 @@ class Lowering {
   void lower_index(const TensorView& index) {
     check_index(index, {"index"});
     const bool by_sample = index.rank == 2 && (index.shape[0] == 1 || index.shape[0] == samples());
-    if ((index.rank != 1 && !by_sample) || index.shape[index.rank - 1] != rows()) {
-      throw InvalidArgument(message("index: has shape ", shape_text(index), "; expected [", rows(), "] or [",
-                                    samples(), ", ", rows(), "]"));
-    }
+    if ((index.rank != 1 && !by_sample) || index.shape[index.rank - 1] != rows())
+      throw wrong_shape({"index"}, index, "expected [", rows(), "] or [", samples(), ", ", rows(), "]");
     indexed_ = true;
     static constexpr Requirement kWithinTables{"index", "-T to T - 1, for tables of T rows"};
     job.index = {.requirement = &kWithinTables,

@@ -106,11 +106,6 @@ void attend_slice(Backend& backend, SparseProblem slice, BatchShape batches) {
   postpass.run();
 }
 
-Output allocate_lse(Memory& memory, const Extent& extent) {
-  return strided_lse(MutableView::contiguous(memory.allocate_array<float>(extent.positions() * extent.heads),
-                                             DType::kFloat32, {extent.samples, extent.heads, extent.rows}));
-}
-
 /// Attends to each slice of the keys, and merges the results.
 void attend_and_merge(Backend& backend, const SparseProblem& problem, int key_slices, BatchShape batches) {
   Memory& memory = backend.memory();

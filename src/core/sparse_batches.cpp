@@ -117,10 +117,6 @@ sparse::QueryBatch allocate_query_batch(Backend& backend, const sparse::Sample& 
   const Extent queries{1, blocks * kBlockRows, heads, signature.widest_dim()};
   const auto [q, of_blocks] =
       allocate_tensors(backend, signature.dtype, queries, signature.of_values(queries));
-  const auto new_lse = [&] {
-    return strided_lse(MutableView::contiguous(memory.allocate_array<float>(lists * kBlockRows),
-                                               DType::kFloat32, {1, heads, queries.rows}));
-  };
   return {.keys = keys,
           .first_head = keys.first_head * sample.group_heads(),
           .heads = heads,
@@ -130,8 +126,8 @@ sparse::QueryBatch allocate_query_batch(Backend& backend, const sparse::Sample& 
           .indices = memory.allocate_array<int>(lists * sample.list_capacity()),
           .counts = memory.allocate_array<int>(lists),
           .biases = memory.allocate_array<float>(lists * sample.parts()),
-          .of_blocks = {of_blocks, new_lse()},
-          .of_summaries = {q, new_lse()}};
+          .of_blocks = {of_blocks, allocate_lse(memory, queries)},
+          .of_summaries = {q, allocate_lse(memory, queries)}};
 }
 
 }  // namespace braid

@@ -26,16 +26,10 @@ void attend_exactly(Backend& backend, const SparseProblem& problem,
 class SparseAttention {
  public:
   SparseAttention(Backend& backend, const SparseProblem& problem, BatchShape shape)
-      : backend_(backend),
-        queries_(problem.queries),
-        keys_(problem.keys),
-        dense_keys_(problem.dense_keys),
-        sample_(sizes_of(problem)),
-        spare_sms_(problem.spare_sms),
-        shape_(shape) {
+      : backend_(backend), problem_(problem), sample_(sizes_of(problem)), shape_(shape) {
     const auto has_mask = [](const auto& piece) { return piece.mask.present(); };
-    sample_.queries.has_masks = std::ranges::any_of(queries_, has_mask);
-    sample_.keys.has_masks = std::ranges::any_of(keys_, has_mask);
+    sample_.queries.has_masks = std::ranges::any_of(problem_.queries, has_mask);
+    sample_.keys.has_masks = std::ranges::any_of(problem_.keys, has_mask);
     allocate_sample();
   }
 
@@ -43,7 +37,7 @@ class SparseAttention {
     const Memory::Scope scope(memory());
     select_sample(sample);
     backend_.regroup(sample_);
-    if (!dense_keys_.empty()) probe_dense_keys();
+    if (!problem_.dense_keys.empty()) probe_dense_keys();
     if (keeps_weights()) {
       weigh({0, sample_.queries.heads, 0, sample_.queries.blocks()});
     } else {
@@ -147,7 +141,8 @@ class SparseAttention {
                         .lse = batch.of_blocks.lse}};
 
     // The padding stays in only if dense keys must follow it.
-    const int rows = dense_keys_.empty() ? sample_.keys.size : sample_.keys.blocks() * sparse::kBlockRows;
+    const int rows =
+        problem_.dense_keys.empty() ? sample_.keys.size : sample_.keys.blocks() * sparse::kBlockRows;
     const bool has_dead_keys = rows > sample_.keys.size || sample_.keys.has_masks;
     forward.keys = {{.extent = {1, rows, batch.keys.heads, channels},
                      .k = batch.keys.k.as_input(),
@@ -171,12 +166,12 @@ class SparseAttention {
     return {
         .signature = {signature.dtype, samples, heads, key_heads, signature.head_dim, signature.value_dim},
         .scale = sample_.scale,
-        .round = {.spare_sms = spare_sms_}};
+        .round = {.spare_sms = problem_.spare_sms}};
   }
 
   void append_dense_keys(Forward& forward, int first_head) const {
     const Site first{.sample = sample_index_, .head = first_head};
-    for (const KeyOperand& piece : dense_keys_) {
+    for (const KeyOperand& piece : problem_.dense_keys) {
       forward.keys.push_back(
           {.extent = {1, piece.extent.rows, forward.signature.key_heads, piece.extent.channels},
            .k = piece.k.from_site(first),
@@ -193,7 +188,7 @@ class SparseAttention {
     allocate_descriptors_and_weights();
     sample_.variances = memory().allocate_array<float>(signature.key_heads);
     sample_.probes = allocate_tensors(backend_, signature.dtype, probe_extent())[0];
-    if (!dense_keys_.empty()) sample_.dense_lses = memory().allocate_array<float>(probes);
+    if (!problem_.dense_keys.empty()) sample_.dense_lses = memory().allocate_array<float>(probes);
     sample_.rankings = memory().allocate_array<sparse::Ranking>(probes);
     sample_.sampled_priorities = memory().allocate_array<std::uint32_t>(sparse::kThresholdSamples + probes);
     sample_.threshold = memory().allocate_array<std::uint32_t>(1);
@@ -220,14 +215,14 @@ class SparseAttention {
 
   void select_sample(int sample) {
     sample_index_ = sample;
-    sample_.queries.rows = pieces_of(queries_, &QueryOperand::q);
-    sample_.queries.masks = pieces_of(queries_, &QueryOperand::mask);
-    sample_.keys.rows = pieces_of(keys_, &KeyOperand::k);
-    sample_.keys.masks = pieces_of(keys_, &KeyOperand::mask);
-    sample_.values = pieces_of(keys_, &KeyOperand::v);
-    sample_.out = pieces_of(queries_, &QueryOperand::out);
-    sample_.lse = pieces_of(queries_, &QueryOperand::lse);
-    sample_.dense_masks = pieces_of(dense_keys_, &KeyOperand::mask);
+    sample_.queries.rows = pieces_of(problem_.queries, &QueryOperand::q);
+    sample_.queries.masks = pieces_of(problem_.queries, &QueryOperand::mask);
+    sample_.keys.rows = pieces_of(problem_.keys, &KeyOperand::k);
+    sample_.keys.masks = pieces_of(problem_.keys, &KeyOperand::mask);
+    sample_.values = pieces_of(problem_.keys, &KeyOperand::v);
+    sample_.out = pieces_of(problem_.queries, &QueryOperand::out);
+    sample_.lse = pieces_of(problem_.queries, &QueryOperand::lse);
+    sample_.dense_masks = pieces_of(problem_.dense_keys, &KeyOperand::mask);
   }
 
   template <typename Operand, typename Void>
@@ -249,11 +244,8 @@ class SparseAttention {
   Memory& memory() { return backend_.memory(); }
 
   Backend& backend_;
-  const std::vector<QueryOperand>& queries_;
-  const std::vector<KeyOperand>& keys_;
-  const std::vector<KeyOperand>& dense_keys_;
+  const SparseProblem& problem_;
   sparse::Sample sample_;
-  int spare_sms_;
   BatchShape shape_;
   std::size_t weighed_at_once_ = 0;  ///< How many probes' weights there is room for.
   int sample_index_ = 0;

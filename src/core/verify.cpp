@@ -19,9 +19,8 @@ BasicView<Void> with_four_axes(const BasicView<Void>& view, const Argument& argu
   const auto [samples, rows, heads, channels] = full.shape;
   if (std::max({samples, rows, heads, channels}) > kMaxSites || samples * rows > kMaxSites ||
       samples * rows * heads > kMaxSites) {
-    throw InvalidArgument(message(argument, ": has shape ", shape_text(view),
-                                  "; the last axis, and all others together, may have at most ", kMaxSites,
-                                  " entries"));
+    throw wrong_shape(argument, view, "the last axis, and all others together, may have at most ", kMaxSites,
+                      " entries");
   }
   return full;
 }

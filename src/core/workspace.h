@@ -52,4 +52,10 @@ std::array<Output, sizeof...(Extents)> allocate_tensors(Backend& backend, DType 
   return {workspace.take(dtype, extents)...};
 }
 
+/// A contiguous [B,H,S] LSE for these queries.
+inline Output allocate_lse(Memory& memory, const Extent& extent) {
+  return strided_lse(MutableView::contiguous(memory.allocate_array<float>(extent.positions() * extent.heads),
+                                             DType::kFloat32, {extent.samples, extent.heads, extent.rows}));
+}
+
 }  // namespace braid
