@@ -13,7 +13,7 @@ from braid_attn import _native
 from braid_attn.compat._approximation import installed
 from poison import poisoned_allocations
 
-pytest.register_assert_rewrite("gradients", "reference", "sharding", "tangents")
+pytest.register_assert_rewrite("gradients", "reference", "sharding", "tangents", "ulysses")
 
 hypothesis.settings.register_profile(
     "seeded",
