@@ -154,21 +154,26 @@ class BackwardPass {
   }
 
   /// With a huge bias, as when all keys are masked with finfo.min, max + log(sum) rounds to max in fp32. So
-  /// the forward pass runs again and keeps each LSE's remainder. Its output is unused, and goes to the dQ
-  /// accumulator if it fits.
+  /// the forward pass runs again for the queries with a large LSE, and keeps its remainder. Its output is
+  /// unused, and goes to the dQ accumulator if it fits.
   void refine_lses() {
-    Forward& forward = job_.forward;
-    forward.keeps_remainders = true;
-    Forward again = forward;
-    const DType dtype = forward.signature.dtype;
-    const std::int64_t channels = padded_channels(backend_, forward.signature.value_dim);
+    Forward again = job_.forward;
+    again.keeps_remainders = true;
+    const DType dtype = again.signature.dtype;
+    const std::int64_t channels = padded_channels(backend_, again.signature.value_dim);
     const bool fits = channels * size_of(dtype) <= job_.query_sums.row_stride * size_of(DType::kFloat32);
     Output outs = reserve(dtype, channels, fits ? job_.query_sums.data : nullptr);
     Output lses = reserve(DType::kFloat32, 2);
-    for (std::size_t index = 0; index < forward.queries.size(); ++index) {
+    Output masks = reserve(DType::kBool, 1);
+    for (std::size_t index = 0; index < again.queries.size(); ++index) {
       QueryOperand& piece = again.queries[index];
-      piece.out = std::exchange(outs, outs.from_row(piece.extent.rows));
-      piece.lse = forward.queries[index].lse = std::exchange(lses, lses.from_row(piece.extent.rows));
+      const auto take = [&](Output& all) { return std::exchange(all, all.from_row(piece.extent.rows)); };
+      const Output mask = take(masks);
+      backend_.find_large_lses({piece.extent, piece.lse.as_input(), mask});
+      piece.mask = mask.as_input();
+      piece.out = take(outs);
+      piece.lse = take(lses);
+      job_.results[index].refined_lses = piece.lse.as_input();
     }
     backend_.attend(again);
   }

@@ -110,6 +110,10 @@ class CpuBackend final : public Backend {
     for (const PackJob& job : jobs) cpu::unpack(job, threads_);
   }
 
+  void find_large_lses(const LargeLseScan& job) override {
+    for_each_position(job.extent, threads_, [&](Site query) { job.run(query); });
+  }
+
   void attend_backward(const Backward& problem) override {
     const plan::KeyPlan plan =
         plan::make_key_plan(problem.forward, kTileRows, threads_, plan::SumOrder::kFixed, memory_);

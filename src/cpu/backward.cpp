@@ -46,7 +46,6 @@ QueryTerms measure_query(const Job& job, std::size_t index, Site site) {
   const Backward& problem = job.problem;
   const QueryOperand& piece = problem.forward.queries[index];
   const ResultGradients& gradients = problem.results[index];
-  const float* lse = piece.lse.at<float>(site);
   const int channels = problem.forward.signature.value_dim;
   Row out;
   Row gradient;
@@ -54,7 +53,7 @@ QueryTerms measure_query(const Job& job, std::size_t index, Site site) {
   load_row(gradients.out, site, channels, gradient.data());
   float delta = job.kernel.dot(out.data(), gradient.data(), channels);
   if (gradients.lse.present()) delta -= *gradients.lse.at<float>(site);
-  return QueryTerms::of(lse, problem.forward.keeps_remainders, delta);
+  return QueryTerms::of(*piece.lse.at<float>(site), gradients.refined_at(site), delta);
 }
 
 /// Computes each query's QueryTerms, and zeroes the dQ accumulator in the first round.

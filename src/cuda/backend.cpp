@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "base/message.h"
+#include "cuda/attention/backward/params.h"
 #include "cuda/attention/forward/params.h"
 #include "cuda/norm_rope/norm_rope.h"
 #include "cuda/quant/params.h"
@@ -107,6 +108,8 @@ class CudaBackend final : public Backend {
     if (problem.has_tangents) return sm80::tangent::run(kernel, problem, queue_);
     (is_exact ? sm80::forward::run : sm80::eight_bit::run)(kernel, problem, queue_);
   }
+
+  void find_large_lses(const LargeLseScan& job) override { cuda::find_large_lses(job, queue_); }
 
   void attend_backward(const Backward& problem) override {
     const Signature& signature = problem.forward.signature;

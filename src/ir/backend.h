@@ -11,6 +11,7 @@
 #include "ir/digest.h"
 #include "ir/operands.h"
 #include "ir/pack.h"
+#include "ir/query_terms.h"
 #include "ir/sparse.h"
 
 namespace braid {
@@ -109,6 +110,8 @@ class Backend {
   // The jobs share a dtype, and none is empty.
   virtual void pack(std::span<const PackJob> jobs) = 0;
   virtual void unpack(std::span<const PackJob> jobs) = 0;
+
+  virtual void find_large_lses(const LargeLseScan& job) = 0;
 
   /// The problem has samples and key heads, but perhaps no rows.
   virtual void attend_backward(const Backward& problem) = 0;

@@ -11,7 +11,12 @@ namespace braid {
 /// dO and dLSE of one query piece.
 struct ResultGradients {
   Input out{};
-  Input lse{};  ///< May be absent.
+  Input lse{};           ///< May be absent.
+  Input refined_lses{};  ///< Only with an additive mask. See `QueryTerms::of`.
+
+  [[nodiscard]] BRAID_HOST_DEVICE const float* refined_at(Site site) const {
+    return refined_lses.present() ? refined_lses.at<float>(site) : nullptr;
+  }
 };
 
 /// dK and dV of one key piece, with respect to K after its transform and shift. Both are present, or neither.

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "base/host_device.h"
+#include "base/strided.h"
 
 namespace braid {
 
@@ -20,11 +20,31 @@ struct alignas(16) QueryTerms {
     return std::abs(lse) > kLargest && lse < std::numeric_limits<float>::infinity();
   }
 
-  /// `lse[1]` is the remainder if `has_remainder`. An LSE that needs one and lacks it makes P NaN.
-  [[nodiscard]] BRAID_HOST_DEVICE static QueryTerms of(const float* lse, bool has_remainder, float delta) {
-    if (*lse == -std::numeric_limits<float>::infinity()) return {};
-    if (has_remainder) return {lse[0], lse[1], delta};
-    return {QueryTerms{*lse}.needs_remainder() ? std::numeric_limits<float>::quiet_NaN() : *lse, 0, delta};
+  /// `refined` is an LSE and its remainder. It is null, or its LSE is -inf, for a query that was not refined.
+  /// An LSE that needs a remainder and lacks it makes P NaN.
+  [[nodiscard]] BRAID_HOST_DEVICE static QueryTerms of(float lse, const float* refined, float delta) {
+    constexpr float kHidden = -std::numeric_limits<float>::infinity();
+    if (lse == kHidden) return {};
+    if (refined != nullptr && refined[0] != kHidden) return {refined[0], refined[1], delta};
+    return {QueryTerms{lse}.needs_remainder() ? std::numeric_limits<float>::quiet_NaN() : lse, 0, delta};
+  }
+};
+
+/// Makes a query mask that keeps the queries whose LSE, in some head, is larger than ordinary logits give.
+struct LargeLseScan {
+  static constexpr float kOrdinary = 32;
+
+  Extent extent{};
+  Input lse{};
+  Output mask{};
+
+  BRAID_HOST_DEVICE void run(Site query) const {
+    bool is_large = false;
+    for (Site site = query; site.head < extent.heads; ++site.head) {
+      const float size = std::abs(*lse.at<float>(site));
+      is_large |= size > kOrdinary && size < std::numeric_limits<float>::infinity();
+    }
+    *mask.at<bool>(query) = is_large;
   }
 };
 

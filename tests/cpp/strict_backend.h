@@ -127,6 +127,7 @@ class StrictBackend : public Backend {
   }
 
   void digest(std::span<const Digest> jobs) override { cpu_->digest(jobs); }
+  void find_large_lses(const LargeLseScan& job) override { cpu_->find_large_lses(job); }
   void merge(const Merge& job) override { cpu_->merge(job); }
   void modulate(std::span<const Modulation> chain) override { cpu_->modulate(chain); }
   void activate(const Activate& job) override { cpu_->activate(job); }

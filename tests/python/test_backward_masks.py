@@ -141,6 +141,19 @@ def test_a_row_hidden_by_finfo_min_weighs_its_keys_alike(backend, causal):
     assert_joint_gradients(streams, mask=mask, causal=causal)
 
 
+def test_a_row_hidden_by_finfo_min_in_one_head_of_one_sample(backend):
+    mask = backend.randn(2, 3, 140, 150)
+    mask[1, 2, 133] = torch.finfo(torch.bfloat16).min if backend.dtype != torch.float16 else -60_000
+    assert_attention_gradients(*backend.qkv(2, 140, 150, 3, 64), mask=mask)
+
+
+def test_a_bias_on_one_key_of_one_sample(backend):
+    """The other tiles of keys need not read the mask."""
+    mask = torch.zeros(2, 1, 1, 400, device=backend.device, dtype=backend.dtype)
+    mask[1, ..., 255] = 4
+    assert_attention_gradients(*backend.qkv(2, 70, 400, 4, 64, key_heads=2), mask=mask)
+
+
 @settings(max_examples=25)
 @given(st.integers(0, 10**6))
 def test_all_masks_together(each_kernel, seed):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from .._torch_compat import keeping_saved_tensors, set_deterministic_algorithms
 from .comparison import BRAID, Calls, Comparison, Metrics, Workload, error_against_float64
 from .layer_workloads import Layer
 from .masked_workloads import Grouped
-from .peers import Attend, Peer, after_steps, any_sdpa, heads_first_copy, peers
+from .peers import Attend, Peer, after_steps, any_sdpa, heads_first_copy, masked_sdpa, peers
 from .timing import captured, relative_error
 from .video_workloads import Modulation
 
@@ -52,7 +52,8 @@ def error_of_first_head(
     for rows in torch.arange(len(q), device=q.device).split(2048):
         logits = q[rows] @ k.T * q.shape[-1] ** -0.5
         if mask_of is not None:
-            logits = logits.masked_fill(~mask_of(rows), -torch.inf)
+            mask = mask_of(rows)
+            logits = logits + mask if mask.is_floating_point() else logits.masked_fill(~mask, -torch.inf)
         torch.autograd.backward(logits.softmax(-1) @ v, dout[0, rows, 0].double())
     want = [x.grad for x in (q, k, v) if x.grad is not None]
     return lambda got: _worst_error([x[0, :, 0] for x in got], want)
@@ -104,6 +105,31 @@ class DenseBackward(Workload):
         shapes = [(1, rows, self.heads, self.head_dim) for rows in (self.queries, self.keys, self.keys)]
         inputs = [torch.randn(shape, device=device, dtype=self.dtype) for shape in shapes]
         return backward_comparison(inputs, attention, peers(device))
+
+
+@dataclass(frozen=True)
+class BiasBackward(Workload):
+    """The additive mask needs no gradient."""
+
+    rows: int
+    heads: int
+    head_dim: int
+    kind: Literal["random biases", "padding"]
+
+    def describe(self) -> str:
+        return f"backward, {self.rows} rows under {self.kind}, {self.heads} x {self.head_dim}"
+
+    def prepare(self, device: torch.device) -> Comparison:
+        inputs = torch.randn(3, 1, self.rows, self.heads, self.head_dim, device=device).bfloat16().unbind()
+        if self.kind == "padding":
+            mask = torch.where(torch.arange(self.rows, device=device) < self.rows - 100, 0, -10_000)[None]
+        else:
+            mask = torch.randn(self.rows, self.rows, device=device)
+        mask = mask.bfloat16()[None, None]
+        pairs = mask[0, 0].expand(self.rows, -1)
+        return backward_comparison(
+            inputs, partial(attention, mask=mask), [masked_sdpa(mask)], 1, pairs.__getitem__
+        )
 
 
 @dataclass(frozen=True)

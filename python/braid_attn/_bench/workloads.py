@@ -13,7 +13,14 @@ from .layer_workloads import EightBitLayer, HostLayer, Layer
 from .masked_workloads import DenseMask, Packed, Padded, chunks, h3_training
 from .sparse_workloads import Sparse
 from .step_workloads import LoraStep, ModelStep, SparseStep, UncompiledStep
-from .training_workloads import DenseBackward, DenseJvp, GroupedBackward, LayerTraining, ModulationBackward
+from .training_workloads import (
+    BiasBackward,
+    DenseBackward,
+    DenseJvp,
+    GroupedBackward,
+    LayerTraining,
+    ModulationBackward,
+)
 from .video_workloads import Cached, Modulation
 
 _FLUX = models.Size(heads=24, blocks=2, text_rows=512, side=64)
@@ -55,6 +62,8 @@ WORKLOADS: dict[str, Workload] = {
     "pixart": Dense(4096, 4096, 16, 72),
     "lumina": Dense(4352, 4352, 24, 96),
     "auraflow": Dense(4360, 4360, 12, 256),
+    "few-keys": Dense(65_536, 128, 16, 128),
+    "dim-160": Dense(4096, 4096, 8, 160),
     "vae": Dense(16_384, 16_384, 1, 512),
     "flux-fp32": Dense(4608, 4608, 24, 128, dtype=torch.float32),
     "vae-fp32": Dense(16_384, 16_384, 1, 512, dtype=torch.float32),
@@ -90,6 +99,8 @@ WORKLOADS: dict[str, Workload] = {
     "lumina-backward": DenseBackward(4352, 4352, 24, 96),
     "auraflow-backward": DenseBackward(4360, 4360, 12, 256),
     "flux-fp32-backward": DenseBackward(4608, 4608, 24, dtype=torch.float32),
+    "bias-backward": BiasBackward(4608, 24, 128, "random biases"),
+    "padding-backward": BiasBackward(4608, 24, 128, "padding"),
     "h3-train-backward": GroupedBackward(_H3_TRAIN),
     "16k-jvp": DenseJvp(16_384, 16),
     "flux-layer-training": LayerTraining(_FLUX_LAYER),

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._checks import MAX_HEAD_DIM
 from .._interception import in_forward_mode
 from .._torch_compat import constant_in_graphs, has_amx, holds_for_all_sizes
-from ._sdpa_support import Arguments, dtype_under_autocast, is_causal_bias, needs_gradient
+from ._sdpa_support import Arguments, dtype_under_autocast, is_causal_bias, needs_gradient, requires_grad
 
 Hardware = Literal["GPU", "GPU other than Hopper", "CPU", "CPU with AMX"]
 
@@ -106,9 +106,11 @@ def _is_short(q: Tensor, keys: int, is_causal: bool) -> bool:
     )
 
 
-def _is_slow_forward(bias: Tensor, keys: int, head_dim: int) -> bool:
+def _is_slow_bias(bias: Tensor, keys: int, head_dim: int) -> bool:
+    if head_dim > 128 or requires_grad([bias]):
+        return True
     is_for_each_pair = bias.dim() > 1 and bias.shape[-2] != 1
-    return head_dim > 128 or (is_for_each_pair and (head_dim < 128 or holds_for_all_sizes(keys < _MANY_KEYS)))
+    return is_for_each_pair and (head_dim < 128 or holds_for_all_sizes(keys < _MANY_KEYS))
 
 
 def slow_call(call: Arguments) -> str | None:
@@ -122,9 +124,8 @@ def slow_call(call: Arguments) -> str | None:
 
     reason = slow_case(q, head_dim, has_gradients)
     if reason is None and _applies_on(q.device, "GPU") and not in_forward_mode():
-        is_additive = mask is not None and mask.is_floating_point()
         if _is_short(q, keys, call.is_causal):
             reason = SHORT_CALL
-        elif is_additive and (_is_slow_forward(call.attn_mask, keys, head_dim) or has_gradients()):
+        elif mask is not None and mask.is_floating_point() and _is_slow_bias(mask, keys, head_dim):
             reason = ADDITIVE_MASK
     return reason if reason is not None and _torch_fuses(call) else None

@@ -74,6 +74,8 @@ struct BackwardLaunch {
   std::size_t counter_bytes = 0;  ///< From `params.tile_counter` on. They must be zeroed for each launch.
 };
 
+void find_large_lses(const LargeLseScan& job, const Queue& queue);
+
 /// Returns each query's LSE and delta as [B,H,Sq] in scratch memory. The first round also zeroes dQ's sums.
 const QueryTerms* prepare_queries(const Backward& problem, Queue& queue);
 

@@ -18,7 +18,6 @@ struct TermsParams {
   Output sums;  ///< The fp32 dQ accumulator. It and `terms` start at the piece's first row.
   QueryTerms* terms;
   int all_rows;
-  bool has_remainders;
   bool clears_sums;
 };
 
@@ -29,8 +28,7 @@ __global__ void __launch_bounds__(kTermThreads) terms_kernel(const __grid_consta
   const int index = static_cast<int>(blockIdx.x * blockDim.y + threadIdx.y);
   const bool exists = index / extent.heads < extent.positions();
   const Site site = extent.head_at(exists ? index : 0);
-  const float* const given = params.lse.at<float>(site);
-  const float lse[] = {given[0], params.has_remainders ? given[1] : 0};
+  const float lse = *params.lse.at<float>(site);
   const float lse_gradient = params.gradients.lse.present() ? *params.gradients.lse.at<float>(site) : 0;
 
   float delta = 0;
@@ -52,10 +50,21 @@ __global__ void __launch_bounds__(kTermThreads) terms_kernel(const __grid_consta
     sums[four] = {};
   if (threadIdx.x != 0) return;
   params.terms[(site.sample * extent.heads + site.head) * params.all_rows + site.row] =
-      QueryTerms::of(lse, params.has_remainders, delta);
+      QueryTerms::of(lse, params.gradients.refined_at(site), delta);
+}
+
+__global__ void __launch_bounds__(kTermThreads) large_lse_kernel(const __grid_constant__ LargeLseScan job) {
+  follow_previous_kernel();
+  const unsigned position = blockIdx.x * kTermThreads + threadIdx.x;
+  if (position < job.extent.positions()) job.run(job.extent.site_at(position));
 }
 
 }  // namespace
+
+void find_large_lses(const LargeLseScan& job, const Queue& queue) {
+  const int blocks = ceil_div(static_cast<int>(job.extent.positions()), kTermThreads);
+  if (blocks > 0) launch_early(large_lse_kernel, {dim3(blocks), dim3(kTermThreads)}, queue, job);
+}
 
 const QueryTerms* prepare_queries(const Backward& problem, Queue& queue) {
   const Signature& signature = problem.forward.signature;
@@ -76,7 +85,7 @@ const QueryTerms* prepare_queries(const Backward& problem, Queue& queue) {
         queue,
         {signature.of_values(piece.extent), signature.head_dim, piece.out.as_input(), piece.lse.as_input(),
          problem.results[index], problem.query_sums.from_row(first_row), terms + first_row, all_rows,
-         problem.forward.keeps_remainders, problem.forward.round.is_first});
+         problem.forward.round.is_first});
     first_row += piece.extent.rows;
   }
   return terms;

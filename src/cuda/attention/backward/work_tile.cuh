@@ -17,6 +17,7 @@ struct KeyWorkTile {
   plan::Tile tile;
   int split_tile;  ///< The index among the split-Q tiles. Negative if the tile is not split.
   int part;
+  bool may_be_biased;      ///< False if the dense mask is known to change no logit of a live key.
   RowTarget key_gradient;  ///< Null if dK and dV are not needed.
   RowTarget value_gradient;
 
@@ -44,6 +45,7 @@ struct KeyWorkTile {
     }
     __syncwarp();
     find_live_rows(pieces[tile.rows.piece].info.mask, params.seen_keys);
+    find_biases(params.plan.dense_mask);
   }
 
  private:
@@ -56,6 +58,22 @@ struct KeyWorkTile {
                  is_live(seen_keys, {tile.sample, tile.first_query + row, tile.head}));
       if (ptx::elect_one()) live.words[word] = bits;
     }
+    __syncwarp();
+  }
+
+  /// The plan has no maps for a mask with one entry for each key, such as padding. Most tiles have only
+  /// zeros.
+  __device__ __forceinline__ void find_biases(const Input& mask) {
+    bool found = mask.channel_stride != 0 || mask.head_stride != 0;
+    if (any_lane(mask.present() && !found)) {
+      visit_mask_type(mask.dtype, [&]<typename Entry>(Entry) {
+#pragma unroll 1
+        for (int row = ptx::fresh_lane_index(); row < kTileKeys; row += kWarpSize)
+          found |= live.has(row) && !mask.at<Entry>({tile.sample, tile.first_query + row})->is_neutral();
+      });
+    }
+    found = any_lane(found);
+    if (ptx::elect_one()) may_be_biased = found;
   }
 };
 

@@ -71,7 +71,7 @@ class QueryLoader {
                                                << StepFlags::kMaskShift};
         mask_state_.advance();
       }
-      if (cuda::any_lane(run.dense)) info.flags.bits |= StepFlags::kDense;
+      if (cuda::any_lane(run.dense && work.may_be_biased)) info.flags.bits |= StepFlags::kDense;
       const QuerySource& source = params_.queries[cuda::uniform(run.keys.piece)];
       const int splits = cuda::uniform(work.split_tile < 0 ? 1 : params_.split_q.parts);
 #pragma unroll 1
