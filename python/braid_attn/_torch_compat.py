@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 COMPILED_CHILD = "_orig_mod"  # Where the wrapper that torch.compile returns keeps its module.
-MODULES_KEY, PARAMETERS_KEY = "_modules", "_parameters"  # In the ``vars`` of a module.
+# In the ``vars`` of a module.
+MODULES_KEY, PARAMETERS_KEY, BUFFERS_KEY = "_modules", "_parameters", "_buffers"
+HOOKS_KEYS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 TORCH_SDPA = _C._nn.scaled_dot_product_attention  # Whatever has replaced its public name.
 TRACED_CHECKPOINT = tag_activation_checkpoint  # What Dynamo makes of torch.utils.checkpoint.
 

@@ -26,6 +26,9 @@ Result = TypeVar("Result")
 _LIBRARY = torch.library.Library("braid", "DEF")
 HAS_CUDA_GRAPH_TAG = hasattr(torch.Tag, "cudagraph_unsafe")  # Before it, any CPU input had its effect.
 
+# For each op, the function that skips the dispatcher where it can. It takes all the op's arguments.
+DIRECT_CALLS: dict[OpOverload, Callable[..., Any]] = {}
+
 
 def can_skip_dispatcher(arguments: Arguments) -> bool:
     """Whether a trip through torch's dispatcher would change nothing and go unseen."""
@@ -88,6 +91,10 @@ def register(
             else redispatch_below_autograd(op, keys, *arguments)
         )
 
+    def call(*arguments: Any) -> Any:
+        return run(*arguments) if can_skip_dispatcher(arguments) else dispatch(op, arguments)
+
+    DIRECT_CALLS[op] = call
     for key in ("CPU", "CUDA"):
         _LIBRARY.impl(full_name, run, key)
     rule = autograd_rule(names, run_below, derivative or Derivative())
@@ -114,9 +121,4 @@ def define_op(
     has_samples: bool = True,
 ) -> Any:
     """Registers an op, and returns the function that calls it."""
-    op = register(schema, run, allocate, derivative, has_samples=has_samples)
-
-    def call(*arguments: Any) -> Any:
-        return run(*arguments) if can_skip_dispatcher(arguments) else dispatch(op, arguments)
-
-    return call
+    return DIRECT_CALLS[register(schema, run, allocate, derivative, has_samples=has_samples)]

@@ -25,6 +25,11 @@ def _code_within(code: CodeType) -> Iterator[CodeType]:
             yield from _code_within(constant)
 
 
+def names_in(function: FunctionType) -> set[str]:
+    """The globals and attributes that its code names."""
+    return {name for code in _code_within(function.__code__) for name in code.co_names}
+
+
 def _function_behind(value: Any) -> FunctionType | None:
     """Through methods and decorators."""
     if not isinstance(value, (FunctionType, staticmethod, classmethod)):
@@ -46,7 +51,7 @@ def _names_reached(kind: type, method: str) -> set[str]:
         if function is None or function in seen:
             continue
         seen.add(function)
-        names = {name for code in _code_within(function.__code__) for name in code.co_names}
+        names = names_in(function)
         found |= names
         imported = [function.__globals__.get(name) for name in names]
         modules = [each for each in imported if isinstance(each, ModuleType) and not _is_torchs(each)]

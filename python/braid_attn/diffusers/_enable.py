@@ -17,6 +17,7 @@ from ._model_call import ModelCall
 from ._paths import has_own_processor
 from ._precision import choose_precisions, chosen_precision, set_precision
 from ._processor import IMAGE, FusedProcessor, require_one_device
+from ._replay._cache import forget_recordings
 from ._report import Report
 from ._sparse_choice import DENSE_STEPS, Shares, SparseChoice
 from ._sparsity import set_exact, sparsity_note
@@ -143,6 +144,7 @@ def disable(model: Any) -> None:
     """Gives each layer and block of ``model`` its class back, and each layer its very processor."""
     for module in list(_modules_of(model)):
         release(module)
+        forget_recordings(module)
         vars(module).pop(PROCESSORS_ATTRIBUTE, None)
         set_precision(module, "exact")
         set_exact(module)

@@ -14,7 +14,7 @@ from .._stream import Stream, ropes_of
 from .._transforms import Rope
 from ._blocks._call import join_activated
 from ._plain import plain_processor_for
-from ._processor import IMAGE, TEXT, FusedProcessor, UnsupportedError, or_stock, project_out
+from ._processor import IMAGE, TEXT, FusedProcessor, UnsupportedError, or_stock, project_out, with_keys_prepared
 from ._sharding import ROWS_ATTRIBUTE
 from ._support import unsupported_streams
 
@@ -270,7 +270,7 @@ class WanProcessor(FusedProcessor):
             q = attn.to_q(hidden_states)
             k, v = self._keys_and_values(attn, context, "to_k", "to_v", "to_kv")
         stream = self.stream_of(attn, (q, k, v), (attn.norm_q, attn.norm_k), rope)
-        [out] = self.attend(attn, [stream], attention_mask)
+        [out] = self.attend(attn, [with_keys_prepared(attn, stream)], attention_mask)
         if image is not None:
             k, v = self._keys_and_values(attn, image, "add_k_proj", "add_v_proj", "to_added_kv")
             stream = self.stream_of(attn, (q, k, v), (attn.norm_q, attn.norm_added_k), rope)

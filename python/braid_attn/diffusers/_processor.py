@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .._attention import joint_attention
 from .._interception import count_fallback, in_forward_mode, intercepting_tensor
-from .._stream import Stream
+from .._rowwise import norm_rope
+from .._stream import Stream, ropes_of
 from .._torch_compat import has_hooks
 from .._transforms import LayerNorm, Norm, RMSNorm, Rope
 from ._alias import alias_of
@@ -20,7 +21,7 @@ from ._mode import LayerMode
 from ._patches import interceptor_of, is_defined_in
 from ._precision import head_dim_of, precision_of
 from ._sharding import ROWS_ATTRIBUTE
-from ._sparsity import sparse_rows, sparse_streams, sparsity_now
+from ._sparsity import sparse_rows, sparse_streams, sparsity_now, sparsity_of
 from ._support import learned_tables, unsupported_inputs, unsupported_streams
 
 Call = TypeVar("Call", bound=Callable[..., Any])
@@ -68,6 +69,21 @@ def project_out(attn: Any, out: Tensor) -> Tensor:
     for module in attn.to_out:
         out = module(out)
     return out
+
+
+def with_keys_prepared(attn: Any, stream: Stream) -> Stream:
+    """Runs the keys' norm and RoPE before the output is allocated, so that a replay frees the raw keys first.
+
+    Elsewhere that pass is part of another, or else the raw keys are saved for the backward pass.
+    """
+    is_exact = precision_of(attn) == "exact" and sparsity_of(attn) is None
+    is_local = getattr(attn, ROWS_ATTRIBUTE, None) is None
+    if not (is_exact and is_local) or torch.is_grad_enabled() or in_forward_mode():
+        return stream
+    q_rope, k_rope = ropes_of(stream)
+    if k_rope is None or unsupported_streams([stream], None):
+        return stream
+    return replace(stream, k=norm_rope(stream.k, stream.k_norm, k_rope), k_norm=None, rope=(q_rope, None))
 
 
 def _with_equal_samples(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -1,16 +1,24 @@
 """Gives a block, an output layer or a model a class whose ``forward`` is fused."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch.compiler import is_compiling
 from torch.nn import Module
 
+from ..._torch_compat import disable_dynamo
 from .._alias import alias_of
 from .._layer import EnabledLayer
+from .._replay._cache import replay_or_run
 from ._call import inlined_in_model, run_block
 from ._module_view import Inlined
+
+
+@disable_dynamo
+def _call_block(stock: type[Module], block: Module, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    run = functools.partial(run_block, stock, block, arguments, options)
+    return replay_or_run(block, run, (arguments, options))
 
 
 def _fused_forward(stock: type[Module]) -> Callable[..., Any]:
@@ -21,7 +29,7 @@ def _fused_forward(stock: type[Module]) -> Callable[..., Any]:
         # The compiler fuses row-wise work by itself. A hook may hold on to this method after `disable`.
         if is_compiling() or not getattr(self, "_braid_enabled", False):
             return heir.forward(self, *arguments, **options)
-        return run_block(stock, self, *arguments, **options)
+        return _call_block(stock, self, arguments, options)
 
     forward.__code__ = (
         forward.__code__.replace()

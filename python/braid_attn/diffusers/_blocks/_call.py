@@ -1,6 +1,6 @@
 """Decides for each call whether a block runs fused."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch.nn import Module
 
 from ..._torch_compat import (
     are_function_transforms_active,
-    disable_dynamo,
     forward_hooks_of,
     global_hooks,
     has_hooks,
@@ -23,7 +22,7 @@ from .._patches import interceptor_of, interceptor_of_class, interceptor_of_sdpa
 from .._processor import FusedProcessor
 from ._check import verdict_on
 from ._deferred import Deferred, computed
-from ._models import SAMPLES, name_of
+from ._models import REPLAYED_MODELS, SAMPLES, name_of
 from ._module_view import Inlined, ModuleView, run_fused
 
 _HARMLESS_HOOKS = "torch.", "braid_attn."  # They track modules, and change nothing.
@@ -68,8 +67,9 @@ def _checkpoints_blocks(model: Module) -> bool:
     return torch.is_grad_enabled() and bool(vars(model).get("gradient_checkpointing"))
 
 
-@disable_dynamo
-def run_block(stock: type[Module], block: Module, /, *arguments: Any, **options: Any) -> Any:
+def run_block(stock: type[Module], block: Module, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    if name_of(stock) in REPLAYED_MODELS:
+        return stock.forward(block, *arguments, **options)
     verdict = verdict_on(stock)
     is_stock = verdict.reason or not _may_fuse((*arguments, *options.values()))
     if is_stock or interceptor_within(block) or _checkpoints_blocks(block):

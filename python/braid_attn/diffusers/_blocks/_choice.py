@@ -12,7 +12,7 @@ from .._report import Report
 from ._block_class import FusedBlock
 from ._call import PROCESSORS_ATTRIBUTE, interceptor_within
 from ._check import verdict_on
-from ._models import BLOCKS, FUSED, INLINED, name_of
+from ._models import BLOCKS, FUSED, INLINED, REPLAYED_MODELS, name_of
 from ._module_view import Inlined, reason_to_call
 
 
@@ -51,6 +51,8 @@ def fuse_blocks(model: Any, report: Report) -> None:
         within_blocks: set[Module] = set()
         replaced = _replaced_classes(root)
         for path, module in root.named_modules(prefix=name):
+            if replaced and name_of(type(module)) in REPLAYED_MODELS and not has_own_forward(module):
+                adopt_as(module, FusedBlock)
             listed = _listed_class_of(module)
             if listed is None or module in within_blocks:
                 continue

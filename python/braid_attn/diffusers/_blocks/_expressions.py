@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from ..._encoding import encode
 from ..._ops import activation, modulation
-from ..._torch_compat import addmm_activation, dispatch_modes
 from ..._transforms import LayerNorm, Norm, RMSNorm
+from ._operations import join_rows, project_joined, project_with_gelu
 from ._value import Expression, Value
 
 
@@ -56,23 +56,36 @@ class Joined(Expression):
 
     first: Value
     second: Value
+    _rows: Tensor | None = None
 
     def compute(self, dtype: torch.dtype) -> Tensor:
         return torch.cat([self.first.tensor(), self.second.tensor()], 1)
 
-    def view(self) -> Tensor | None:
-        first, second = self.first.tensor(), self.second.tensor()
-        # Neither autograd nor a tracer would know that a view of the first depends on the second.
-        if first.requires_grad or second.requires_grad or dispatch_modes():
+    def read_only(self) -> Tensor:
+        if self._rows is None:
+            self._rows = join_rows(self.first.tensor(), self.second.tensor())
+        return self._rows
+
+
+@dataclass(eq=False)
+class Beside(Expression):
+    """``cat([prefix, activated], -1)``, where the second was an activation when they were joined."""
+
+    prefix: Value
+    activated: Value
+
+    def compute(self, dtype: torch.dtype) -> Tensor:
+        if isinstance(pending := self.activated.expression, Activated):
+            return pending.behind(self.prefix)
+        return torch.cat([self.prefix.tensor(), self.activated.tensor()], 2)
+
+    def projected(self, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        """Its projection, if that spares the activation a pass of its own."""
+        pending = self.activated.expression
+        if not (isinstance(pending, Activated) and pending.fits_epilogue()):
             return None
-        samples, rows, channels = first.shape
-        are_adjacent = (
-            first.stride() == second.stride()
-            and second.storage_offset() == first.storage_offset() + rows * first.stride(1)
-            and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
-        )
-        shape = samples, rows + second.shape[1], channels
-        return first.as_strided(shape, first.stride()) if are_adjacent else None
+        out: Tensor = project_joined(self.prefix.tensor(), self.activated.tensor(), weight, bias)
+        return out
 
 
 @dataclass(eq=False)
@@ -87,10 +100,8 @@ class Projected(Expression):
         return functional.linear(self.source.tensor(), self.weight.tensor(), self.bias.tensor())
 
     def with_gelu(self) -> Tensor:
-        """Its tanh form, in the GEMM's epilogue."""
-        x = self.source.tensor()
-        out = addmm_activation(self.bias.tensor(), x.flatten(0, 1), self.weight.tensor().T, use_gelu=True)
-        return out.view(*x.shape[:2], -1)
+        out: Tensor = project_with_gelu(self.source.tensor(), self.weight.tensor(), self.bias.tensor())
+        return out
 
 
 @dataclass(eq=False)
@@ -103,15 +114,19 @@ class Activated(Expression):
 
     def compute(self, dtype: torch.dtype) -> Tensor:
         if isinstance(projection := self.source.expression, Projected):
-            if self.function == activation.GELU_TANH and self.factor is None:
+            if self.fits_epilogue():
                 return projection.with_gelu()
             self.source.settle(projection.compute(dtype))
             self.source.is_unshared = True
         if self.source.is_unshared and self._is_last_reader():
-            return activation.activate_reusing_input(
-                self.function, self.source.readable(), _read(self.factor)
-            )
+            source, factor = self.source.readable(), _read(self.factor)
+            out: Tensor = activation.activate_reusing_input(self.function, source, factor)
+            return out
         return self.behind(None)
+
+    def fits_epilogue(self) -> bool:
+        is_gelu = self.function == activation.GELU_TANH and self.factor is None
+        return is_gelu and isinstance(self.source.expression, Projected)
 
     def _is_last_reader(self) -> bool:
         """Whether the source ends once this lets go of it: no variable or other expression holds it."""

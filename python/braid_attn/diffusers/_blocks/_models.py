@@ -154,6 +154,12 @@ MODELS = {
     }.items()
 }
 
+# The models whose `forward` runs on real tensors, and is only recorded and replayed.
+REPLAYED_MODELS = {
+    f"diffusers.models.transformers.transformer_{name}"
+    for name in ("flux.FluxTransformer2DModel", "z_image.ZImageTransformer2DModel")
+}
+
 FUSED = BLOCKS | OUTPUT_LAYERS | MODELS
 
 # An activation within an attention layer is checked as a block is.

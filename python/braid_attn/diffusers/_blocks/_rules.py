@@ -14,7 +14,7 @@ from torch.nn import functional
 from ..._ops import activation
 from ..._torch_compat import dispatch_modes, is_any_autocast_enabled
 from ..._transforms import LayerNorm, Norm, RMSNorm
-from ._expressions import Activated, Gated, Gathered, Joined, Modulated, OnePlus, Projected, Updated, Widened
+from ._expressions import Activated, Beside, Gated, Gathered, Joined, Modulated, OnePlus, Projected, Updated, Widened
 from ._value import NATIVE_DTYPES, Value
 
 Rule = Callable[..., Value | None]
@@ -254,7 +254,8 @@ def _concatenate(tensors: Any, dim: object = 0, **options: object) -> Value | No
     first: Value = tensors[0]
     second: Value = tensors[1]
     if dim in (2, -1) and isinstance(second.expression, Activated) and first.shape[:2] == second.shape[:2]:
-        return type(first)(second.expression.behind(first))
+        shape = torch.Size((*first.shape[:2], first.shape[2] + second.shape[2]))
+        return first.derive(Beside(first, second), first.dtype, shape)
     if dim == 1 and first.shape[::2] == second.shape[::2]:
         samples, rows, channels = first.shape
         return first.derive(

@@ -21,8 +21,8 @@ class Expression:
     def compute(self, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
 
-    def view(self) -> Tensor | None:
-        """The result in memory that exists already, if there is any."""
+    def read_only(self) -> Tensor | None:
+        """The result, if it can be had more cheaply by code that will not write to it."""
         return None
 
     def operands(self) -> Iterable[object]:
@@ -93,7 +93,7 @@ class Value:
 
     def readable(self) -> Tensor:
         """For a kernel, which only reads it, and is fast only if its channels are adjacent."""
-        tensor = None if self.expression is None else self.expression.view()
+        tensor = None if self.expression is None else self.expression.read_only()
         if tensor is None:
             tensor = self.tensor()
         return tensor if tensor.stride(-1) == 1 else tensor.contiguous()

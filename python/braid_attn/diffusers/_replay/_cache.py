@@ -1,0 +1,124 @@
+"""Keeps the recordings of each module, and decides whether a call is replayed, recorded or just run."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..._torch_compat import (
+    are_function_transforms_active,
+    current_raw_stream,
+    dispatch_modes,
+    function_modes,
+    global_hooks,
+    is_any_autocast_enabled,
+    is_forward_mode,
+    is_jit_tracing,
+)
+from .._patches import interceptor_of_sdpa
+from ._program import Replay
+from ._recorder import Recorder
+from ._state import StateSnapshot
+from ._values import UnrecordableError, signature_of
+
+_MAX_SIGNATURES = 8
+_FREE_ATTEMPTS = 4  # Guidance has up to three signatures, and a first call may fill a cache of the model's.
+_MAX_PAUSE = 256
+
+
+def _is_plain_inference() -> bool:
+    return not (
+        torch.is_grad_enabled()
+        or is_any_autocast_enabled()
+        or is_forward_mode()
+        or are_function_transforms_active()
+        or is_jit_tracing()
+        or function_modes()
+        or dispatch_modes()
+        or global_hooks()
+        or interceptor_of_sdpa()
+        # A CUDA graph could outlive the constants of a recording.
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def _signature(arguments: object, tensors: list[Tensor]) -> Hashable:
+    """A recording's constants belong to the stream on which they were computed."""
+    signature = signature_of(arguments, tensors)
+    stream = current_raw_stream(tensors[0].get_device()) if tensors and tensors[0].is_cuda else None
+    return signature, stream, torch.get_default_dtype()
+
+
+class Recordings:
+    """Those of one module. Attempts that lead to no replay become rarer, as each costs the host's time."""
+
+    def __init__(self) -> None:
+        # One attribute, so that no thread sees a snapshot with the replays of another.
+        self._recorded: tuple[StateSnapshot | None, dict[Hashable, Replay]] = None, {}
+        self._attempts = 0  # Since the last replay.
+        self._pause = 0  # The calls until the next attempt.
+
+    def call(self, module: Module, run: Callable[[], Any], arguments: object) -> Any:
+        inputs: list[Tensor] = []
+        try:
+            signature = _signature(arguments, inputs)
+        except UnrecordableError:
+            return run()
+        snapshot, replays = self._recorded
+        if snapshot is not None and (replay := replays.get(signature)) is not None:
+            if (weights := snapshot.tensors_if_current(module)) is not None:
+                self._attempts = self._pause = 0
+                return replay(*inputs, *weights)
+        return self._record(module, run, arguments) if self._begins_attempt() else run()
+
+    def _begins_attempt(self) -> bool:
+        if self._pause > 0:
+            self._pause -= 1
+            return False
+        self._attempts += 1
+        if self._attempts > _FREE_ATTEMPTS:
+            self._pause = min(2 ** (self._attempts - _FREE_ATTEMPTS), _MAX_PAUSE)
+        return True
+
+    def _record(self, module: Module, run: Callable[[], Any], arguments: object) -> Any:
+        snapshot, replays = self._recorded
+        if snapshot is None or (weights := snapshot.tensors_if_current(module)) is None:
+            try:
+                snapshot, replays = StateSnapshot(module), {}
+            except UnrecordableError:
+                return run()
+            weights = snapshot.tensors_if_current(module)
+        inputs: list[Tensor] = []
+        signature = _signature(arguments, inputs)
+        if weights is None or len(set(map(id, inputs + weights))) < len(inputs + weights):
+            return run()  # The recorder could not tell two inputs apart that are the same tensor now.
+
+        with Recorder(inputs + weights) as recorder:
+            result = run()
+        try:
+            program = recorder.finish(result)
+            # A replay would not repeat a change to the module or to an argument.
+            if snapshot.tensors_if_current(module) is not None and _signature(arguments, []) == signature:
+                newest = list(replays.items())[1 - _MAX_SIGNATURES :]
+                self._recorded = snapshot, dict([*newest, (signature, program.with_constants_folded().build())])
+        except UnrecordableError:
+            pass
+        return result
+
+
+_recordings: weakref.WeakKeyDictionary[Module, Recordings] = weakref.WeakKeyDictionary()
+
+
+def replay_or_run(module: Module, run: Callable[[], Any], arguments: object) -> Any:
+    """The result of ``run()``, which must depend on nothing but the module and ``arguments``."""
+    if not _is_plain_inference():
+        return run()
+    recordings = _recordings.get(module) or _recordings.setdefault(module, Recordings())
+    return recordings.call(module, run, arguments)
+
+
+def forget_recordings(module: Module) -> None:
+    _recordings.pop(module, None)

@@ -1,0 +1,78 @@
+"""Notes which code a module's ``forward`` reaches, and whether any of it has been replaced since."""
+
+import sys
+from collections.abc import Iterable
+from itertools import repeat
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch.nn import Module
+
+from .._detection import names_in
+from ._values import IMMUTABLE, UnrecordableError
+
+# Other code may keep state of its own, or launch a kernel that torch does not see.
+_KNOWN = {"torch", "diffusers", "braid_attn", "numpy", *sys.stdlib_module_names}
+_WRAPPERS = "torch._dynamo.", "functools.", "unittest."  # They call code that is not theirs.
+_FOLLOWED = "diffusers.models.", "torch.nn.modules."
+
+
+def _origin_of(code: Any) -> str:
+    """``functools.wraps`` copies ``__module__``, but not the globals."""
+    if isinstance(code, FunctionType):
+        return f"{code.__globals__.get('__name__')}."
+    return f"{getattr(code, '__module__', None) or type(code).__module__}."
+
+
+def require_known(code: Any) -> None:
+    origin = _origin_of(code)
+    if origin.partition(".")[0] not in _KNOWN or origin.startswith(_WRAPPERS):
+        raise UnrecordableError(f"it runs code from {origin}")
+
+
+class CodeSnapshot:
+    """The globals and methods that the ``forward`` or ``__call__`` of some classes may look up."""
+
+    def __init__(self, kinds: Iterable[type]) -> None:
+        self._owners: list[Any] = []
+        self._names: list[str] = []
+        self._seen: set[tuple[int, str]] = set()
+        for kind in kinds:
+            require_known(kind)
+            if issubclass(kind, Module) and kind.__call__ is not Module.__call__:
+                raise UnrecordableError(f"{kind.__name__} has its own __call__")
+            self._watch(kind, "__call__", kind, follows=not issubclass(kind, Module))
+            self._watch(kind, "forward", kind)
+        self._values = self._read()
+
+    def is_current(self) -> bool:
+        return self._read() == self._values
+
+    def _read(self) -> list[object]:
+        return list(map(getattr, self._owners, self._names, repeat(None)))
+
+    def _watch(self, owner: object, name: str, kind: type, *, follows: bool = True) -> None:
+        """``kind`` is the class whose method looks the name up."""
+        value = getattr(owner, name, None)
+        is_comparable = callable(value) or isinstance(value, ModuleType) or type(value) in IMMUTABLE
+        if not is_comparable or (id(owner), name) in self._seen:
+            return
+        self._seen.add((id(owner), name))
+        self._owners.append(owner)
+        self._names.append(name)
+        while callable(value):
+            require_known(value)
+            if follows and isinstance(value, FunctionType) and _origin_of(value).startswith(_FOLLOWED):
+                self._follow(value, kind)
+            value = getattr(value, "__wrapped__", None)
+
+    def _follow(self, function: FunctionType, kind: type) -> None:
+        names = names_in(function)
+        for name in names & vars(kind).keys():
+            self._watch(kind, name, kind)
+        scopes = [sys.modules[function.__globals__["__name__"]]]
+        for scope in scopes:
+            for name in names & vars(scope).keys():
+                self._watch(scope, name, kind, follows=scope is scopes[0])
+                if isinstance(value := vars(scope)[name], ModuleType) and value not in scopes:
+                    scopes.append(value)
