@@ -29,7 +29,7 @@ _ON_TENSORS = {
 _ON_ONE_TENSOR = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "unfold", "view_as_real"),
     *("T", "transpose", "permute", "movedim", "chunk", "split", "unbind", "repeat", "repeat_interleave"),
-    *("float", "contiguous", "resolve_conj", "dropout", "mean"),
+    *("float", "contiguous", "resolve_conj", "mean"),
 }
 
 
@@ -39,11 +39,12 @@ def name_of(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name
 
 
-def view_in_place_of(name: str, options: dict[str, Any], operands: Sequence[Tensor]) -> str | None:
+def view_in_place_of(name: str, arguments: Sequence[Any], operands: Sequence[Tensor]) -> str | None:
     """If the call only copies one tensor, as it may for a batch of one: what to append to that for a view."""
     if len(operands) != 1 or name not in ("cat", "pad_sequence") or not operands[0].is_contiguous():
         return None
-    return "" if name == "cat" else "[None]" if options.get("batch_first") else None
+    is_batch_first = len(arguments) > 1 and arguments[1] is True
+    return "" if name == "cat" else "[None]" if is_batch_first else None
 
 
 def may_record(name: str, arguments: Sequence[Any], operands: Sequence[Tensor]) -> bool:

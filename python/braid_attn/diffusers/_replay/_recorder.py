@@ -67,15 +67,15 @@ class Recorder(TorchFunctionMode):
         unpacks = isinstance(result, (tuple, list))
         results = result if unpacks else [result]
         writes = "out" in options or options.get("inplace")
+        if name in CONVERSIONS and result is operands[0]:
+            return
         if writes or not (is_braids or may_record(name, arguments, operands)):
             raise UnrecordableError(f"it calls {name}")
         if not all(isinstance(each, Tensor) for each in results):
             raise UnrecordableError(f"{name} gives no tensor")
-        if name in CONVERSIONS and result is operands[0]:
-            return
         expression, names = f"{self._constant(function)}({', '.join(texts)})", self._names_of(operands)
         step = Step(expression, names, list(map(self._bind, results)), unpacks)
-        if (suffix := view_in_place_of(name, options, operands)) is not None:
+        if (suffix := view_in_place_of(name, arguments, operands)) is not None:
             view = Step(names[0] + suffix, names, step.results)
             self._copies.append((len(self._steps), view, weakref.ref(result.untyped_storage())))
         self._steps.append(step)
