@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 
 import braid_attn as braid
 import tiny_models
-from braid_attn.diffusers._blocks import _check, _models, _rules
+from braid_attn.diffusers._blocks import _check, _models, _operations
 from braid_attn.diffusers._blocks._deferred import Deferred
 from braid_attn.diffusers._blocks._module_view import run_fused
 from reference import error
@@ -301,7 +301,7 @@ def test_an_activation_overwrites_only_what_nothing_else_can_read(backend, monke
         return out
 
     monkeypatch.setattr(torch.nn.Linear, "forward", forward)
-    monkeypatch.setattr(_rules, "_has_fast_epilogue", lambda _: False)  # `forward` must get real tensors.
+    monkeypatch.setattr(_operations, "has_fast_epilogue", lambda _: False)  # `forward` must get real tensors.
     block = torch.nn.ModuleDict({"up": torch.nn.Linear(8, 24)}).to(backend.device, backend.dtype)
     x, addresses, inlined = backend.randn(2, 5, 8), [], {torch.nn.Linear: forward}
     assert run(lambda block, x: functional.gelu(block.up(x)))
@@ -317,7 +317,7 @@ def test_an_activation_overwrites_only_what_nothing_else_can_read(backend, monke
 @torch.no_grad()
 def test_gelu_runs_in_the_epilogue_of_a_plain_projection_alone(bf16, monkeypatch):
     if bf16.device == "cpu":  # There torch's op has the erf form, which is as near as bf16 can tell.
-        monkeypatch.setattr(_rules, "_has_fast_epilogue", lambda _: True)
+        monkeypatch.setattr(_operations, "has_fast_epilogue", lambda _: True)
     elif torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
 

@@ -14,7 +14,15 @@ from .._stream import Stream, ropes_of
 from .._transforms import Rope
 from ._blocks._call import join_activated
 from ._plain import plain_processor_for
-from ._processor import IMAGE, TEXT, FusedProcessor, UnsupportedError, or_stock, project_out, with_keys_prepared
+from ._processor import (
+    IMAGE,
+    TEXT,
+    FusedProcessor,
+    UnsupportedError,
+    or_stock,
+    project_out,
+    with_keys_prepared,
+)
 from ._sharding import ROWS_ATTRIBUTE
 from ._support import unsupported_streams
 

@@ -12,6 +12,8 @@ from .._alias import alias_of
 from .._layer import EnabledLayer
 from .._replay._cache import replay_or_run
 from ._call import inlined_in_model, run_block
+from ._epilogue_mode import EpilogueMode, gains_from_epilogues
+from ._models import BLOCKS, name_of
 from ._module_view import Inlined
 
 
@@ -24,12 +26,17 @@ def _call_block(stock: type[Module], block: Module, arguments: Sequence[Any], op
 def _fused_forward(stock: type[Module]) -> Callable[..., Any]:
     # Dynamo cannot read the attributes of a class that is allowed in its graphs, as diffusers' blocks are.
     heir: Any = type(stock.__name__, (stock,), {})
+    is_block = name_of(stock) in BLOCKS
 
     def forward(self: Module, *arguments: Any, **options: Any) -> Any:
         # The compiler fuses row-wise work by itself. A hook may hold on to this method after `disable`.
-        if is_compiling() or not getattr(self, "_braid_enabled", False):
-            return heir.forward(self, *arguments, **options)
-        return _call_block(stock, self, arguments, options)
+        is_enabled = getattr(self, "_braid_enabled", False)
+        if is_enabled and not is_compiling():
+            return _call_block(stock, self, arguments, options)
+        if is_enabled and is_block and gains_from_epilogues((*arguments, *options.values())):
+            with EpilogueMode():
+                return heir.forward(self, *arguments, **options)
+        return heir.forward(self, *arguments, **options)
 
     forward.__code__ = (
         forward.__code__.replace()

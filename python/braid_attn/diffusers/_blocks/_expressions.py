@@ -69,22 +69,22 @@ class Joined(Expression):
 
 @dataclass(eq=False)
 class Beside(Expression):
-    """``cat([prefix, activated], -1)``, where the second was an activation when they were joined."""
+    """The channels of both, as a single-stream block joins its attention and its MLP."""
 
-    prefix: Value
-    activated: Value
+    first: Value
+    second: Value
 
     def compute(self, dtype: torch.dtype) -> Tensor:
-        if isinstance(pending := self.activated.expression, Activated):
-            return pending.behind(self.prefix)
-        return torch.cat([self.prefix.tensor(), self.activated.tensor()], 2)
+        if isinstance(pending := self.second.expression, Activated):
+            return pending.behind(self.first)
+        return torch.cat([self.first.tensor(), self.second.tensor()], 2)
 
-    def projected(self, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        """Its projection, if that spares the activation a pass of its own."""
-        pending = self.activated.expression
-        if not (isinstance(pending, Activated) and pending.fits_epilogue()):
-            return None
-        out: Tensor = project_joined(self.prefix.tensor(), self.activated.tensor(), weight, bias)
+    def is_only_a_copy(self) -> bool:
+        """Whether the pass that joins them would have no activation to compute."""
+        return self.second.expression is None or self.second.expression.fits_epilogue()
+
+    def projected(self, weight: Tensor, bias: Tensor | None) -> Tensor:
+        out: Tensor = project_joined(self.first.tensor(), self.second.tensor(), weight, bias)
         return out
 
 

@@ -1,5 +1,7 @@
 """Operations of several torch calls, for inference. A torch function mode sees each as one call."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,16 +9,25 @@ from torch.overrides import wrap_torch_function
 
 from ..._torch_compat import addmm_activation, dispatch_modes
 
+_HOPPER = 9
+
 
 def _operands(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
     return tensors
 
 
-@wrap_torch_function(_operands)
-def project_with_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+@functools.cache
+def has_fast_epilogue(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == _HOPPER
+
+
+def gemm_with_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """``gelu(linear(x, weight, bias))`` for ``[B, S, C]``, with the tanh form in the GEMM's epilogue."""
     samples, rows, _ = x.shape
-    return addmm_activation(bias, x.flatten(0, 1), weight.T, use_gelu=True).view(samples, rows, -1)
+    return addmm_activation(bias, x.flatten(0, 1), weight.T, use_gelu=True).view(samples, rows, len(weight))
+
+
+project_with_gelu = wrap_torch_function(_operands)(gemm_with_gelu)
 
 
 @wrap_torch_function(_operands)

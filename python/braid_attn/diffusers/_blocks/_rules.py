@@ -14,13 +14,24 @@ from torch.nn import functional
 from ..._ops import activation
 from ..._torch_compat import dispatch_modes, is_any_autocast_enabled
 from ..._transforms import LayerNorm, Norm, RMSNorm
-from ._expressions import Activated, Beside, Gated, Gathered, Joined, Modulated, OnePlus, Projected, Updated, Widened
+from . import _operations
+from ._expressions import (
+    Activated,
+    Beside,
+    Gated,
+    Gathered,
+    Joined,
+    Modulated,
+    OnePlus,
+    Projected,
+    Updated,
+    Widened,
+)
 from ._value import NATIVE_DTYPES, Value
 
 Rule = Callable[..., Value | None]
 
 _MAX_NORM_CHANNELS = 16384
-_HOPPER = 9
 _GELU_BY_APPROXIMATION = {"none": activation.GELU, "tanh": activation.GELU_TANH}
 
 
@@ -118,17 +129,17 @@ def _torch_norm(
     return normalize(kind, x, weight, bias, eps, dtype)
 
 
-@functools.cache
-def _has_fast_epilogue(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == _HOPPER
+def may_rearrange_gemms(x: Value) -> bool:
+    """Whether projections of it may get an epilogue, or accumulate in place. Neither has a gradient."""
+    if not _is_rows(x) or x.dtype == torch.float32:
+        return False
+    is_observed = torch.is_grad_enabled() or is_any_autocast_enabled() or dispatch_modes()
+    return not is_observed and _operations.has_fast_epilogue(x.device)
 
 
 def may_defer_projection(x: Value, in_channels: int, out_channels: int) -> bool:
-    """Whether it may begin an MLP, whose GELU cuBLAS could apply in its epilogue. That has no gradient."""
-    if out_channels <= in_channels or not _is_rows(x) or x.dtype == torch.float32:
-        return False
-    is_observed = torch.is_grad_enabled() or is_any_autocast_enabled() or dispatch_modes()
-    return not is_observed and _has_fast_epilogue(x.device)
+    """Whether it may begin an MLP, whose GELU cuBLAS could apply in its epilogue."""
+    return out_channels > in_channels and may_rearrange_gemms(x)
 
 
 def _linear(x: Any, weight: Any = None, bias: Any = None, **options: object) -> Value | None:
@@ -253,7 +264,7 @@ def _concatenate(tensors: Any, dim: object = 0, **options: object) -> Value | No
         return None
     first: Value = tensors[0]
     second: Value = tensors[1]
-    if dim in (2, -1) and isinstance(second.expression, Activated) and first.shape[:2] == second.shape[:2]:
+    if dim in (2, -1) and first.shape[:2] == second.shape[:2]:
         shape = torch.Size((*first.shape[:2], first.shape[2] + second.shape[2]))
         return first.derive(Beside(first, second), first.dtype, shape)
     if dim == 1 and first.shape[::2] == second.shape[::2]:

@@ -17,7 +17,7 @@ from ..._transforms import RMSNorm
 from .._patches import is_defined_in
 from ._deferred import Deferred, defer
 from ._expressions import Beside
-from ._rules import FUNCTIONS, may_defer_projection, normalize
+from ._rules import FUNCTIONS, may_defer_projection, may_rearrange_gemms, normalize
 from ._value import Value
 
 Shortcut = Callable[[Any, Deferred], Value | None]
@@ -52,9 +52,8 @@ def _linear(module: nn.Linear, x: Deferred) -> Value | None:
     if module.bias is not None and may_defer_projection(x, module.in_features, module.out_features):
         deferred: Value = module(x)
         return deferred
-    if isinstance(x.expression, Beside) and module.weight.dtype == x.dtype:
-        if (projected := x.expression.projected(module.weight, module.bias)) is not None:
-            return Deferred(projected)
+    if isinstance(join := x.expression, Beside) and join.is_only_a_copy() and may_rearrange_gemms(x):
+        return Deferred(join.projected(module.weight, module.bias))
     out = Deferred(module(x.tensor()))
     out.is_unshared = True
     return out

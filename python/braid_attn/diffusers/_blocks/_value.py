@@ -25,6 +25,10 @@ class Expression:
         """The result, if it can be had more cheaply by code that will not write to it."""
         return None
 
+    def fits_epilogue(self) -> bool:
+        """Whether the GEMM of its operand can compute it, and need not store that operand."""
+        return False
+
     def operands(self) -> Iterable[object]:
         """Its values, among other things."""
         return self.__dict__.values()
@@ -102,6 +106,15 @@ class Value:
         """For code that may write to it in place. Whatever still has to read it does so first."""
         tensor = self.tensor()
         while self.readers:
-            if (reader := self.readers.pop()()) is not None:
+            reference = self.readers.pop()
+            _run_epilogues_of(reference())  # That may end the reader.
+            if (reader := reference()) is not None:
                 reader.tensor()
         return tensor
+
+
+def _run_epilogues_of(value: Value | None) -> None:
+    for reference in () if value is None else value.readers:
+        reader = reference()
+        if reader is not None and reader.expression is not None and reader.expression.fits_epilogue():
+            reader.tensor()

@@ -1,5 +1,6 @@
 """Keeps the recordings of each module, and decides whether a call is replayed, recorded or just run."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -19,9 +20,9 @@ from ..._torch_compat import (
     is_jit_tracing,
 )
 from .._patches import interceptor_of_sdpa
-from ._program import Replay
+from ._program import Fetch, Replay
 from ._recorder import Recorder
-from ._state import StateSnapshot
+from ._state import StaleError, StateSnapshot
 from ._values import UnrecordableError, signature_of
 
 _MAX_SIGNATURES = 8
@@ -52,12 +53,19 @@ def _signature(arguments: object, tensors: list[Tensor]) -> Hashable:
     return signature, stream, torch.get_default_dtype()
 
 
+def _are_distinct(*groups: list[Tensor]) -> bool:
+    """Or the recorder could not tell which of two a call reads."""
+    ids = [id(tensor) for group in groups for tensor in group]
+    return len(set(ids)) == len(ids)
+
+
 class Recordings:
     """Those of one module. Attempts that lead to no replay become rarer, as each costs the host's time."""
 
     def __init__(self) -> None:
-        # One attribute, so that no thread sees a snapshot with the replays of another.
-        self._recorded: tuple[StateSnapshot | None, dict[Hashable, Replay]] = None, {}
+        # One attribute, so that no thread sees a snapshot with the replays of another. None is a refusal.
+        self._recorded: tuple[StateSnapshot | None, dict[Hashable, Replay | None]] = None, {}
+        self._has_been_stale = False
         self._attempts = 0  # Since the last replay.
         self._pause = 0  # The calls until the next attempt.
 
@@ -68,11 +76,25 @@ class Recordings:
         except UnrecordableError:
             return run()
         snapshot, replays = self._recorded
-        if snapshot is not None and (replay := replays.get(signature)) is not None:
-            if (weights := snapshot.tensors_if_current(module)) is not None:
+        if snapshot is not None and signature in replays:
+            if (replay := replays[signature]) is None:
+                return run()
+            try:
+                result = replay(self._fetcher(snapshot, module), *inputs)
+            except StaleError:  # A replay has no side effect, so it may stop anywhere.
+                self._has_been_stale = True
+            else:
                 self._attempts = self._pause = 0
-                return replay(*inputs, *weights)
+                return result
         return self._record(module, run, arguments) if self._begins_attempt() else run()
+
+    def _fetcher(self, snapshot: StateSnapshot, module: Module) -> Fetch:
+        """The GPU runs one block while the next is checked, unless that has proved a waste of its time."""
+        if not self._has_been_stale:
+            return snapshot.fetcher(module)
+        if (weights := snapshot.tensors_if_current(module)) is None:
+            raise StaleError
+        return weights.__getitem__
 
     def _begins_attempt(self) -> bool:
         if self._pause > 0:
@@ -84,28 +106,24 @@ class Recordings:
         return True
 
     def _record(self, module: Module, run: Callable[[], Any], arguments: object) -> Any:
-        snapshot, replays = self._recorded
-        if snapshot is None or (weights := snapshot.tensors_if_current(module)) is None:
-            try:
-                snapshot, replays = StateSnapshot(module), {}
-            except UnrecordableError:
-                return run()
-            weights = snapshot.tensors_if_current(module)
         inputs: list[Tensor] = []
-        signature = _signature(arguments, inputs)
-        if weights is None or len(set(map(id, inputs + weights))) < len(inputs + weights):
-            return run()  # The recorder could not tell two inputs apart that are the same tensor now.
+        signature, (snapshot, replays) = _signature(arguments, inputs), self._recorded
+        with contextlib.suppress(UnrecordableError):
+            if snapshot is None or snapshot.tensors_if_current(module) is None:
+                snapshot, replays = StateSnapshot(module), {}
+        weights = None if snapshot is None else snapshot.tensors_if_current(module)
+        if snapshot is None or weights is None or not _are_distinct(inputs, *weights):
+            return run()
 
-        with Recorder(inputs + weights) as recorder:
+        with Recorder(inputs, weights) as recorder:
             result = run()
-        try:
-            program = recorder.finish(result)
-            # A replay would not repeat a change to the module or to an argument.
+        # A replay would not repeat a change to the module or to an argument.
+        with contextlib.suppress(UnrecordableError):
             if snapshot.tensors_if_current(module) is not None and _signature(arguments, []) == signature:
+                program = recorder.program_for(result)
+                replay = None if program is None else program.with_constants_folded().build()
                 newest = list(replays.items())[1 - _MAX_SIGNATURES :]
-                self._recorded = snapshot, dict([*newest, (signature, program.with_constants_folded().build())])
-        except UnrecordableError:
-            pass
+                self._recorded = snapshot, dict([*newest, (signature, replay)])
         return result
 
 

@@ -6,6 +6,7 @@ from itertools import repeat
 from types import FunctionType, ModuleType
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 
 from .._detection import names_in
@@ -68,9 +69,13 @@ class CodeSnapshot:
 
     def _follow(self, function: FunctionType, kind: type) -> None:
         names = names_in(function)
-        for name in names & vars(kind).keys():
-            self._watch(kind, name, kind)
         scopes = [sys.modules[function.__globals__["__name__"]]]
+        bases = [base for base in kind.__mro__ if base is kind or base.__module__ == scopes[0].__name__]
+        for name in names:
+            if any(name in vars(base) for base in bases):
+                self._watch(kind, name, kind)
+            if hasattr(Tensor, name):
+                self._watch(Tensor, name, kind)
         for scope in scopes:
             for name in names & vars(scope).keys():
                 self._watch(scope, name, kind, follows=scope is scopes[0])

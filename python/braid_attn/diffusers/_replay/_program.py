@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
-Replay = Callable[..., Any]
+from torch import Tensor
+
+Fetch = Callable[[int], Sequence[Tensor]]  # Gives a group of weights, by its number.
+Replay = Callable[..., Any]  # Takes a `Fetch`, and then the inputs.
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Program:
     """``scope`` has the functions and constants that the steps name."""
 
     inputs: Sequence[str]
+    weights: Sequence[Sequence[str]]
     steps: Sequence[Step]
     output: Step
     scope: dict[str, Any]
@@ -50,20 +54,35 @@ class Program:
         if not folded or constants.intersection(self.output.operands):  # A caller may write to a result.
             return self
         names = sorted(constants.intersection(name for step in kept for name in step.operands))
-        values = Program((), folded, Step(f"[{', '.join(names)}]", names), self.scope).build()()
-        return Program(self.inputs, kept, self.output, self.scope | dict(zip(names, values, strict=True)))
+        values = Program((), (), folded, Step(f"[{', '.join(names)}]", names), self.scope).build()(None)
+        return replace(self, steps=kept, scope=self.scope | dict(zip(names, values, strict=True)))
 
     def build(self) -> Replay:
-        source = "\n    ".join([f"def replay({', '.join(self.inputs)}):", *self._body()])
+        source = "\n    ".join([f"def replay(fetch, {', '.join(self.inputs)}):", *self._body()])
         defined: dict[str, Replay] = {}
         exec(_compiled(source), self.scope, defined)
         return defined["replay"]
+
+    def _with_fetches(self) -> list[Step]:
+        """Fetches each group before its first use, and in the end those that no step reads."""
+        group_of = {name: group for group, names in enumerate(self.weights) for name in names}
+        pending = {
+            group: Step(f"fetch({group})", (), names, unpacks=True)
+            for group, names in enumerate(self.weights)
+        }
+        steps = []
+        for step in self.steps:
+            steps += [
+                pending.pop(group) for name in step.operands if (group := group_of.get(name, -1)) in pending
+            ]
+            steps.append(step)
+        return [*steps, *pending.values()]
 
     def _body(self) -> list[str]:
         """Deletes each variable after its last use."""
         made = {name for step in self.steps for name in step.results}
         needed, lines = set(self.output.operands), [f"return {self.output.expression}"]
-        for step in reversed(self.steps):
+        for step in reversed(self._with_fetches()):
             if dead := made.intersection((*step.operands, *step.results)) - needed:
                 lines.append(f"del {', '.join(sorted(dead))}")
             lines.append(step.statement())

@@ -19,15 +19,16 @@ _LITERALS = type(None), type(...), bool, int, str
 class Recorder(TorchFunctionMode):
     """Runs every call, whether or not it can record it. It keeps no tensor alive."""
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], weights: Sequence[Sequence[Tensor]]) -> None:
         super().__init__()
         self._variables: dict[int, tuple[weakref.ref[Tensor], str]] = {}
         self._count = 0
         self._scope: dict[str, Any] = {}
         self._steps: list[Step] = []
         self._copies: list[tuple[int, Step, weakref.ref[UntypedStorage]]] = []  # Each with its view.
-        self._refusal: str | None = None
+        self._has_refused = False
         self._inputs = list(map(self._bind, inputs))
+        self._weights = [list(map(self._bind, group)) for group in weights]
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
@@ -40,23 +41,26 @@ class Recorder(TorchFunctionMode):
         is_braids = function in DIRECT_CALLS
         function = DIRECT_CALLS[function] if is_braids else function
         result = function(*arguments, **options)
-        if self._refusal is None and (is_braids or name_of(function) not in QUERIES):
+        if not self._has_refused and (is_braids or name_of(function) not in QUERIES):
             try:
                 self._record(function, arguments, options, result, is_braids=is_braids)
-            except UnrecordableError as error:
-                self._refusal = error.args[0]
+            except UnrecordableError:
+                self._has_refused = True
         return result
 
-    def finish(self, result: Any) -> Program:
-        """The program that gives this result for the inputs."""
-        if self._refusal is not None:
-            raise UnrecordableError(self._refusal)
+    def program_for(self, result: Any) -> Program | None:
+        """None if a call, or the result, could not be recorded."""
+        if self._has_refused:
+            return None
         operands: list[Tensor] = []
-        output = Step(self._format(result, operands), self._names_of(operands))
+        try:
+            output = Step(self._format(result, operands), self._names_of(operands))
+        except UnrecordableError:
+            return None
         for index, view, storage in self._copies:
             if storage() is None:  # No result is a view of the copy, so nothing will write to it.
                 self._steps[index] = view
-        return Program(self._inputs, self._steps, output, self._scope)
+        return Program(self._inputs, self._weights, self._steps, output, self._scope)
 
     def _record(
         self, function: Any, arguments: Any, options: dict[str, Any], result: Any, *, is_braids: bool
