@@ -5,9 +5,13 @@ import torch
 from torch.autograd import forward_ad
 
 import braid_attn as braid
+import other_models
+import tiny_models
+from block_tools import enabled
 from braid_attn.compat import _sdpa, _slow_cases, record_sdpa
 from braid_attn.compat._sdpa_support import Arguments
 from braid_attn.compat._slow_cases import ADDITIVE_MASK, SHORT_CALL, SLOW_CASES, SlowCase
+from reference import error
 from test_diffusers_working_programs import enabled_copy, flux_layer, with_fallbacks
 from test_sdpa_fallback import each_stand_in
 
@@ -143,3 +147,33 @@ def test_keys_are_not_copied_for_a_single_query(monkeypatch):
     q, k = (torch.randn(2, rows, 3, 8).transpose(1, 2) for rows in (1, 5))
     _sdpa.attend_as_torch(q, k, k)
     assert seen == [k.data_ptr()]
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.parametrize("compiled", [False, True])
+@torch.no_grad()
+def test_a_fused_layers_short_cross_attention_runs_on_torch(fp32, compiled, native_calls, monkeypatch):
+    stock, subject, _ = enabled(lambda: tiny_models.wan().to(fp32.device, fp32.dtype))
+    if compiled:
+        subject.model.compile_repeated_blocks(backend="eager", fullgraph=True)
+    for call in range(2):  # The second is a replay. Compiled code counts once, as it is traced.
+        native_calls.clear()
+        got, counts = with_fallbacks(subject)
+        assert error(got, stock()) < 1e-4
+        assert (len(native_calls), counts.get(SHORT_CALL, 0)) == (2, 1 - call if compiled else 2)
+    if not compiled:
+        monkeypatch.setenv("BRAID_STAND_INS", "always")
+        assert with_fallbacks(subject)[1] == {}
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+def test_such_a_layer_keeps_its_mask_and_its_gradients(native_calls):
+    def results(subject):
+        out = subject()
+        return out, *torch.autograd.grad(out.square().sum(), subject.parameters(), materialize_grads=True)
+
+    stock, subject, _ = enabled(other_models.ltx_video)
+    got, counts = with_fallbacks(lambda: results(subject))
+    assert set(counts) == {SHORT_CALL}
+    assert len(native_calls) == 2 * counts[SHORT_CALL]
+    torch.testing.assert_close(got, results(stock), rtol=1e-3, atol=1e-3)

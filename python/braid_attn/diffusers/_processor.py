@@ -21,6 +21,7 @@ from ._mode import LayerMode
 from ._patches import interceptor_of, is_defined_in
 from ._precision import head_dim_of, precision_of
 from ._sharding import ROWS_ATTRIBUTE
+from ._slow_streams import attend_on_torch, slow_stream
 from ._sparsity import sparse_rows, sparse_streams, sparsity_now, sparsity_of
 from ._support import learned_tables, unsupported_inputs, unsupported_streams
 
@@ -245,6 +246,8 @@ class FusedProcessor(HasDispatcherSettings):
             outs = joint_attention(parts, sparse=sparsity.share, precision=precision)
             if len(parts) > len(streams):
                 outs = [torch.cat(outs, 1)]
+        elif precision == "exact" and (reason := slow_stream(streams, mask)):
+            outs = [attend_on_torch(reason, streams[0], mask)]
         else:
             outs = joint_attention(streams, mask=mask, precision=precision)
         return [out.flatten(2) for out in outs]

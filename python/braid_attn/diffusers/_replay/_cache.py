@@ -1,6 +1,7 @@
 """Keeps the recordings of each module, and decides whether a call is replayed, recorded or just run."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -50,7 +51,7 @@ def _signature(arguments: object, tensors: list[Tensor]) -> Hashable:
     """A recording's constants belong to the stream on which they were computed."""
     signature = signature_of(arguments, tensors)
     stream = current_raw_stream(tensors[0].get_device()) if tensors and tensors[0].is_cuda else None
-    return signature, stream, torch.get_default_dtype()
+    return signature, stream, torch.get_default_dtype(), os.environ.get("BRAID_STAND_INS")
 
 
 def _are_distinct(*groups: list[Tensor]) -> bool:

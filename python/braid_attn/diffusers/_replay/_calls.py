@@ -23,7 +23,8 @@ _ON_TENSORS = {
     *("add", "sub", "mul", "div", "neg", "pow", "__rsub__", "__rdiv__", "__rpow__", "__eq__", "outer"),
     *("exp", "sin", "cos", "tanh", "sigmoid", "rsqrt", "silu", "gelu", "layer_norm", "rms_norm", "linear"),
     *("cat", "concat", "stack", "meshgrid", "pad_sequence", "index_select", "to", "type_as"),
-    *("gemm_with_gelu", "project_joined", "activate_reusing_input", "join_rows"),  # Braid's own.
+    # Braid's own, beside its ops.
+    *("gemm_with_gelu", "project_joined", "activate_reusing_input", "join_rows", "counted_sdpa"),
 }
 # A tensor after the first operand would be read as a size or an axis.
 _ON_ONE_TENSOR = {

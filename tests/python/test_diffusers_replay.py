@@ -1,0 +1,350 @@
+"""Blocks and models are recorded once and replayed, until anything that they depend on changes."""
+
+import gc
+import random
+import sys
+import weakref
+
+import pytest
+import torch
+from diffusers.models import embeddings
+from torch.nn import functional
+
+import braid_attn as braid
+import tiny_models
+from block_tools import enabled, peak_bytes
+from braid_attn.diffusers._blocks import _block_class, _operations
+from braid_attn.diffusers._replay import _cache
+from reference import error
+
+REPLAYED = [tiny_models.flux, tiny_models.z_image_of_one_sample, tiny_models.wan]
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The names of the classes whose Python runs in a call of a subject."""
+    names, run = [], _block_class.run_block
+    monkeypatch.setattr(_block_class, "run_block", lambda *x: names.append(x[0].__name__) or run(*x))
+
+    def runs(subject):
+        names.clear()
+        subject()
+        return list(names)
+
+    return runs
+
+
+def warmed(make):
+    """Z-Image fills its tables of RoPE in the first call, and is recorded in the second."""
+    stock, subject, _ = enabled(make)
+    for _ in range(2):
+        subject()
+    return stock, subject
+
+
+@pytest.mark.parametrize("make", [*REPLAYED, tiny_models.qwen_image, tiny_models.z_image])
+def test_a_replay_repeats_the_first_call_bit_for_bit(bf16, make, runs, monkeypatch):
+    if bf16.device == "cpu":
+        monkeypatch.setattr(_operations, "has_fast_epilogue", lambda _: True)
+    stock, subject, _ = enabled(lambda: make().to(bf16.device, bf16.dtype))
+    first = subject()
+    assert error(first, stock()) < 2e-2
+    for _ in range(2):
+        assert torch.equal(subject(), first)
+    # A ragged batch of Z-Image builds its mask in place, so only its blocks are replayed.
+    assert runs(subject) == (["ZImageTransformer2DModel"] if make is tiny_models.z_image else [])
+    assert torch.equal(subject(), first)
+
+
+@pytest.mark.parametrize("make", [*REPLAYED, tiny_models.qwen_image])
+def test_a_replay_takes_less_memory_than_the_first_call(make):
+    _, subject, _ = enabled(lambda: make(image=(16, 16)))
+    first = peak_bytes(subject)
+    subject()
+    assert peak_bytes(subject) < 0.9 * first
+
+
+def test_each_signature_has_its_own_replay(runs):
+    stock, subject = warmed(tiny_models.flux)
+    inputs = [tiny_models.flux(text).inputs for text in (3, 7, 9)]
+    inputs.append(tiny_models.flux_with_a_mask_and_hints().inputs)
+    for each in inputs * 2:
+        stock.inputs = subject.inputs = each
+        assert error(subject(), stock()) < 1e-5
+        assert runs(subject) == []
+
+
+def test_a_hook_on_a_block_leaves_the_blocks_replayed(runs):
+    _, subject = warmed(tiny_models.flux)
+    seen = []
+    handle = subject.model.transformer_blocks[1].register_forward_hook(lambda *_: seen.append(1))
+    subject()
+    assert (runs(subject), seen) == (["FluxTransformer2DModel"], [1, 1])
+    handle.remove()
+    assert runs(subject) == []
+
+
+def test_a_recording_keeps_nothing_alive_and_lets_weights_be_swapped():
+    _, subject = warmed(tiny_models.flux)
+    block = subject.model.transformer_blocks[0]
+    torch.utils.swap_tensors(block.attn.to_k.bias, torch.nn.Parameter(block.attn.to_k.bias.clone()))
+    references = [weakref.ref(x) for x in (block.attn.to_q.weight, subject.inputs["hidden_states"])]
+    model = weakref.ref(subject.model)
+    gc.disable()
+    try:
+        block.attn.to_q = subject.inputs = None
+        assert [each() for each in references] == [None, None]
+        del subject
+        assert model() is None
+    finally:
+        gc.enable()
+
+
+def test_a_model_that_changes_in_every_call_is_seldom_recorded(monkeypatch):
+    made, recorder = [], _cache.Recorder
+    monkeypatch.setattr(_cache, "Recorder", lambda *x: made.append(1) or recorder(*x))
+    module, x = torch.nn.Identity(), torch.ones(1)
+    for step in range(100):
+        module.step = step
+        _cache.replay_or_run(module, lambda: x * module.step, x)
+    assert 0 < len(made) < 12
+
+
+def grown(module, x):
+    module.calls += 1
+    return x * module.calls
+
+
+# Each takes a module and a vector, and the second element says whether it may be replayed.
+PROGRAMS = {
+    "constants": (lambda _, x: x * torch.arange(4).exp(), True),
+    "a constant result": (lambda _, x: torch.arange(4.0), True),
+    "a copy that is returned": (lambda _, x: torch.cat([x])[None], True),
+    "a copy that is read": (lambda _, x: torch.cat([x]) + 1, True),
+    "a branch on an element": (lambda _, x: x * 2 if x[0] > 0 else x * 3, False),
+    "an element as a number": (lambda _, x: x * x[0].item(), False),
+    "an element as a size": (lambda _, x: x + len(x.repeat(x.abs().to(torch.int64)[0])), False),
+    "a mask as an index": (lambda _, x: x + len(x[x.to(torch.int64).to(torch.bool)]), False),
+    "a write to the input": (lambda _, x: functional.silu(x, inplace=True) * 2, False),
+    "a write to a constant": (lambda _, x: torch.ones(4).add_(x) * 2, False),
+    "a write to the module": (grown, False),
+    "a write through numpy": (lambda _, x: (y := x * 2, y.numpy().fill(1))[0], False),
+    "random numbers": (lambda _, x: x + functional.dropout(torch.ones(4)), False),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_any_code_is_replayed_rightly_or_not_at_all(name):
+    def results(call):
+        torch.manual_seed(0)
+        module = torch.nn.Identity()
+        module.calls = 0
+        for first in (1.0, -2.0, 0.0, 3.0):
+            x = torch.tensor([first, 1, 0, 2])
+            out = call(module, lambda module=module, x=x: calls.append(1) or program(module, x), x)
+            yield out.clone()
+            out.fill_(7)
+            yield x
+
+    (program, is_replayed), calls = PROGRAMS[name], []
+    got = list(results(_cache.replay_or_run))
+    assert len(calls) == (1 if is_replayed else 4)
+    torch.testing.assert_close(got, list(results(lambda _, run, __: run())), rtol=0, atol=0)
+
+
+class Doubled(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Changes:
+    """Each method changes a subject as its seed says, and may return the function that undoes that."""
+
+    def __init__(self, subject, seed):
+        self._subject, self._model, self._random = subject, subject.model, random.Random(seed)
+        torch.manual_seed(seed)
+
+    def _module(self, fits):
+        return self._random.choice([each for each in self._model.modules() if fits(each)])
+
+    def _linear(self):
+        return self._module(lambda each: type(each) is torch.nn.Linear and "weight" in each._parameters)
+
+    def _patch(self, owner, name, make):
+        patch = pytest.MonkeyPatch()
+        patch.setattr(owner, name, make(getattr(owner, name)))
+        return patch.undo
+
+    def _scaled(self, owner, name):
+        return self._patch(owner, name, lambda run: lambda *x, **named: run(*x, **named) * 0.9)
+
+    def weight_in_place(self):
+        self._linear().weight.mul_(-1)
+
+    def data_of_a_weight(self):
+        weight = self._linear().weight
+        weight.data = weight.data.flip(0).T.contiguous().T
+
+    def new_weight(self):
+        linear = self._linear()
+        linear.weight = torch.nn.Parameter(linear.weight.flip(1))
+
+    def bias(self):
+        linear = self._linear()
+        linear.bias = torch.nn.Parameter(torch.randn(linear.out_features)) if linear.bias is None else None
+
+    def tied_weights(self):
+        layer = self._module(lambda each: hasattr(each, "to_k"))
+        own, layer.to_k.weight = layer.to_k.weight, layer.to_v.weight
+        return lambda: setattr(layer.to_k, "weight", own)
+
+    def new_module(self):
+        layer = self._module(lambda each: hasattr(each, "to_v"))
+        layer.to_v = torch.nn.Linear(layer.to_v.in_features, layer.to_v.out_features)
+
+    def class_of_a_module(self):
+        linear = self._linear()
+        linear.__class__ = Doubled
+        return lambda: setattr(linear, "__class__", torch.nn.Linear)
+
+    def order_of_blocks(self):
+        blocks = next(x for x in self._model.children() if type(x) is torch.nn.ModuleList and len(x) > 1)
+        blocks[0], blocks[1] = blocks[1], blocks[0]
+
+    def hook(self):
+        return self._linear().register_forward_hook(lambda *call: call[2] * 0.5).remove
+
+    def pre_hook(self):
+        return self._linear().register_forward_pre_hook(lambda _, x: x[0] * 0.5).remove
+
+    def global_hook(self):
+        linear, register = self._linear(), torch.nn.modules.module.register_module_forward_hook
+        return register(lambda module, _, out: out * 0.5 if module is linear else None).remove
+
+    def forward_of_a_module(self):
+        linear = self._linear()
+        linear.forward = lambda x: -functional.linear(x, linear.weight)
+        return lambda: delattr(linear, "forward")
+
+    def eps(self):
+        self._module(lambda each: hasattr(each, "eps")).eps = self._random.random()
+
+    def dropout_in_training(self):
+        dropout = self._module(lambda each: type(each) is torch.nn.Dropout)
+        dropout.train().p = 1.0
+        return dropout.eval
+
+    def positions(self):
+        if hasattr(self._model, "pos_embed"):
+            self._model.pos_embed.theta = self._random.randrange(2, 99)
+        elif hasattr(self._model, "rope"):
+            self._model.rope.freqs_cos.neg_()
+        else:
+            tables = self._model.rope_embedder.freqs_cis
+            tables[1] = tables[1].roll(1, 1)
+
+    def inputs_in_place(self):
+        for x in torch.utils._pytree.tree_leaves(self._subject.inputs):
+            x.copy_(x.flip(0))
+
+    def processor(self):
+        layer = self._module(lambda each: hasattr(each, "processor"))
+        own = layer.processor
+        stock = getattr(own, "replaced", own)
+        layer.processor = lambda attn, x, *others, **named: stock(attn, x * 0.5, *others, **named)
+        return lambda: setattr(layer, "processor", own)
+
+    def forward_of_a_class(self):
+        return self._scaled(torch.nn.Linear, "forward")
+
+    def function_of_torch(self):
+        return self._scaled(
+            functional, self._random.choice(["linear", "silu", "scaled_dot_product_attention"])
+        )
+
+    def method_of_tensors(self):
+        return self._patch(torch.Tensor, "chunk", lambda run: lambda *x, **named: run(*x, **named)[::-1])
+
+    def function_of_diffusers(self):
+        if hasattr(self._model, "t_embedder"):
+            return self._scaled(sys.modules[type(self._model).__module__], "pad_sequence")
+        return self._scaled(embeddings, "get_timestep_embedding")
+
+    def lora(self):
+        config = pytest.importorskip("peft").LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False)
+        self._model.add_adapter(config)
+        self._subject()
+        self._model.set_adapters("default", 3.0)
+
+        def fuse():
+            self._model.fuse_lora()
+            self._model.unload_lora()
+
+        return fuse
+
+
+CHANGES = [name for name in vars(Changes) if not name.startswith("_")]
+
+
+@pytest.mark.parametrize("make", REPLAYED)
+def test_a_model_that_is_changed_at_random_between_calls_gives_the_stock_result(make, runs, monkeypatch):
+    """Both models go through the same changes, one after the other, as some changes are global."""
+
+    def results(subject, is_enabled):
+        names = random.Random(make.__name__).sample(CHANGES, len(CHANGES))
+        for seed, name in enumerate(names):
+            yield f"before {name}", subject()
+            assert not is_enabled or runs(subject) == []
+            undo = getattr(Changes(subject, seed), name)()
+            try:
+                yield name, subject()
+                yield name, subject()
+            finally:
+                if undo is not None:
+                    undo()
+
+    monkeypatch.setattr(_cache, "_FREE_ATTEMPTS", 99)
+    stock, subject = warmed(make)
+    stock()
+    for (name, want), (_, got) in zip(list(results(stock, False)), list(results(subject, True)), strict=True):
+        assert error(got, want) < 1e-4, name
+
+
+def test_settings_of_braid_end_a_replay(monkeypatch):
+    def precisions():
+        seen.clear()
+        subject()
+        return set(seen)
+
+    _, subject, _ = enabled(lambda: tiny_models.flux().to("cpu", torch.bfloat16))
+    seen, attention = [], braid._native.attention
+    monkeypatch.setattr(braid._native, "attention", lambda *x: seen.append(x[0].precision) or attention(*x))
+    assert [precisions(), precisions()] == [{"exact"}] * 2
+    braid.diffusers.enable(subject.model, precision="8bit")
+    assert [precisions(), precisions()] == [{"8bit"}] * 2
+    with braid.diffusers.exact(subject.model):
+        assert precisions() == {"exact"}
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert precisions() == set()
+    assert precisions() == {"8bit"}
+    assert precisions() == {"8bit"}
+    braid.diffusers.disable(subject.model)
+    assert precisions() == set()
+
+
+def test_a_cuda_graph_of_a_recorded_model_outlives_the_recording(gpu):
+    _, subject = warmed(lambda: tiny_models.flux().to(gpu.device, gpu.dtype))
+    want, graph = subject(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = subject()
+    _cache.forget_recordings(subject.model)
+    fill = [torch.full((64,), torch.nan, device=gpu.device) for _ in range(256)]
+    graph.replay()
+    assert len(fill) == 256
+    assert torch.equal(got, want)
