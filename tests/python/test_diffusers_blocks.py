@@ -219,14 +219,14 @@ def test_a_compiled_block_keeps_gelu_in_the_epilogue_and_joins_no_channels(bf16,
     elif torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
     stock, subject, _ = enabled(lambda: tiny_models.flux().to(bf16.device, bf16.dtype))
-    for each in (stock, subject):  # The GELU of this MLP no longer reads what its GEMM gave.
+    for each in (stock, subject):  # A block with a hook is left to the compiler.
         del each.model.transformer_blocks[1]
         each.model.transformer_blocks[0].ff.net[0].proj.register_forward_hook(lambda *call: call[2].mul_(3))
     subject.model.compile_repeated_blocks(backend="aot_eager", fullgraph=True)
     assert error(subject(), stock()) < 2e-2
     events = profiled(subject)
     names = Counter(event.name for event in events)
-    assert (names["aten::_addmm_activation"], names["aten::gelu"]) == (2, 1)
+    assert (names["aten::_addmm_activation"], names["aten::gelu"]) == (1, 2)
     shapes = [shape for event in events for shape in event.input_shapes if event.name == "aten::addmm"]
     assert [2 * 42, 5 * tiny_models.WIDTH] not in shapes
 

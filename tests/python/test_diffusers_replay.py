@@ -233,7 +233,7 @@ class Changes:
         return lambda: delattr(linear, "forward")
 
     def eps(self):
-        self._module(lambda each: hasattr(each, "eps")).eps = self._random.random()
+        self._module(lambda each: "eps" in vars(each)).eps = self._random.random()
 
     def dropout_in_training(self):
         dropout = self._module(lambda each: type(each) is torch.nn.Dropout)
@@ -300,7 +300,7 @@ def test_a_model_that_is_changed_at_random_between_calls_gives_the_stock_result(
         names = random.Random(make.__name__).sample(CHANGES, len(CHANGES))
         for seed, name in enumerate(names):
             yield f"before {name}", subject()
-            assert not is_enabled or runs(subject) == []
+            assert not is_enabled or runs(subject) == [], f"after {names[seed - 1]}"
             undo = getattr(Changes(subject, seed), name)()
             try:
                 yield name, subject()

@@ -13,7 +13,7 @@ from .._layer import EnabledLayer
 from .._replay._cache import replay_or_run
 from ._call import inlined_in_model, run_block
 from ._epilogue_mode import EpilogueMode, gains_from_epilogues
-from ._models import BLOCKS, name_of
+from ._models import COMPILED_WITH_EPILOGUES, name_of
 from ._module_view import Inlined
 
 
@@ -26,14 +26,14 @@ def _call_block(stock: type[Module], block: Module, arguments: Sequence[Any], op
 def _fused_forward(stock: type[Module]) -> Callable[..., Any]:
     # Dynamo cannot read the attributes of a class that is allowed in its graphs, as diffusers' blocks are.
     heir: Any = type(stock.__name__, (stock,), {})
-    is_block = name_of(stock) in BLOCKS
+    has_epilogues = name_of(stock) in COMPILED_WITH_EPILOGUES
 
     def forward(self: Module, *arguments: Any, **options: Any) -> Any:
         # The compiler fuses row-wise work by itself. A hook may hold on to this method after `disable`.
         is_enabled = getattr(self, "_braid_enabled", False)
         if is_enabled and not is_compiling():
             return _call_block(stock, self, arguments, options)
-        if is_enabled and is_block and gains_from_epilogues((*arguments, *options.values())):
+        if is_enabled and has_epilogues and gains_from_epilogues(self, (*arguments, *options.values())):
             with EpilogueMode():
                 return heir.forward(self, *arguments, **options)
         return heir.forward(self, *arguments, **options)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter, functional
+from torch.nn import Module, Parameter, functional
 from torch.overrides import TorchFunctionMode
 
 from ..._interception import is_differentiating
-from ..._torch_compat import constant_in_graphs
+from ..._torch_compat import constant_in_graphs, has_hooks
 from . import _operations
 
 _16_BITS = torch.bfloat16, torch.float16
@@ -21,12 +21,22 @@ def _has_epilogue(device: torch.device) -> bool:
     return _operations.has_fast_epilogue(device) and not torch.is_autocast_enabled(device.type)
 
 
-def gains_from_epilogues(arguments: Iterable[object]) -> bool:
+def _is_stock(module: Module) -> bool:
+    """Other code may write to a tensor in ways that a mode does not see."""
+    is_known = type(module).__module__.startswith(("torch.nn.modules.", "diffusers.models."))
+    return is_known and not has_hooks(module) and "forward" not in module.__dict__
+
+
+def gains_from_epilogues(block: Module, arguments: Iterable[object]) -> bool:
     """For a call of a block. The epilogue has no gradient."""
     if not is_dynamo_compiling() or torch.is_grad_enabled() or is_differentiating():
         return False
+    if getattr(torch.compiler, "is_exporting", bool)():  # On a CPU, that op has the other form of GELU.
+        return False
     rows = [x for x in arguments if isinstance(x, Tensor)]
-    return len(rows) > 0 and rows[0].dtype in _16_BITS and _has_epilogue(rows[0].device)
+    if len(rows) == 0 or rows[0].dtype not in _16_BITS or not _has_epilogue(rows[0].device):
+        return False
+    return all([_is_stock(module) for child in block.children() for module in child.modules()])  # noqa: C419
 
 
 def _is_plain_projection(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -50,9 +60,12 @@ class EpilogueMode(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         options, projection, join = options or {}, self.projection, self.join
-        if function is Tensor.unsqueeze or not is_dynamo_compiling():
+        if function is not Tensor.unsqueeze:  # FLUX shapes its gate between the join and the projection.
+            self.projection = self.join = None
+        if not is_dynamo_compiling():  # After a graph break, dead code would run.
             return function(*arguments, **options)
-        self.projection = self.join = None
+        if function is Tensor.unflatten:  # From here, the compiler cannot trace the method.
+            return torch.unflatten(*arguments, **options)
         is_gelu = function is functional.gelu and options.get("approximate") == "tanh"
         if is_gelu and projection is not None and arguments[0] is projection[0]:
             self.activated = _operations.gemm_with_gelu(*projection[1])

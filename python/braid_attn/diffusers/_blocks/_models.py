@@ -114,6 +114,17 @@ BLOCKS: dict[str, list[Sample]] = {
     ],
 }
 
+# The blocks whose GELU stays in the epilogue of its GEMM under `torch.compile` too.
+COMPILED_WITH_EPILOGUES = {
+    f"diffusers.models.transformers.transformer_{name}"
+    for name in (
+        "flux.FluxTransformerBlock",
+        "flux.FluxSingleTransformerBlock",
+        "qwenimage.QwenImageTransformerBlock",
+        "wan.WanTransformerBlock",
+    )
+}
+
 # The modules that hold the row-wise work after a model's last block.
 OUTPUT_LAYERS = {
     "diffusers.models.normalization.AdaLayerNormContinuous": [

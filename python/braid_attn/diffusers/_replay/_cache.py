@@ -77,9 +77,7 @@ class Recordings:
         except UnrecordableError:
             return run()
         snapshot, replays = self._recorded
-        if snapshot is not None and signature in replays:
-            if (replay := replays[signature]) is None:
-                return run()
+        if snapshot is not None and (replay := replays.get(signature)) is not None:
             try:
                 result = replay(self._fetcher(snapshot, module), *inputs)
             except StaleError:  # A replay has no side effect, so it may stop anywhere.
@@ -113,7 +111,7 @@ class Recordings:
             if snapshot is None or snapshot.tensors_if_current(module) is None:
                 snapshot, replays = StateSnapshot(module), {}
         weights = None if snapshot is None else snapshot.tensors_if_current(module)
-        if snapshot is None or weights is None or not _are_distinct(inputs, *weights):
+        if snapshot is None or weights is None or signature in replays or not _are_distinct(inputs, *weights):
             return run()
 
         with Recorder(inputs, weights) as recorder:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._detection import names_in
-from ._values import IMMUTABLE, UnrecordableError
+from ._values import UnrecordableError
 
 # Other code may keep state of its own, or launch a kernel that torch does not see.
 _KNOWN = {"torch", "diffusers", "braid_attn", "numpy", *sys.stdlib_module_names}
@@ -54,13 +54,12 @@ class CodeSnapshot:
 
     def _watch(self, owner: object, name: str, kind: type, *, follows: bool = True) -> None:
         """``kind`` is the class whose method looks the name up."""
-        value = getattr(owner, name, None)
-        is_comparable = callable(value) or isinstance(value, ModuleType) or type(value) in IMMUTABLE
-        if not is_comparable or (id(owner), name) in self._seen:
+        if (id(owner), name) in self._seen:
             return
         self._seen.add((id(owner), name))
         self._owners.append(owner)
         self._names.append(name)
+        value = getattr(owner, name, None)
         while callable(value):
             require_known(value)
             if follows and isinstance(value, FunctionType) and _origin_of(value).startswith(_FOLLOWED):

@@ -66,7 +66,7 @@ class _Part:
         if root is not None:
             self._add_module(root, _AROUND_FORWARD)
 
-        items = self._items_in(modules, root)
+        self._keys, items = self._read(modules, root)
         self._ids = list(map(id, items))
         positions = {id(item): index for index, item in enumerate(items) if isinstance(item, Tensor)}
         self._positions = list(positions.values())
@@ -76,22 +76,24 @@ class _Part:
 
     def tensors(self, modules: Sequence[Module], root: Module | None = None) -> list[Tensor]:
         """The weights, buffers and other tensors, in a fixed order."""
-        items = self._items_in(modules, root)
-        if list(map(id, items)) != self._ids:
+        keys, items = self._read(modules, root)
+        if keys != self._keys or list(map(id, items)) != self._ids:
             raise StaleError
         tensors = list(map(items.__getitem__, self._positions))
         if list(map(_metadata_of, tensors)) != self._metadata:
             raise StaleError
         return tensors
 
-    def _items_in(self, modules: Sequence[Module], root: Module | None) -> list[Any]:
+    def _read(self, modules: Sequence[Module], root: Module | None) -> tuple[list[Any], list[Any]]:
+        """The names and lengths that say where each item is, and the items."""
         states = list(map(vars, modules))
         hooks = list(filter(None, _flatten(map(_hooks_in, states))))
         if root is not None:
             states.append(vars(root))
-        dicts = chain(states, hooks, filter(None, _flatten(map(_members_in, states))))
+        dicts = [*states, *hooks, *filter(None, _flatten(map(_members_in, states)))]
+        keys = [*_flatten(dicts), *map(len, dicts), *map(len, self._containers)]
         kinds = type(root), *map(type, modules)
-        return [*kinds, *_flatten(map(dict.values, dicts)), *_flatten(self._containers)]
+        return keys, [*kinds, *_flatten(map(dict.values, dicts)), *_flatten(self._containers)]
 
     def _add_module(self, module: Module, ignored: Collection[str] = ()) -> None:
         self.kinds.update({id(kind): kind for kind in (type(module), stock_class_of(module))})
@@ -112,11 +114,14 @@ class _Part:
             self.replaced.add(type(value.replaced))
             self.kinds[id(type(value))] = type(value)
             self._add_container(vars(value).values(), unread=value.replaced)
-        elif isinstance(value, (tuple, list, set, dict)):
-            self._add_container(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, (tuple, list, set)):
+            self._add_container(value)
+        elif isinstance(value, dict):
+            self._add_container(value.keys())
+            self._add_container(value.values())
         elif type(value).__module__.startswith("diffusers.models.") and not isinstance(value, Module):
             self.kinds[id(type(value))] = type(value)
-            self._add_container(vars(value).values())
+            self._add(vars(value))
         else:
             raise UnrecordableError(f"it holds a {type(value).__name__}")
 
