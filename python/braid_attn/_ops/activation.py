@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import wrap_torch_function
 
 from .. import _native
 from .autograd import Derivative, Saved, new_gradients, with_nones
 from .call import NO_TRANSFORMS, new_like, new_output
+from .one_call import as_one_call
 from .registration import can_skip_dispatcher, define_op
 from .tangents import tangents_by
 
@@ -77,7 +77,7 @@ _backward = define_op(
 )
 
 
-@wrap_torch_function(lambda _function, x, _factor: (x,))
+@as_one_call
 def activate_reusing_input(function: int, x: Tensor, factor: Tensor | None) -> Tensor:
     """Overwrites ``x``, which is never read again, unless autograd or a tracer would see the op."""
     if not can_skip_dispatcher((x, factor)):

@@ -27,7 +27,7 @@ _LIBRARY = torch.library.Library("braid", "DEF")
 HAS_CUDA_GRAPH_TAG = hasattr(torch.Tag, "cudagraph_unsafe")  # Before it, any CPU input had its effect.
 
 # For each op, the function that skips the dispatcher where it can. It takes all the op's arguments.
-DIRECT_CALLS: dict[OpOverload, Callable[..., Any]] = {}
+DIRECT_CALLS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def can_skip_dispatcher(arguments: Arguments) -> bool:

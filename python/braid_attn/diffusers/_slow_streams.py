@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import wrap_torch_function
 
 from .._interception import count_fallback
+from .._ops.one_call import as_one_call
 from .._rowwise import norm_rope
 from .._stream import Stream, ropes_of
 from .._torch_compat import TORCH_SDPA
@@ -33,11 +33,10 @@ def counted_sdpa(reason: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | No
 
 
 # A recording has it as one call, so that each replay is counted too.
-_as_one_call = wrap_torch_function(lambda _reason, *tensors: tensors)(counted_sdpa)
+_recordable_sdpa = as_one_call(counted_sdpa)
 
 
 def attend_on_torch(reason: str, stream: Stream, mask: Tensor | None) -> Tensor:
     q = stream.q if stream.q_norm is None else norm_rope(stream.q, stream.q_norm)
     k = stream.k if stream.k_norm is None else norm_rope(stream.k, stream.k_norm)
-    out: Tensor = (counted_sdpa if is_dynamo_compiling() else _as_one_call)(reason, q, k, stream.v, mask)
-    return out
+    return (counted_sdpa if is_dynamo_compiling() else _recordable_sdpa)(reason, q, k, stream.v, mask)

@@ -84,8 +84,7 @@ class Beside(Expression):
         return self.second.expression is None or self.second.expression.fits_epilogue()
 
     def projected(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out: Tensor = project_joined(self.first.tensor(), self.second.tensor(), weight, bias)
-        return out
+        return project_joined(self.first.tensor(), self.second.tensor(), weight, bias)
 
 
 @dataclass(eq=False)
@@ -100,8 +99,7 @@ class Projected(Expression):
         return functional.linear(self.source.tensor(), self.weight.tensor(), self.bias.tensor())
 
     def with_gelu(self) -> Tensor:
-        out: Tensor = project_with_gelu(self.source.tensor(), self.weight.tensor(), self.bias.tensor())
-        return out
+        return project_with_gelu(self.source.tensor(), self.weight.tensor(), self.bias.tensor())
 
 
 @dataclass(eq=False)
@@ -120,8 +118,7 @@ class Activated(Expression):
             self.source.is_unshared = True
         if self.source.is_unshared and self._is_last_reader():
             source, factor = self.source.readable(), _read(self.factor)
-            out: Tensor = activation.activate_reusing_input(self.function, source, factor)
-            return out
+            return activation.activate_reusing_input(self.function, source, factor)
         return self.behind(None)
 
     def fits_epilogue(self) -> bool:

@@ -1,19 +1,15 @@
-"""Operations of several torch calls, for inference. A torch function mode sees each as one call."""
+"""The projections and joins that spare a block a pass over memory. A recording has each as one call."""
 
 import functools
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import wrap_torch_function
 
+from ..._ops.one_call import as_one_call
 from ..._torch_compat import addmm_activation, dispatch_modes
 
 _HOPPER = 9
-
-
-def _operands(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
-    return tensors
 
 
 @functools.cache
@@ -27,10 +23,10 @@ def gemm_with_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return addmm_activation(bias, x.flatten(0, 1), weight.T, use_gelu=True).view(samples, rows, len(weight))
 
 
-project_with_gelu = wrap_torch_function(_operands)(gemm_with_gelu)
+project_with_gelu = as_one_call(gemm_with_gelu)
 
 
-@wrap_torch_function(_operands)
+@as_one_call
 def project_joined(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``linear(cat([first, second], -1), weight, bias)`` as two GEMMs, of which the second accumulates."""
     of_first, of_second = weight.split_with_sizes([first.shape[2], second.shape[2]], 1)
@@ -38,7 +34,7 @@ def project_joined(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor |
     return out.addmm_(second.flatten(0, 1), of_second.T).view(*first.shape[:2], -1)
 
 
-@wrap_torch_function(_operands)
+@as_one_call
 def join_rows(first: Tensor, second: Tensor) -> Tensor:
     """``cat([first, second], 1)``, only to be read. It is a view if the two are adjacent in memory."""
     # Neither autograd nor a tracer would know that a view of the first depends on the second.

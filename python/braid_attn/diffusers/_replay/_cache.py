@@ -50,7 +50,9 @@ def _is_plain_inference() -> bool:
 def _signature(arguments: object, tensors: list[Tensor]) -> Hashable:
     """A recording's constants belong to the stream on which they were computed."""
     signature = signature_of(arguments, tensors)
-    stream = current_raw_stream(tensors[0].get_device()) if tensors and tensors[0].is_cuda else None
+    stream = None
+    if current_raw_stream is not None and (gpus := [x.get_device() for x in tensors if x.is_cuda]):
+        stream = current_raw_stream(gpus[0])
     return signature, stream, torch.get_default_dtype(), os.environ.get("BRAID_STAND_INS")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-Fetch = Callable[[int], Sequence[Tensor]]  # Gives a group of weights, by its number.
+Fetch = Callable[[int], list[Tensor]]  # Gives a group of weights, by its number.
 Replay = Callable[..., Any]  # Takes a `Fetch`, and then the inputs.
 
 

@@ -15,7 +15,7 @@ class UnrecordableError(Exception):
 
 def signature_of(value: Any, tensors: list[Tensor]) -> Hashable:
     """All of an argument but the elements of its tensors, which are appended to ``tensors``."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in IMMUTABLE:
         return kind, value
     if kind is Tensor and value.layout is torch.strided and not value.is_nested:
