@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from ..._ops.registration import DIRECT_CALLS
+from ..._torch_compat import is_any_autocast_enabled
 from ._calls import CONVERSIONS, QUERIES, may_record, name_of, view_in_place_of
 from ._program import Program, Step
 from ._values import IMMUTABLE, UnrecordableError
@@ -70,10 +71,13 @@ class Recorder(TorchFunctionMode):
         texts += [f"{key}={self._format(each, operands)}" for key, each in options.items()]
         unpacks = isinstance(result, (tuple, list))
         results = result if unpacks else [result]
-        writes = "out" in options or options.get("inplace")
+        if "out" in options or options.get("inplace"):
+            raise UnrecordableError(f"{name} writes in place")
+        if is_any_autocast_enabled():
+            raise UnrecordableError("it turns autocast on")
         if name in CONVERSIONS and result is operands[0]:
             return
-        if writes or not (is_braids or may_record(name, arguments, operands)):
+        if not (is_braids or may_record(name, arguments, operands)):
             raise UnrecordableError(f"it calls {name}")
         if not all(isinstance(each, Tensor) for each in results):
             raise UnrecordableError(f"{name} gives no tensor")
