@@ -135,6 +135,8 @@ PROGRAMS = {
     "a write to a constant": (lambda _, x: torch.ones(4).add_(x) * 2, False),
     "a write to the module": (grown, False),
     "a write through numpy": (lambda _, x: (y := x * 2, y.numpy().fill(1))[0], False),
+    "dropout in place": (lambda _, x: functional.dropout(x * 2, inplace=True), False),
+    "autocast": (torch.autocast("cpu")(lambda _, x: functional.linear(x / 3, x[None]).float()), False),
     "random numbers": (lambda _, x: x + functional.dropout(torch.ones(4)), False),
 }
 
@@ -344,7 +346,6 @@ def test_a_cuda_graph_of_a_recorded_model_outlives_the_recording(gpu):
     with torch.cuda.graph(graph):
         got = subject()
     _cache.forget_recordings(subject.model)
-    fill = [torch.full((64,), torch.nan, device=gpu.device) for _ in range(256)]
+    _in_freed_memory = [torch.full((64,), torch.nan, device=gpu.device) for _ in range(256)]
     graph.replay()
-    assert len(fill) == 256
     assert torch.equal(got, want)

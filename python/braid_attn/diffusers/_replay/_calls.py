@@ -17,7 +17,7 @@ QUERIES = {
 }
 
 # By the signature, they return their operand either always or never.
-CONVERSIONS = {"to", "type_as", "float", "contiguous", "flatten", "dropout"}
+CONVERSIONS = {"to", "type_as", "float", "bfloat16", "bool", "contiguous", "flatten", "dropout"}
 
 _ON_TENSORS = {
     *("add", "sub", "mul", "div", "neg", "pow", "__rsub__", "__rdiv__", "__rpow__", "__eq__", "outer"),
@@ -30,7 +30,7 @@ _ON_TENSORS = {
 _ON_ONE_TENSOR = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "unfold", "view_as_real"),
     *("T", "transpose", "permute", "movedim", "chunk", "split", "unbind", "repeat", "repeat_interleave"),
-    *("float", "contiguous", "resolve_conj", "mean"),
+    *("float", "bfloat16", "bool", "contiguous", "resolve_conj", "mean", "pad", "new_ones"),
 }
 
 
