@@ -10,9 +10,7 @@ constexpr int kMomentWarps = 4;
 /// The sum of `term(x)` over one position, in every lane. Lanes read kVector elements at a time.
 template <typename Element, int kVector, typename Term>
 __device__ float sum_over_heads(const Input& tensor, const Extent& extent, Site site, Term term) {
-  struct alignas(kVector * sizeof(Element)) Vector {
-    Element elements[kVector];
-  };
+  using Vector = cuda::Vector<Element, kVector>;
   const unsigned per_head = extent.channels / kVector;
   const unsigned count = extent.heads * per_head;
   float total = 0;

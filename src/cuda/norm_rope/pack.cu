@@ -132,11 +132,6 @@ __global__ void __launch_bounds__(kRewriteWarps* kWarpSize, min_of(Config::kBloc
   });
 }
 
-template <typename Element, int kCount>
-struct alignas(kCount * sizeof(Element)) Vector {
-  Element elements[kCount];
-};
-
 /// Adds the `index`th kCount elements of a head, times `factor`.
 template <typename Element, int kCount>
 __device__ void add_vector(const std::byte* head, int index, float factor, float (&sums)[kCount]) {

@@ -10,8 +10,8 @@
 
 namespace braid::ptx {
 
-#define BRAID_MMA(type)                                                                                 \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                            \
+#define BRAID_MMA(shape, type)                                                                          \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                           \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                            \
       : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)                                          \
       : "r"(left.registers[0]), "r"(left.registers[1]), "r"(left.registers[2]), "r"(left.registers[3]), \
@@ -21,22 +21,18 @@ namespace braid::ptx {
 template <typename Element>
 __device__ __forceinline__ void mma(float4& sums, const Fragment& left, uint2 right) {
   if constexpr (std::is_same_v<Element, __half>) {  // NOLINT(bugprone-branch-clone): the instructions differ.
-    BRAID_MMA("f16");
+    BRAID_MMA("m16n8k16", "f16");
   } else {
-    BRAID_MMA("bf16");
+    BRAID_MMA("m16n8k16", "bf16");
   }
 }
 
-#undef BRAID_MMA
-
 /// The same in TF32, with shape m16n8k8. It ignores the last 13 bits of each fp32 number.
 __device__ __forceinline__ void mma_tf32(float4& sums, const Fragment& left, uint2 right) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
-      : "r"(left.registers[0]), "r"(left.registers[1]), "r"(left.registers[2]), "r"(left.registers[3]),
-        "r"(right.x), "r"(right.y));
+  BRAID_MMA("m16n8k8", "tf32");
 }
+
+#undef BRAID_MMA
 
 #define BRAID_MMA_BYTES(type)                                                            \
   asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." type                             \

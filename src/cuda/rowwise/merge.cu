@@ -23,9 +23,7 @@ struct MergeParams {
 /// Each thread takes kVector channels at a time, and threadIdx.y selects the site.
 template <typename Element, int kVector>
 __global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_constant__ MergeParams params) {
-  struct alignas(kVector * sizeof(Element)) Vector {
-    Element elements[kVector];
-  };
+  using Vector = cuda::Vector<Element, kVector>;
   const Extent& extent = params.extent;
   const int index = static_cast<int>(blockIdx.x * blockDim.y + threadIdx.y);
   if (index / extent.heads >= extent.positions()) return;

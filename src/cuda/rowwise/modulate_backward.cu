@@ -127,32 +127,18 @@ __global__ void __launch_bounds__(kMaxTileWarps* kWarpSize, kTileWarpsPerSm / kM
   row.store(params.tiles.products, tile);
 }
 
-/// Neighbouring channels of one row, as they lie in memory.
-template <RunAccess kAccess, typename Element>
-struct ChannelRun {
-  Run<Element> run;
-
-  [[nodiscard]] __device__ float at(int channel) const {
-    const float2 pair = run.pairs[channel / 2].widened();
-    return channel % 2 == 0 ? pair.x : pair.y;
-  }
-
-  __device__ static ChannelRun rounded(const float (&values)[kRunChannels]) {
-    ChannelRun vector;
-#pragma unroll
-    for (int pair = 0; pair < kRunChannels / 2; ++pair)
-      vector.run.pairs[pair] = ElementPair<Element>::rounded({values[2 * pair], values[2 * pair + 1]});
-    return vector;
-  }
-};
-
+/// One channel, with the methods of a Run.
 template <typename Element>
-struct ChannelRun<RunAccess::kSingle, Element> {
+struct SingleChannel {
   Element element;
 
   [[nodiscard]] __device__ float at(int /*channel*/) const { return static_cast<float>(element); }
-  __device__ static ChannelRun rounded(const float (&values)[1]) { return {Element(values[0])}; }
+  __device__ static SingleChannel rounded(const float (&values)[1]) { return {Element(values[0])}; }
 };
+
+/// Neighbouring channels of one row, as they lie in memory.
+template <RunAccess kAccess, typename Element>
+using ChannelRun = std::conditional_t<kAccess == RunAccess::kWide, Run<Element>, SingleChannel<Element>>;
 
 /// A thread takes a few channels through a run of positions, one span at a time. A span is consecutive rows
 /// that use the same entry of every table, so the tables' gradients need only sum(dy) and sum(dy * x) of it.

@@ -61,6 +61,14 @@ void visit_kernel(const KernelSpec& kernel, DType dtype, Visit visit) {
   });
 }
 
+/// The thread block's dynamic shared memory, which may take up to kMostBytes.
+template <typename Shared, std::size_t kMostBytes = sizeof(Shared)>
+__device__ __forceinline__ Shared& dynamic_shared() {
+  static_assert(sizeof(Shared) <= kMostBytes);
+  extern __shared__ __align__(1024) std::byte memory[];
+  return *reinterpret_cast<Shared*>(memory);
+}
+
 __device__ __forceinline__ void follow_previous_kernel() {
   if constexpr (ptx::kHasHopperInstructions) {
     ptx::wait_for_previous_grid();

@@ -132,7 +132,8 @@ template <typename Element>
 __global__ void __launch_bounds__(kSparseThreads, ProbePass<Element>::kBlocksPerSm)
     weigh_blocks_kernel(const __grid_constant__ sparse::Sample sample) {
   follow_previous_kernel();
-  ProbePass<Element>::run(sample, dynamic_shared<typename ProbePass<Element>::Shared>());
+  ProbePass<Element>::run(sample,
+                          dynamic_shared<typename ProbePass<Element>::Shared, sm80::kMostSharedBytes>());
 }
 
 constexpr int kRankingWarps = 8;

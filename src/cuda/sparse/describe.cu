@@ -43,7 +43,7 @@ __device__ __forceinline__ uint4 quantize_row(const LandmarkScores& scores, int 
 template <typename Element>
 __global__ void __launch_bounds__(kSparseThreads, sizeof(Element) == 2 ? 4 : 2)
     describe_kernel(const __grid_constant__ sparse::Sample sample) {
-  auto& shared = dynamic_shared<DescribeShared<Element>>();
+  auto& shared = dynamic_shared<DescribeShared<Element>, sm80::kMostSharedBytes>();
   follow_previous_kernel();
   const int of_keys = static_cast<int>(blockIdx.x) - describing_blocks(sample.queries);
   const int work = of_keys < 0 ? static_cast<int>(blockIdx.x) : of_keys;

@@ -23,7 +23,7 @@ struct FitShared {
 template <typename Element>
 __global__ void __launch_bounds__(kSparseThreads, sizeof(Element) == 2 ? 5 : 2)
     fit_summaries_kernel(const __grid_constant__ QueryBatchParams params) {
-  auto& shared = dynamic_shared<FitShared<Element>>();
+  auto& shared = dynamic_shared<FitShared<Element>, sm80::kMostSharedBytes>();
   follow_previous_kernel();
   const auto& [sample, batch] = params;
   const int channels = sample.signature.head_dim;

@@ -78,19 +78,12 @@ struct WideRun {
 
   template <typename Element>
   __device__ __forceinline__ static WideRun of(const Run<Element>& run) {
-    return generate([&](int index) {
-      const float2 pair = run.pairs[index / 2].widened();
-      return index % 2 == 0 ? pair.x : pair.y;
-    });
+    return generate([&](int index) { return run.at(index); });
   }
 
   template <typename Element>
   [[nodiscard]] __device__ __forceinline__ Run<Element> rounded() const {
-    Run<Element> run;
-#pragma unroll
-    for (int pair = 0; pair < kRunChannels / 2; ++pair)
-      run.pairs[pair] = ElementPair<Element>::rounded({values[2 * pair], values[2 * pair + 1]});
-    return run;
+    return Run<Element>::rounded(values);
   }
 
   __device__ float operator[](int index) const { return values[index]; }

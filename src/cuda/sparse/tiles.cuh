@@ -19,13 +19,6 @@ inline constexpr int kSparseTileRows = kSparseWarps * kWarpRows;
 template <typename Element, int kRows>
 using SparseTile = SwizzledTile<Element, kRows, sparse::kMaxChannels>;
 
-template <typename Shared>
-__device__ __forceinline__ Shared& dynamic_shared() {
-  static_assert(sizeof(Shared) <= sm80::kMostSharedBytes);
-  extern __shared__ __align__(1024) std::byte memory[];
-  return *reinterpret_cast<Shared*>(memory);
-}
-
 /// Copies rows that lie anywhere into a tile of at most 128. Finding a row costs more instructions than
 /// copying it, so each thread finds just one, and its warp shares the addresses.
 struct Gather {

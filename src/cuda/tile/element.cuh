@@ -86,6 +86,12 @@ struct ElementPair<float> {
   [[nodiscard]] __device__ float2 widened() const { return values; }
 };
 
+/// Adjacent elements that move in one access.
+template <typename Element, int kCount>
+struct alignas(kCount * sizeof(Element)) Vector {
+  Element elements[kCount];
+};
+
 template <typename Element>
 inline constexpr DType kDTypeOf = DType::kFloat32;
 template <>

@@ -7,8 +7,7 @@ namespace {
 
 template <typename Config>
 __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) std::byte memory[];
-  Mainloop<Config>(params, *reinterpret_cast<Shared<Config>*>(memory)).run();
+  Mainloop<Config>(params, cuda::dynamic_shared<Shared<Config>>()).run();
 }
 
 }  // namespace

@@ -8,9 +8,7 @@ namespace {
 template <typename Config>
 __global__ void __launch_bounds__(kThreads, 1)
     mask_gradient_kernel(const __grid_constant__ MaskGradientParams params) {
-  static_assert(sizeof(Shared<Config>) <= kMostSharedBytes);
-  extern __shared__ __align__(1024) std::byte memory[];
-  MaskGradientMainloop<Config>(params, *reinterpret_cast<Shared<Config>*>(memory)).run();
+  MaskGradientMainloop<Config>(params, cuda::dynamic_shared<Shared<Config>, kMostSharedBytes>()).run();
 }
 
 /// A warp takes a head of a sample, and sums in a fixed order.

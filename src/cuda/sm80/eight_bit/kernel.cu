@@ -7,10 +7,8 @@ namespace {
 
 template <typename Element, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1) eight_bit_kernel(const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) std::byte memory[];
-  const int index = static_cast<int>(blockIdx.x);
-  if (cuda::any_lane(index < params.plan.work_count()))
-    Mainloop<Element, kWidth>(params, *reinterpret_cast<Shared<Element>*>(memory)).run(index);
+  if (cuda::any_lane(static_cast<int>(blockIdx.x) < params.plan.work_count()))
+    Mainloop<Element, kWidth>(params, cuda::dynamic_shared<Shared<Element>>()).run();
 }
 
 }  // namespace

@@ -67,8 +67,8 @@ class Mainloop {
   __device__ Mainloop(const Params& params, Shared<Element>& shared)
       : params_(params), shared_(shared), warp_(cuda::warp_index()) {}
 
-  __device__ __forceinline__ void run(int index) {
-    if (warp_ == 0) take_tile(params_.plan.work(index));
+  __device__ __forceinline__ void run() {
+    if (warp_ == 0) take_tile(params_.plan.work(static_cast<int>(blockIdx.x)));
     __syncthreads();
     if (!cuda::any_lane(work().live.any())) return;
     softmax_.reset();

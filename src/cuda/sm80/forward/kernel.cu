@@ -8,10 +8,8 @@ namespace {
 template <typename Config>
 __global__ void __launch_bounds__(Config::kWarps* cuda::kWarpSize, Config::kBlocksPerSm)
     forward_kernel(const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) std::byte memory[];
-  const int index = static_cast<int>(blockIdx.x);
-  if (cuda::any_lane(index < params.plan.work_count()))
-    Mainloop<Config>(params, *reinterpret_cast<Shared<Config>*>(memory)).run(index);
+  if (cuda::any_lane(static_cast<int>(blockIdx.x) < params.plan.work_count()))
+    Mainloop<Config>(params, cuda::dynamic_shared<Shared<Config>>()).run();
 }
 
 }  // namespace

@@ -6,7 +6,6 @@
 #include "cuda/attention/forward/logits.cuh"
 #include "cuda/attention/forward/partial.cuh"
 #include "cuda/attention/softmax.cuh"
-#include "cuda/sm80/forward/slots.cuh"
 #include "cuda/sm80/forward/tile_loader.cuh"
 #include "cuda/sm80/forward/two_level_accumulator.cuh"
 #include "cuda/sm80/product.cuh"
@@ -18,24 +17,18 @@ class Mainloop : TileLoader<Config> {
  public:
   __device__ Mainloop(const Params& params, Shared<Config>& shared) : Loader(params, shared) {}
 
-  __device__ __forceinline__ void run(int index) {
-    if (!Loader::take_tile(index)) return;
+  __device__ __forceinline__ void run() {
+    if (!Loader::take_tile()) return;
 #pragma unroll
     for (auto& softmax : softmaxes_) softmax.reset();
     for (int shift_group = 0; shift_group < params_.plan.shift_groups.size(); ++shift_group) {
       Loader::begin_shift_group(shift_group);
       if constexpr (Config::kHoldsQueries) hold_queries();
-      for (int slot = 0; shared_.shared_iterator.step(slot).exists(); slot ^= 1) {
-        if (steps_ % kChunkSteps == 0 && steps_ > 0) [[unlikely]]
-          store_chunk();
-        step(slot);
-        ++steps_;
-      }
-      await_fetches();
+      Loader::for_each_step([&] { store_chunk(); }, [&](int slot) { step(slot); });
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) store_block(block);
-    if (steps_ > kChunkSteps) release_slot(params_.chunk_slots, shared_.chunk_slot);
+    if (Loader::has_earlier_chunks()) release_slot(params_.chunk_slots, shared_.chunk_slot);
   }
 
  private:
@@ -47,7 +40,6 @@ class Mainloop : TileLoader<Config> {
   static constexpr int kStepKeys = Config::kStepKeys;
   static constexpr int kWarps = Config::kWarps;
   static constexpr int kBlocks = Config::kRowBlocks;
-  static constexpr unsigned kChunkSteps = cuda::chunk_rows(cuda::kDTypeOf<Element>) / kStepKeys;
   static constexpr bool kHasTwoLevels = std::is_same_v<Element, float>;
   static_assert(!kHasTwoLevels || kBlocks == 1);
   using Scores = cuda::Accumulator<kStepKeys>[kBlocks];
@@ -151,13 +143,12 @@ class Mainloop : TileLoader<Config> {
     cuda::RowTotals totals = softmaxes_[block].finish();
     if constexpr (kHasTwoLevels) two_level_.restore(output_[block]);
     output_[block].scale_rows(totals.normalizers.values);
-    if (steps_ > kChunkSteps)
+    if (Loader::has_earlier_chunks())
       earlier_chunks(block).merge_into(output_[block], totals.row_stats, params_.scale);
     return totals;
   }
 
   __device__ __forceinline__ void store_chunk() {
-    if (steps_ == kChunkSteps) acquire_slot<Config::kBlocksPerSm>(params_.chunk_slots, shared_.chunk_slot);
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const cuda::RowTotals totals = finish_block(block);
@@ -191,7 +182,6 @@ class Mainloop : TileLoader<Config> {
   /// This warp's first channel within a slice.
   [[nodiscard]] __device__ int warp_channel() const { return warp_ % kChannelWarps * kChannels; }
 
-  unsigned steps_ = 0;
   cuda::Operand<Element, kChannels> queries_;
   cuda::Accumulator<kChannels> output_[kBlocks]{};
   TwoLevelAccumulator<kChannels> two_level_;

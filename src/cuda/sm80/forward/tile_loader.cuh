@@ -8,6 +8,7 @@
 #include "cuda/sm80/fetch.cuh"
 #include "cuda/sm80/forward/params.h"
 #include "cuda/sm80/forward/partial_scores.cuh"
+#include "cuda/sm80/forward/slots.cuh"
 #include "cuda/sm80/shared_iterator.cuh"
 
 namespace braid::sm80::forward {
@@ -57,8 +58,8 @@ class TileLoader {
   }
 
   /// Returns whether the tile has a live row.
-  __device__ __forceinline__ bool take_tile(int index) {
-    if (warp_ == 0) describe(params_.plan.work(index));
+  __device__ __forceinline__ bool take_tile() {
+    if (warp_ == 0) describe(params_.plan.work(static_cast<int>(blockIdx.x)));
     __syncthreads();
     return cuda::any_lane(work().live.any());
   }
@@ -80,6 +81,23 @@ class TileLoader {
         preparation.template run<2>({static_cast<int>(ptx::fresh_thread_index() / cuda::kWarpSize), kWarps});
     }
   }
+
+  /// Calls `step(slot)` for each step of the shift group, and `store_chunk()` between two chunks.
+  template <typename StoreChunk, typename RunStep>
+  __device__ __forceinline__ void for_each_step(StoreChunk store_chunk, RunStep step) {
+    for (int slot = 0; shared_.shared_iterator.step(slot).exists(); slot ^= 1) {
+      if (steps_ % kChunkSteps == 0 && steps_ > 0) [[unlikely]] {
+        if (steps_ == kChunkSteps)
+          acquire_slot<Config::kBlocksPerSm>(params_.chunk_slots, shared_.chunk_slot);
+        store_chunk();
+      }
+      step(slot);
+      ++steps_;
+    }
+    await_fetches();
+  }
+
+  [[nodiscard]] __device__ bool has_earlier_chunks() const { return steps_ > kChunkSteps; }
 
   /// Calls `add_scores()` with each slice of Q and of the step's K in shared memory.
   template <typename AddScores>
@@ -117,11 +135,13 @@ class TileLoader {
   const Params& params_;
   Shared<Config>& shared_;
   int warp_;
+  unsigned steps_ = 0;
 
  private:
   using Element = typename Config::Element;
   static constexpr int kChannels = Config::kChannels;
   static constexpr int kWarps = Config::kWarps;
+  static constexpr unsigned kChunkSteps = cuda::chunk_rows(cuda::kDTypeOf<Element>) / Config::kStepKeys;
 
   __device__ void describe(const plan::Tile& tile) {
     const QuerySource& source = params_.queries[tile.rows.piece];

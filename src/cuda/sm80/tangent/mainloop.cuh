@@ -4,7 +4,6 @@
 #include "cuda/attention/forward/logits.cuh"
 #include "cuda/attention/tangent/epilogue.cuh"
 #include "cuda/attention/tangent/partial.cuh"
-#include "cuda/sm80/forward/slots.cuh"
 #include "cuda/sm80/forward/tile_loader.cuh"
 #include "cuda/sm80/tangent/params.h"
 #include "cuda/sm80/tangent/products.cuh"
@@ -19,18 +18,12 @@ class Mainloop : forward::TileLoader<Config> {
   __device__ Mainloop(const Params& params, Shared<Config>& shared)
       : Loader(params, shared), tangents_(params.tangents) {}
 
-  __device__ __forceinline__ void run(int index) {
-    if (!Loader::take_tile(index)) return;
+  __device__ __forceinline__ void run() {
+    if (!Loader::take_tile()) return;
     Loader::begin_shift_group(0);
-    for (int slot = 0; shared_.shared_iterator.step(slot).exists(); slot ^= 1) {
-      if (steps_ % kChunkSteps == 0 && steps_ > 0) [[unlikely]]
-        store_chunk();
-      step(slot);
-      ++steps_;
-    }
-    await_fetches();
+    Loader::for_each_step([&] { store_chunk(); }, [&](int slot) { step(slot); });
     store_tile();
-    if (steps_ > kChunkSteps) forward::release_slot(params_.chunk_slots, shared_.chunk_slot);
+    if (Loader::has_earlier_chunks()) forward::release_slot(params_.chunk_slots, shared_.chunk_slot);
   }
 
  private:
@@ -39,7 +32,6 @@ class Mainloop : forward::TileLoader<Config> {
   using Element = typename Config::Element;
   static constexpr int kStepKeys = Config::kStepKeys;
   static constexpr int kHeadDim = Config::kChannels / 2;  ///< Of a slice, without the tangents.
-  static constexpr unsigned kChunkSteps = cuda::chunk_rows(cuda::kDTypeOf<Element>) / kStepKeys;
   using Scores = cuda::Dual<cuda::Accumulator<kStepKeys>>;
   static_assert(Config::kRowBlocks == 1 && Config::kChannelWarps == 1);
 
@@ -89,13 +81,11 @@ class Mainloop : forward::TileLoader<Config> {
   /// Normalises the output, and merges in its earlier chunks.
   __device__ __forceinline__ cuda::TangentTotals finish() {
     cuda::TangentTotals totals = softmax_.finish(output_);
-    if (steps_ > kChunkSteps) earlier_chunks().merge_into(output_, totals, params_.scale);
+    if (Loader::has_earlier_chunks()) earlier_chunks().merge_into(output_, totals, params_.scale);
     return totals;
   }
 
   __device__ __forceinline__ void store_chunk() {
-    if (steps_ == kChunkSteps)
-      forward::acquire_slot<Config::kBlocksPerSm>(params_.chunk_slots, shared_.chunk_slot);
     cuda::TangentTotals totals = finish();
     earlier_chunks().store(output_, totals);
     output_ = {};
@@ -117,7 +107,6 @@ class Mainloop : forward::TileLoader<Config> {
   [[nodiscard]] __device__ int first_row() const { return warp_ * cuda::kWarpRows; }
 
   const cuda::TangentParams& tangents_;
-  unsigned steps_ = 0;
   cuda::Dual<cuda::Accumulator<kHeadDim>> output_{};
   cuda::TangentSoftmax<Element> softmax_;
 };

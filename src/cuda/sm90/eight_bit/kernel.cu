@@ -10,23 +10,10 @@ using forward::kThreads;
 
 template <typename Config>
 __global__ void __launch_bounds__(kThreads, 1) eight_bit_kernel(const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) std::byte memory[];
-  auto& shared = *reinterpret_cast<Shared<Config>*>(memory);
+  auto& shared = cuda::dynamic_shared<Shared<Config>>();
   shared.init();
   cuda::follow_previous_kernel();
-
-  const int warp = cuda::warp_index();
-  if (warp < kGroupWarps) {
-    ptx::shrink_registers<forward::kProducerRegisters>();
-    if (warp < 1) {
-      BlockLoader<Config>(params, shared).run();
-    } else {
-      forward::load_queries(params, shared, warp - 1);
-    }
-  } else {
-    ptx::grow_registers<forward::kMathRegisters>();
-    Mainloop<Config>(params, shared, warp - kGroupWarps).run();
-  }
+  forward::run_warp_roles<BlockLoader<Config>, Mainloop<Config>>(params, shared, cuda::warp_index());
 }
 
 }  // namespace

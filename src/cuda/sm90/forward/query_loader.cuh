@@ -58,4 +58,20 @@ __device__ void prepare_first_queries(const QueryParams& params, QuerySide<Confi
   ptx::sync_threads<kMathWarps * cuda::kWarpSize>(kFirstQueries);
 }
 
+/// Warp 0 is the key loader, the rest of its warpgroup are the query warps, and the others are consumers.
+template <typename KeyLoader, typename Mainloop, typename Params, typename Shared>
+__device__ __forceinline__ void run_warp_roles(const Params& params, Shared& shared, int warp) {
+  if (warp < kGroupWarps) {
+    ptx::shrink_registers<kProducerRegisters>();
+    if (warp < 1) {
+      KeyLoader(params, shared).run();
+    } else {
+      load_queries(params, shared, warp - 1);
+    }
+  } else {
+    ptx::grow_registers<kMathRegisters>();
+    Mainloop(params, shared, warp - kGroupWarps).run();
+  }
+}
+
 }  // namespace braid::sm90::forward

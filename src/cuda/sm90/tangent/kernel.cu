@@ -9,24 +9,11 @@ namespace {
 template <typename Config>
 __global__ void __launch_bounds__(forward::kThreads, 1)
     tangent_kernel(const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) std::byte memory[];
-  auto& shared = *reinterpret_cast<Shared<Config>*>(memory);
+  auto& shared = cuda::dynamic_shared<Shared<Config>>();
   if (threadIdx.x == 0) shared.init_barriers();
   __syncthreads();
   cuda::follow_previous_kernel();
-
-  const int warp = cuda::warp_index();
-  if (warp < kGroupWarps) {
-    ptx::shrink_registers<forward::kProducerRegisters>();
-    if (warp < 1) {
-      forward::KeyLoader<Config>(params, shared).run();
-    } else {
-      forward::load_queries(params, shared, warp - 1);
-    }
-  } else {
-    ptx::grow_registers<forward::kMathRegisters>();
-    Mainloop<Config>(params, shared, warp - kGroupWarps).run();
-  }
+  forward::run_warp_roles<forward::KeyLoader<Config>, Mainloop<Config>>(params, shared, cuda::warp_index());
 }
 
 }  // namespace
