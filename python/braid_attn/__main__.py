@@ -1,4 +1,4 @@
-"""``python -m braid_attn info | demo | bench | scaling | projection``."""
+"""``python -m braid_attn info | demo | bench | sweep | scaling | projection``."""
 
 from ._cli.main import main
 

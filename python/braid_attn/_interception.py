@@ -85,11 +85,9 @@ def is_differentiating() -> bool:
 def _note_in_checkpoints(reason: str | None) -> None:
     for checkpoint, attribute in running_checkpoints():
         if not hasattr(checkpoint, _REASONS_ATTRIBUTE):
-            if reason is None:
-                setattr(checkpoint, _REASONS_ATTRIBUTE, [])
-            else:
-                reasons = [reason]
-                setattr(checkpoint, _REASONS_ATTRIBUTE, reasons)
+            reasons = [] if reason is None else [reason]
+            setattr(checkpoint, _REASONS_ATTRIBUTE, reasons)
+            if reasons:
                 setattr(checkpoint, attribute, partial(_recompute, reasons, getattr(checkpoint, attribute)))
         elif reason is None:
             getattr(checkpoint, _REASONS_ATTRIBUTE).clear()

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._checks import MAX_SPARSE_HEAD_DIM, MIN_SPARSE_KEYS
-from ..compat._sdpa_support import needs_gradient
+from .._checks import MIN_SPARSE_KEYS
+from ..compat._sdpa_support import unsupported_when_sparse
 from ._call import Call
 from ._routes import Route
 from ._settings import Settings
@@ -78,13 +78,10 @@ class Policy:
 
     def _sparse_options(self, call: Call) -> dict[str, Any] | str:
         """Or the reason why the call cannot be sparse."""
-        _, rows, _, head_dim = call.k.shape
-        if rows < MIN_SPARSE_KEYS:
+        if call.k.shape[1] < MIN_SPARSE_KEYS:
             return f"sparse attention begins at {MIN_SPARSE_KEYS} rows"
-        if head_dim > MAX_SPARSE_HEAD_DIM:
-            return f"sparse attention takes head dims up to {MAX_SPARSE_HEAD_DIM}"
-        if needs_gradient((call.q, call.k, call.v)):
-            return "sparse attention has no gradient"
+        if reason := unsupported_when_sparse((call.q, call.k, call.v)):
+            return reason
         text = text_rows(self._inputs, call)
         if text is None:
             return f"Braid cannot tell which rows of {type(self._inputs.model).__name__} are text"

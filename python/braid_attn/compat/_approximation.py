@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._checks import MAX_SPARSE_HEAD_DIM
 from .._torch_compat import constant_in_graphs
-from ._sdpa_support import needs_gradient, unsupported_in_8_bits
+from ._sdpa_support import unsupported_in_8_bits, unsupported_when_sparse
 
 _logger = logging.getLogger("braid_attn")
 _logged: set[tuple[str, str]] = set()
@@ -19,12 +18,6 @@ def _log_once(setting: str, reason: str) -> None:
     if (setting, reason) not in _logged:
         _logged.add((setting, reason))
         _logger.warning("Braid runs some attention without %s, since %s", setting, reason)
-
-
-def _unsupported_when_sparse(tensors: Sequence[Tensor]) -> str | None:
-    if any(x.shape[-1] > MAX_SPARSE_HEAD_DIM for x in tensors):
-        return f"sparse attention takes head dims up to {MAX_SPARSE_HEAD_DIM}"
-    return "sparse attention has no gradient" if needs_gradient(tensors) else None
 
 
 class Approximation(NamedTuple):
@@ -44,7 +37,7 @@ class Approximation(NamedTuple):
             precision = "exact"
         if sparse is not None:
             masked = "the call has a mask, or is causal or local" if has_mask else None
-            if reason := obstacle or masked or _unsupported_when_sparse(tensors):
+            if reason := obstacle or masked or unsupported_when_sparse(tensors):
                 _log_once("sparsity", reason)
                 sparse = None
         return Approximation(precision, sparse)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._autocast import is_autocasting
-from .._checks import MAX_8BIT_HEAD_DIM, MAX_HEAD_DIM
+from .._checks import MAX_8BIT_HEAD_DIM, MAX_HEAD_DIM, MAX_SPARSE_HEAD_DIM
 from .._info import kernel
 from .._interception import intercepting_mode, intercepting_tensor, is_differentiating
 from .._torch_compat import at_each_level, constant_in_graphs, is_jit_tracing
@@ -156,6 +156,12 @@ def unsupported_in_8_bits(tensors: Sequence[Tensor]) -> str | None:
     if any(x.shape[-1] > MAX_8BIT_HEAD_DIM for x in tensors[:3]):
         return f"8 bits take head dims up to {MAX_8BIT_HEAD_DIM}"
     return "8 bits have no gradient" if needs_gradient(tensors) else None
+
+
+def unsupported_when_sparse(tensors: Sequence[Tensor]) -> str | None:
+    if any(x.shape[-1] > MAX_SPARSE_HEAD_DIM for x in tensors):
+        return f"sparse attention takes head dims up to {MAX_SPARSE_HEAD_DIM}"
+    return "sparse attention has no gradient" if needs_gradient(tensors) else None
 
 
 def unsupported(call: Arguments, precision: str) -> str | None:
