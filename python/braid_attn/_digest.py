@@ -11,7 +11,8 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 _MAX_RANK = 4
 
 
-def _bits_of(x: Tensor) -> Tensor:
+def bits_of(x: Tensor) -> Tensor:
+    """Its elements as integers, with at most four axes."""
     if x.is_complex() or x.is_neg():
         x = x.detach().resolve_conj().resolve_neg()
         x = torch.view_as_real(x) if x.is_complex() else x
@@ -22,6 +23,10 @@ def _bits_of(x: Tensor) -> Tensor:
 
 def digest(tensors: Sequence[Tensor]) -> Tensor:
     """An int64 hash of the elements of each tensor, in their order. Strides have no part in it."""
+    return digest_of_bits([bits_of(x) for x in tensors])
+
+
+def digest_of_bits(tensors: list[Tensor]) -> Tensor:
     sums = tensors[0].new_empty(size=(len(tensors),), dtype=torch.int64)
-    _native.digest([_bits_of(x) for x in tensors], sums)
+    _native.digest(tensors, sums)
     return sums

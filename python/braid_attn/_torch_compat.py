@@ -29,6 +29,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 COMPILED_CHILD = "_orig_mod"  # Where the wrapper that torch.compile returns keeps its module.
 MODULES_KEY, PARAMETERS_KEY = "_modules", "_parameters"  # In the ``vars`` of a module.
+FORWARD_HOOKS_KEYS = "_forward_pre_hooks", "_forward_hooks"
+FSDP_MARKS = "_fsdp_flattened", "_is_flat_param"  # In the ``vars`` of a parameter that holds a shard.
 TORCH_SDPA = _C._nn.scaled_dot_product_attention  # Whatever has replaced its public name.
 TRACED_CHECKPOINT = tag_activation_checkpoint  # What Dynamo makes of torch.utils.checkpoint.
 
@@ -36,6 +38,7 @@ OpOverload = torch._ops.OpOverload
 DispatchKeySet = _C.DispatchKeySet
 below_autograd = _C._AutoDispatchBelowAutograd
 are_function_transforms_active = _C._are_functorch_transforms_active
+outside_function_modes = _C.DisableTorchFunction
 outside_function_transforms = _C._DisableFuncTorch
 unwrap_if_dead = _C._functorch.unwrap_if_dead  # A tensor made within a transform stays wrapped after it.
 is_mapped = _C._functorch.is_batchedtensor
@@ -158,6 +161,14 @@ def function_modes() -> list[object]:
     return [_C._get_function_stack_at(index) for index in range(count)] if count else []
 
 
+def remove_function_mode(mode: object) -> None:
+    """From wherever it is in this thread's stack, if it is there."""
+    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    for other in reversed(modes):
+        if other is not mode:
+            _C._push_on_torch_function_stack(other)
+
+
 def dispatch_modes() -> list[object]:
     count = _C._len_torch_dispatch_stack()
     return [_C._get_dispatch_stack_at(index) for index in range(count)] if count else []
@@ -197,6 +208,13 @@ def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
         return list(map(attrgetter("_version"), tensors))
     except RuntimeError:  # torch counts no writes to what was made in inference mode.
         return [0 if x.is_inference() else x._version for x in tensors]
+
+
+def unowned_alias(x: torch.Tensor) -> torch.Tensor:
+    """A view that does not keep the memory alive. The caller must know that it is still there."""
+    whole = x.untyped_storage()
+    storage = _C._construct_storage_from_data_pointer(whole.data_ptr(), x.device, whole.nbytes())
+    return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -23,15 +23,15 @@ class Route:
         if self.is_deferred:
             _comparison.is_host = lambda device: device.type == "cpu" and self.backend.device == "cuda"
 
-    def require_loud(self, good_call, bad_calls):
+    def require_loud(self, good_call, bad_calls, kind=ValueError):
         """Each call returns a list of tensors. Each bad one comes with the text of its error."""
         want = good_call()
         for bad_call, text in bad_calls:
-            self._require_error(good_call, bad_call, text)
+            self._require_error(good_call, bad_call, text, kind)
             for got, wanted in zip(good_call(), want, strict=True):
                 assert reference.error(got, wanted) <= self.tolerance
 
-    def _require_error(self, good_call, bad_call, text):
+    def _require_error(self, good_call, bad_call, text, kind):
         if self.is_deferred:
             with _verdict_in_flight():
                 results = bad_call()
@@ -40,11 +40,11 @@ class Route:
             # One rank's word is enough.
             with (
                 _verdict_in_flight() if dist.get_rank() != 1 else contextlib.nullcontext(),
-                pytest.raises(ValueError, match=f"{text}.* in an earlier call"),
+                pytest.raises(kind, match=f"{text}.* in an earlier call"),
             ):
                 good_call()
         else:
-            with pytest.raises(ValueError, match=text):
+            with pytest.raises(kind, match=text):
                 bad_call()
 
     @property

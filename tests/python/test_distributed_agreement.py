@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ import braid_attn as braid
 import ranks
 import reference
 from braid_attn import _native
-from mismatches import CPU, nudged, on_each_route
+from braid_attn.distributed import _comparison, _engine, _history
+from braid_attn.distributed._header import agree_on_backward
+from mismatches import CPU, Route, nudged, on_each_route
 
 replace = dataclasses.replace
 
@@ -266,3 +269,61 @@ def check_graph(backend):
 
 def test_a_replayed_graph_compares_values_with_no_sync(gpu):
     assert ranks.run(2, check_graph, gpu, device="cuda") == [True] * 2
+
+
+def two_layers(q, k, v):
+    """The outputs of two calls that compare no values, and the gradients."""
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+    first = braid.distributed.attention(*leaves, ulysses_group=dist.group.WORLD)
+    second = braid.distributed.attention(q, k, v, ulysses_group=dist.group.WORLD)
+    return [first, second, *torch.autograd.grad(first.sum(), leaves)]
+
+
+def check_order_of_replays(backend):
+    rank, graphs, results = dist.get_rank(), [torch.cuda.CUDAGraph() for _ in range(2)], []
+    inputs = [backend.qkv(1, 6, 6, 2, 64) for _ in graphs]
+    wants = [two_layers(*given) for given in inputs]
+    for graph, given in zip(graphs, inputs, strict=True):
+        with torch.cuda.graph(graph):
+            results.append(two_layers(*given))
+
+    for number in (rank, 1 - rank):
+        graphs[number].replay()
+        assert all(x.isnan().all() for x in results[number])
+    for number in (1, 0):
+        graphs[number].replay()
+        assert max(map(reference.error, results[number], wants[number])) < 0.01
+    with pytest.raises(ValueError, match="order of calls: shard 1 replayed another CUDA graph"):
+        two_layers(*inputs[0])
+    return all(x.isfinite().all() for x in two_layers(*inputs[0]))
+
+
+def test_graphs_that_are_replayed_in_different_orders_are_marked(gpu):
+    assert ranks.run(2, check_order_of_replays, gpu, device="cuda") == [True] * 2
+
+
+def check_simulated_replays():
+    """A replay repeats the transfers of its capture, with the numbers that the calls had then."""
+    route, inputs, captures = Route(CPU, is_deferred=True), CPU.qkv(1, 6, 6, 2, 8), itertools.count()
+    route.install()
+
+    def replay(number):
+        capture = _comparison.Capture(next(captures), 0, torch.device("cpu"))
+        with (
+            mock.patch.object(_comparison, "current_capture", return_value=capture),
+            mock.patch.object(_history.History, "record", side_effect=[number, 7, 8]),
+            mock.patch.object(_engine, "agree_on_backward", lambda mesh, _: agree_on_backward(mesh, 1)),
+        ):
+            return two_layers(*inputs)
+
+    route.require_loud(
+        partial(replay, 1),
+        [(partial(replay, 1 + dist.get_rank()), "^order of calls: shard 1 replayed another")],
+    )
+    with pytest.raises(ValueError, match="being captured in a CUDA graph"):
+        replay(1) if dist.get_rank() else two_layers(*inputs)
+    return True
+
+
+def test_so_are_simulated_ones():
+    assert ranks.run(2, check_simulated_replays, timeout_s=30) == [True] * 2

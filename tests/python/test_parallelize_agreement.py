@@ -9,6 +9,8 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing._internal.two_tensor import TwoTensor
 
 import braid_attn as braid
 import ranks
@@ -18,7 +20,7 @@ from braid_attn.diffusers import Gather, Plan, Split, _weights
 from braid_attn.diffusers._inputs import Inputs
 from mismatches import nudged, on_each_route
 from reference import error
-from test_parallelize import Layer, Processor
+from test_parallelize import CUSTOM_PLAN, Custom, Layer, Processor
 
 
 def parallel(make, backend):
@@ -83,13 +85,18 @@ def check_weights(route):
     (weight.data if rank else weight.detach()).add_(1)
     assert subject().isfinite().all()
 
-    # It sees none at all. Samples go through the weights, also while others are being trained.
-    weight.data.add_(rank)
-    with pytest.raises(ValueError, match=text):  # noqa: PT012
-        for _ in range(len(list(model.parameters())) // _weights._SAMPLED_WEIGHTS + 2):
-            model.proj_out.weight.detach().mul_(1)
-            subject().cpu()
-    mended()
+    # It sees none at all. The very next call is loud, whichever weight it is.
+    for name, x in list(model.named_parameters())[::20]:
+        before = x.detach().clone()
+        route.require_loud(
+            lambda x=x, before=before: [x.data.copy_(before), subject()][1:],
+            [
+                (
+                    lambda x=x: [x.data[-1].add_(rank), subject()][1:],
+                    f"^model.{name}: has other values on shard 1",
+                )
+            ],
+        )
 
     def add_adapter():
         torch.manual_seed(1)
@@ -156,13 +163,94 @@ def test_weights_are_compared_with_no_sync(gpu):
     assert ranks.run(2, check_no_sync, gpu, device="cuda") == [True] * 2
 
 
-@pytest.mark.parametrize("shape", [(3, 5), (7, 2**19), (2, 2**21 + 1), (2**21 + 1,)])
-def test_the_samples_of_a_weight_cover_it(shape):
-    reads = torch.zeros(shape, dtype=torch.uint8)
-    for sweep in range(4):
-        _weights._sampled_rows(sweep, reads).add_(1)
-    assert reads.all()
-    assert reads.numel() < 2**20 or reads.max() < 4
+@pytest.mark.parametrize(
+    "shape", [(9,), (3, 5), (1, 6, 64), (384, 384), (1152, 384), (16, 640), (96, 4, 2, 3, 3)]
+)
+def test_the_sample_of_a_weight_has_every_row_and_column(shape):
+    reads = torch.zeros(shape, dtype=torch.bool)
+    _weights._sample_of(reads).fill_(True)
+    matrix = reads.view(len(reads), -1)
+    assert matrix.any(0).all()
+    assert matrix.any(1).all()
+    assert matrix.sum() <= 2 * max(matrix.shape)
+
+
+def test_the_sample_of_a_transposed_weight_has_every_tile():
+    reads = torch.zeros(384, 384, dtype=torch.bool).T
+    _weights._sample_of(reads).fill_(True)
+    assert reads.sum() <= 2 * 384
+    assert reads.reshape(12, 32, 12, 32).any(3).any(1).all()
+
+
+class Packed(torch.nn.Parameter):
+    """As bitsandbytes and GGUF keep a weight."""
+
+
+def check_kinds_of_weights(route):
+    route.install()
+    rank, subject = dist.get_rank(), parallel(tiny_models.flux, route.backend)
+    packed, inner, other = (route.backend.randn(8, 8) for _ in range(3))
+    subject.model.packed = Packed(packed, requires_grad=False)
+    subject.model.wrapped = torch.nn.Parameter(TwoTensor(other, inner), requires_grad=False)
+    for x, name in ((packed, "packed"), (inner, "wrapped, part 1")):
+        values = x.clone()
+        route.require_loud(
+            lambda x=x, values=values: [x.data.copy_(values), subject()][1:],
+            [(lambda x=x: [x.data.add_(rank), subject()][1:], f"^model.{name}: has other values on shard 1")],
+        )
+
+    memory = StorageWeakRef(subject.model.proj_out.weight.untyped_storage())
+    subject.model.double()
+    return memory.expired()
+
+
+@on_each_route
+def test_quantised_weights_are_compared_and_none_is_kept_alive(route):
+    assert ranks.run(2, check_kinds_of_weights, route, device=route.backend.device) == [True] * 2
+
+
+def check_offloaded_weights(backend):
+    subject = parallel(tiny_models.flux, backend)
+    want = subject()
+    subject.model.cpu().enable_group_offload(torch.device(backend.device), num_blocks_per_group=1)
+    with torch.no_grad():
+        assert error(subject(), want) < 0.03
+        subject.model.transformer_blocks[1].attn.to_q.weight.data.add_(dist.get_rank())
+        with pytest.raises(ValueError, match=r"blocks\.1\.attn\.to_q\.weight: has other values"):
+            subject()
+    return True
+
+
+def test_offloaded_weights_are_compared(gpu):
+    assert ranks.run(2, check_offloaded_weights, gpu, device="cuda") == [True] * 2
+
+
+@torch.no_grad()
+def check_captured_model(backend):
+    rank, model, tokens = dist.get_rank(), Custom().to(backend.device), backend.randn(2, 12, 16).float()
+    braid.diffusers.register_plan(Custom, CUSTOM_PLAN)
+    braid.diffusers.parallelize(model, ulysses=2)
+    want, graphs, outs = model(tokens, None), [torch.cuda.CUDAGraph() for _ in range(2)], []
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            outs.append(model(tokens, None))
+
+    graphs[0].replay()
+    assert torch.equal(outs[0], want)
+    graphs[rank].replay()
+    assert outs[rank].isnan().all()
+    with pytest.raises(ValueError, match="replayed another CUDA graph"):
+        model(tokens, None)
+    model.last.qkv.weight.data[0].add_(rank)
+    graphs[1].replay()
+    assert outs[1].isnan().all()
+    with pytest.raises(ValueError, match=r"last\.qkv\.weight: has other values"):
+        model(tokens, None)
+    return True
+
+
+def test_a_captured_model_compares_its_weights_and_the_order_of_replays(gpu):
+    assert ranks.run(2, check_captured_model, gpu, device="cuda") == [True] * 2
 
 
 @dataclasses.dataclass(slots=True, frozen=True)

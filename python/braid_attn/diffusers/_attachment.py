@@ -23,6 +23,7 @@ from ._fused_registry import fused_processor_for
 from ._hook_set import HookSet
 from ._hooks import Arguments, AttentionHooks, InputHook, OutputHook, require_parallel_processor
 from ._input_check import InputCheck
+from ._operand_mode import OperandMode
 from ._paths import (
     ModuleTree,
     Paths,
@@ -36,6 +37,7 @@ from ._paths import (
 from ._plan import Plan, Split, StockPlan
 from ._processor import require_one_device
 from ._sharding import ROWS_ATTRIBUTE, JointRows, Sharding
+from ._unknown_code import has_unlisted_attention, runs_unknown_code
 
 Splits = list[tuple[str, int | None, Split]]
 
@@ -119,6 +121,8 @@ class Attachment:
         self._hooks = HookSet()
         self._coverage: CoverageCheck | None = None
         self._decisions = SharedDecisions((), sharding.mesh)
+        self._mode = OperandMode()
+        self._may_omit_layers = False  # Whether the plan may not list all layers that attend over shards.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy attaches itself to the modules of its own model, in that model's first call."""
@@ -152,12 +156,16 @@ class Attachment:
         assert self._coverage is not None
         self._coverage.begin()
         self._sharding.is_running = True
+        self._sharding.operands.clear()
+        if self._sharding.mesh.size > 1 and (self._may_omit_layers or runs_unknown_code(tree)):
+            self._mode.begin(self._sharding)
         return arguments
 
     @never_compiled
     def _after_call(self, model: Module, args: tuple[Any, ...], output: Any) -> None:
         """If the model raised, ``output`` is None."""
         self._sharding.is_running = False
+        self._mode.end()
         self._decisions.end()
         if self._coverage is not None:
             self._coverage.end()
@@ -189,6 +197,10 @@ class Attachment:
             runs_every_layer=isinstance(self._plan, StockPlan),
         )
         self._coverage.watch_others(model, layers, targets.external_blocks, self._hooks)
+        blocks = [each for each in targets.callers if not layers.keys().isdisjoint(each.children())]
+        self._may_omit_layers = not isinstance(self._plan, StockPlan) or has_unlisted_attention(
+            blocks, layers
+        )
         self._modules = _references_to(ModuleTree([model]).modules + held_outside_the_tree(model))
 
     def _shard_layer(self, layer: Module, sequences: tuple[str, ...], path: str) -> AttentionHooks:

@@ -122,7 +122,7 @@ def _layers_of(model: Module) -> dict[str, Module]:
     }
 
 
-def _is_cross_attention(pattern: str, layer: Module) -> bool:
+def is_cross_attention(pattern: str, layer: Module) -> bool:
     return bool(vars(layer).get("is_cross_attention")) or pattern.endswith(".attn2")
 
 
@@ -133,7 +133,7 @@ def _infer_attention(
     is_joint = any("encoder_hidden_states" in splits for splits in inputs.values())
     of_model, attention = inputs.get("", {}), dict[str, tuple[str, ...]]()
     for pattern, layer in layers.items():
-        if _is_cross_attention(pattern, layer):
+        if is_cross_attention(pattern, layer):
             continue
         if not _TEXT_BLOCKS.search(pattern):
             attention[pattern] = AnyOrder(("text", "image")) if is_joint else ("image",)
@@ -153,7 +153,7 @@ def plan_from_diffusers(model: object) -> Plan | None:
             "model: has is_amplify_history, which finds the history among all rows; expected False"
         )
     layers = _layers_of(model)
-    splits_text = not any(_is_cross_attention(*item) for item in layers.items())
+    splits_text = not any(is_cross_attention(*item) for item in layers.items())
     inputs, outputs = _read_rules(model, theirs, splits_text=splits_text)
     names = (kind.__name__ for kind in type(model).__mro__)
     known = next((_AMENDMENTS[name] for name in names if name in _AMENDMENTS), None)

@@ -18,7 +18,7 @@ from ..distributed._rows import divide, gather, gather_backward
 from ._hooks import Arguments
 from ._inputs import Inputs
 from ._paths import ModuleTree
-from ._sharding import Sharding
+from ._sharding import Sharding, nan_on_mismatch
 from ._weights import WeightCheck, Weights
 
 
@@ -34,11 +34,11 @@ class _Averaged(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         mesh, means = ctx.mesh, []
-        agree_on_backward(mesh, ctx.number)
+        mismatch = agree_on_backward(mesh, ctx.number)
         for gradient in gradients:
             lengths = divide(gradient.numel(), mesh.size)
             own = gather_backward(mesh, gradient.flatten() / mesh.size, 0, lengths)
-            means.append(gather(mesh, own, 0, lengths).view(gradient.shape))
+            means.append(nan_on_mismatch(gather(mesh, own, 0, lengths), mismatch).view(gradient.shape))
         return None, None, *means
 
 
@@ -69,7 +69,7 @@ class InputCheck:
             }
             inputs = Inputs({**self._defaults, **positional, **kwargs})
             devices = [x.device for x in inputs.values.values() if not _comparison.is_host(x.device)]
-            weights, comparison = Weights(tree, devices[0] if devices else torch.device("cpu")), None
+            weights = Weights(tree, devices[0] if devices else torch.device("cpu"))
             if devices:
                 mesh.require_transport(weights.device)
                 comparison = comparison_on(mesh, weights.device)
@@ -80,14 +80,10 @@ class InputCheck:
             "model: the class": type(tree.modules[0]).__name__,
             "model: the grad mode": torch.is_grad_enabled(),
             "model: the autocast dtype": _autocast_dtype(weights.device),
-            "model: being captured in a CUDA graph": _comparison.is_capturing(),
             **inputs.metadata,
         }
         agreement = agree(mesh, "a model's call", metadata, inputs.values, self._weights.is_outdated(weights))
-        if not _comparison.is_capturing():  # A graph would read the same weights in every replay.
-            self._weights.compare(mesh, weights, is_any_outdated=any(agreement.parts))
-        # A weight is not read in every call, so its mismatch must mark all results until it is raised.
-        self._sharding.mismatch = None if comparison is None else comparison.has_unreported_mismatch()
+        self._weights.compare(mesh, weights, is_any_outdated=any(agreement.parts))
 
         if not (inputs.differentiated and torch.is_grad_enabled()):
             return args, kwargs

@@ -12,15 +12,25 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._native import fill_nan_if
 from .._stream import Stream, ropes_of
+from .._torch_compat import outside_function_modes
+from ..distributed import _comparison
 from ..distributed._communicator import Mesh
 from ..distributed._dispatch import attend
 from ..distributed._eager import never_compiled
-from ..distributed._header import agree, agree_on_backward, shared_errors
+from ..distributed._header import (
+    Agreement,
+    agree,
+    agree_on_backward,
+    comparison_on,
+    either,
+    nan_if,
+    shared_errors,
+)
 from ..distributed._request import Request
 from ..distributed._rows import cut_mask, cut_rope, divide, gather, gather_backward, rows_of
 from ._additive_mask import visible_keys
+from ._local_attention import Operands
 from ._plan import AnyOrder, Gather, KeysOnly, Split
 from ._text_rows import TextRows
 
@@ -34,31 +44,31 @@ def _copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _nan_on_mismatch(x: Tensor, mismatch: Tensor | None) -> Tensor:
-    if mismatch is not None and x.is_floating_point():
-        fill_nan_if(mismatch, [x.view(-1)])
+def nan_on_mismatch(x: Tensor, mismatch: Tensor | None) -> Tensor:
+    if x.is_floating_point():
+        nan_if(mismatch, [x.view(-1)])
     return x
 
 
 class _Gathered(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, sharding: Sharding, rule: Gather, number: int) -> Tensor:
-        ctx.number, ctx.mismatch = number, sharding.mismatch
+    def forward(ctx: Any, x: Tensor, sharding: Sharding, rule: Gather, agreement: Agreement) -> Tensor:
+        ctx.number, _, ctx.mismatch = agreement
         ctx.sharding, ctx.lengths = sharding, sharding.lengths.copy()
         ctx.axis = rule.dim, sharding.shards_of(rule.sequence)
-        return _nan_on_mismatch(
+        return nan_on_mismatch(
             _copy(x) if ctx.axis[1] is None else gather(sharding.mesh, x, *ctx.axis), ctx.mismatch
         )
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        agree_on_backward(ctx.sharding.mesh, ctx.number)
+        mismatch = either(ctx.mismatch, agree_on_backward(ctx.sharding.mesh, ctx.number))
         # Checkpointed blocks are about to run again, and another call may have come since.
         ctx.sharding.lengths.update(ctx.lengths)
         if ctx.axis[1] is not None:
             gradient = gather_backward(ctx.sharding.mesh, gradient, *ctx.axis)
-        return _nan_on_mismatch(_copy(gradient), ctx.mismatch), None, None, None
+        return nan_on_mismatch(_copy(gradient), mismatch), None, None, None
 
 
 @dataclass
@@ -71,7 +81,7 @@ class Sharding:
     mesh: Mesh
     transport: Literal["exact", "8bit"]
     lengths: dict[str, int] = field(default_factory=dict)  # Each sequence's rows at its last split.
-    mismatch: Tensor | None = None  # One bool on the GPU: whether inputs or weights differ between ranks.
+    operands: Operands = field(default_factory=Operands)  # Of other code's attention, since the last gather.
     is_running: bool = False  # Whether a call of the model is under way.
     is_sharded: bool = False  # Whether rows have been split or exchanged since the last gather.
 
@@ -139,7 +149,13 @@ class Sharding:
             f"{name}: the dtype": str(x.dtype),
             f"{name}: the need for a gradient": x.requires_grad and torch.is_grad_enabled(),
         }
-        return apply(x, self, rule, agree(self.mesh, f"the gathering of {name}", metadata).number)
+        agreement = agree(self.mesh, f"the gathering of {name}", metadata, part=self.operands.names())
+        self.operands.compare(self.mesh, agreement.parts, x.device)
+        if self.mesh.size > 1 and not _comparison.is_host(x.device):
+            # Not all of a weight is read in every call, so a mismatch marks all results until it is raised.
+            mismatch = comparison_on(self.mesh, x.device).has_unreported_mismatch()
+            agreement = agreement._replace(mismatch=mismatch)
+        return apply(x, self, rule, agreement)
 
 
 class SparseRows(NamedTuple):
@@ -210,7 +226,8 @@ class JointRows:
             sparse=None if sparse is None else sparse.share,
             compares_values=False,
         )
-        outs = attend(sharding.mesh, request, None)
+        with nullcontext() if torch.compiler.is_compiling() else outside_function_modes():  # For speed.
+            outs = attend(sharding.mesh, request, None)
         return outs if len(parts) == len(streams) else [torch.cat(outs, 1)]
 
     def _require_order(self, reason: str) -> None:

@@ -17,11 +17,11 @@ from .._encoding import Tables, decode
 from .._range_mask import RangeMask
 from .._stream import Stream
 from .._torch_compat import group_named, on_trace_failure, trace_must_be_one_graph
-from . import _engine
+from . import _comparison, _engine
 from ._arguments import read_lengths
 from ._communicator import GroupCommunicator, Mesh
 from ._eager import never_compiled
-from ._header import agree, share_error, shared_errors
+from ._header import agree, comparison_on, share_error, shared_errors
 from ._metadata import ShardInfo, metadata_of, values_of
 from ._problems import block_mask_fields
 from ._request import Request, check_locally, is_differentiated, require_transport
@@ -43,6 +43,8 @@ def attend_now(
             metadata["shard_lengths: the value"] = lengths
         if mesh.size == 1:
             return _attend_on_one_rank(request, store)
+        if not _comparison.is_host(device := request.streams[0].q.device):
+            comparison_on(mesh, device)  # A later capture needs it, and could not allocate it.
         operands = _engine.Operands.of(request, mesh, differentiates)
         values = values_of(request) if request.compares_values else {}
     for name, x in values.items():

@@ -14,14 +14,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .. import _native
 from .._cache import KV
 from .._ops.call import new_output
 from .._rowwise import norm_rope
 from .._stream import ropes_of
 from ._communicator import Mesh
 from ._head_groups import requested_groups
-from ._header import Agreement, agree_on_backward, shared_errors
+from ._header import Agreement, agree_on_backward, either, nan_if, shared_errors
 from ._layout import Geometry, Layout, layout_of
 from ._metadata import ShardInfo
 from ._problems import Buffers, Problems, ReplicatedKV, ReplicatedKVs
@@ -59,12 +58,12 @@ class _Pass:
         outs, buffers = self._attend(fields, replicated_kvs, keeps_lse)
         if self.stripes is not None:
             outs = self.stripes[0].collect(*outs)
-        return self.nan_on_mismatch(self._if_replicated(gather, outs)), buffers
+        return nan_if(self.agreement.mismatch, self._if_replicated(gather, outs)), buffers
 
     def backward(
         self, saved: Buffers, replicated_kvs: ReplicatedKVs, gradients: Sequence[Tensor]
     ) -> list[Tensor]:
-        agree_on_backward(self.mesh, self.agreement.number)
+        mismatch = either(self.agreement.mismatch, agree_on_backward(self.mesh, self.agreement.number))
         gradients = self._if_replicated(gather_backward, gradients)
         if self.stripes is not None:
             gradients = [self.stripes[0].deal(gradients)()]
@@ -72,7 +71,7 @@ class _Pass:
         if self.stripes is not None:
             pairs = zip(self.stripes, fields, strict=True)
             fields = [list(map(Source, stripes.collect(striped.x))) for stripes, [striped] in pairs]
-        return self.nan_on_mismatch(_flattened([each for field in fields for each in field], of_replicated))
+        return nan_if(mismatch, _flattened([each for field in fields for each in field], of_replicated))
 
     def _attend(
         self, fields: Fields, replicated_kvs: ReplicatedKVs, keeps_lse: bool
@@ -124,11 +123,6 @@ class _Pass:
         way_out.send(blocks)
         way_out.finish()
         return [q, k, v], of_replicated
-
-    def nan_on_mismatch(self, results: list[Tensor]) -> list[Tensor]:
-        if self.agreement.mismatch is not None:
-            _native.fill_nan_if(self.agreement.mismatch, results)
-        return results
 
     def _if_replicated(self, move: Callable[..., Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
         streams = zip(tensors, self.replicated, self.ring.layout.geometry.query_lengths, strict=True)
@@ -303,5 +297,5 @@ def run(
     if not layout.geometry.stores:
         return outs, []
     kept = kept_pieces(request.kept_streams(), problems, keys[0], replicated_kvs, info.masked_keys)
-    whole.nan_on_mismatch([x for piece in kept for x in (piece.k, piece.v)])
+    nan_if(agreement.mismatch, [x for piece in kept for x in (piece.k, piece.v)])
     return outs, kept

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from .._digest import digest
+from .._native import fill_nan_if
 from . import _comparison
 from ._communicator import Mesh
-from ._comparison import DeviceComparison
+from ._comparison import Capture, DeviceComparison
 from ._history import History
 
 # JSON that must be the same on every rank. If a value differs, its key starts the error message.
@@ -37,19 +38,31 @@ class Agreement(NamedTuple):
 
 class _Header(NamedTuple):
     error: Sequence[str] | None = None  # Its kind and message. The other fields are then unset.
-    earlier_mismatch: Sequence[Any] | None = None
+    earlier_mismatch: Sequence[str] | None = None
     place: Sequence[int] = ()
     digest: str = ""
     part: Any = None
+    opens_graph: bool = False  # Whether this is the first call that a CUDA graph captures.
+
+
+def _encoded(error: BaseException) -> list[str]:
+    return [type(error).__name__, str(error)]
+
+
+def _decoded(kind: str, message: str) -> Exception:
+    return _ERROR_TYPES.get(kind, RuntimeError)(message)
 
 
 @dataclass
 class _State:
     history: History = field(default_factory=History)
     comparisons: dict[torch.device, DeviceComparison] = field(default_factory=dict)
+    capture: Capture | None = None  # That of the latest call.
+    other_graph: Tensor | None = None  # One bool in that graph: whether some rank is replaying another.
 
-    def earlier_mismatch(self) -> tuple[str, int] | None:
-        return next(filter(None, (each.mismatch() for each in self.comparisons.values())), None)
+    def earlier_mismatch(self) -> list[str] | None:
+        errors = filter(None, (each.mismatch() for each in self.comparisons.values()))
+        return next(map(_encoded, errors), None)
 
 
 _STATES: WeakKeyDictionary[object, WeakKeyDictionary[object, _State]] = WeakKeyDictionary()
@@ -74,7 +87,7 @@ def comparison_on(mesh: Mesh, device: torch.device) -> DeviceComparison:
 def share_error(mesh: Mesh, error: BaseException) -> None:
     """Sends ``error`` in place of this rank's header, and so makes the others raise."""
     if not hasattr(error, _IS_SHARED):
-        mesh.all_gather_object(_Header(error=[type(error).__name__, str(error)]))
+        mesh.all_gather_object(_Header(error=_encoded(error)))
         setattr(error, _IS_SHARED, True)
 
 
@@ -88,11 +101,23 @@ def shared_errors(mesh: Mesh) -> Iterator[None]:
         raise
 
 
-def _values_differ(name: str, shard: int, when: str = "") -> ValueError:
+def values_differ(name: str, shard: int, when: str = "") -> ValueError:
     return ValueError(
         f"{name}: has other values on shard {shard} than on shard 0{when}; it must be the same on all ranks, "
         "bit for bit, so seed their generators alike, or broadcast it"
     )
+
+
+def _graphs_differ(name: str, shard: int, when: str) -> ValueError:
+    return ValueError(
+        f"{name}: shard {shard} replayed another CUDA graph than shard 0{when}; all ranks must capture their "
+        "graphs in one order, and replay them in one order"
+    )
+
+
+def either(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """Joins two values of `Agreement.mismatch`."""
+    return second if first is None else first if second is None else first | second
 
 
 def _difference(metadata: Sequence[Metadata], digests: Sequence[Metadata]) -> Exception | None:
@@ -108,7 +133,7 @@ def _difference(metadata: Sequence[Metadata], digests: Sequence[Metadata]) -> Ex
     for shard, other in enumerate(digests):
         for name in {**digests[0], **other}:
             if digests[0].get(name) != other.get(name):
-                return _values_differ(name, shard)
+                return values_differ(name, shard)
     return None
 
 
@@ -119,13 +144,12 @@ def _first_error(
     for shard, header in enumerate(headers):
         if header.error is not None:
             kind, message = header.error
-            return _ERROR_TYPES.get(kind, RuntimeError)(f"{message} (on shard {shard})")
+            return _decoded(kind, f"{message} (on shard {shard})")
     for header in headers:
         if header.earlier_mismatch is not None:
             for comparison in _state_of(mesh).comparisons.values():
                 comparison.clear()
-            name, shard = header.earlier_mismatch
-            return _values_differ(name, shard, " in an earlier call, whose results are NaN")
+            return _decoded(*header.earlier_mismatch)
     if any(list(header.place) != [shard, len(headers)] for shard, header in enumerate(headers)):
         return ValueError(
             "ring_group, ulysses_group: do not form a grid; the ranks of a ring must have the same rank in "
@@ -147,6 +171,9 @@ def agree(
 ) -> Agreement:
     """Exchanges the headers. If any rank has an error, or differs from another, every rank raises.
 
+    A replay of a CUDA graph exchanges no header. So a graph begins by comparing the number of its first call
+    on the device. That transfer has one size in all graphs, and its verdict marks all calls in the graph.
+
     Args:
         call: What this rank is about to do, as a noun.
         values: Tensors that must have the same bits on all ranks. Their shapes, dtypes and kinds of device
@@ -165,23 +192,40 @@ def agree(
             device = values[names[0]].device
             on_device = digest([values[name].to(device) for name in names])
             comparison = comparison_on(mesh, device)
+        capture = _comparison.current_capture()
         metadata = {
             "order of calls: the call": call,
             "order of backward passes: the forward call": forward_call or state.history.position(),
+            "order of calls: being captured in a CUDA graph": capture is not None,
             "ring_group: the size": mesh.ring.size,
             **metadata,
         }
         # Equal metadata may pickle differently, which only costs a second, full comparison.
         summary = hashlib.blake2b(pickle.dumps((metadata, digests)), digest_size=16).hexdigest()
-        own = _Header(None, state.earlier_mismatch(), [mesh.shard, mesh.size], summary, part)
+        opens_graph = capture not in (None, state.capture)
+        own = _Header(None, state.earlier_mismatch(), [mesh.shard, mesh.size], summary, part, opens_graph)
 
     headers = [_Header(*header) for header in mesh.all_gather_object(own)]
     if (error := _first_error(mesh, headers, metadata, digests)) is not None:
         setattr(error, _IS_SHARED, True)
         raise error
-    mismatch = comparison.compare(mesh, names, on_device) if names else None
-    return Agreement(state.history.record(), [header.part for header in headers], mismatch)
+    number, state.capture = state.history.record(), capture
+    if capture is None:
+        state.other_graph = None
+    elif any(header.opens_graph for header in headers):
+        tag, of_graphs = torch.full((1,), number, device=capture.device), comparison_on(mesh, capture.device)
+        state.other_graph = of_graphs.compare(mesh, ("order of calls",), tag, _graphs_differ)
+    mismatch = comparison.compare(mesh, names, on_device, values_differ) if names else None
+    return Agreement(number, [header.part for header in headers], either(mismatch, state.other_graph))
 
 
-def agree_on_backward(mesh: Mesh, forward_call: int) -> None:
-    agree(mesh, "a backward pass", {}, forward_call=forward_call)
+def agree_on_backward(mesh: Mesh, forward_call: int) -> Tensor | None:
+    """Returns `Agreement.mismatch`."""
+    return agree(mesh, "a backward pass", {}, forward_call=forward_call).mismatch
+
+
+def nan_if(mismatch: Tensor | None, results: list[Tensor]) -> list[Tensor]:
+    """Fills the ``results``, which have at most four axes, in place."""
+    if mismatch is not None:
+        fill_nan_if(mismatch, results)
+    return results

@@ -1,0 +1,64 @@
+"""Finds attention that other code computes on one rank's rows, by comparing its operands between ranks.
+
+A tensor that comes from sharded rows differs between ranks, and one that comes from weights or whole inputs
+does not. So attention outside Braid's exchange is right only if its keys are the same on all ranks, and a
+matrix product only if one of its operands is, or if it keeps the rows apart. Running the model a second time
+to compare results would not do: it would advance the state of caches and hooks.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from .._digest import digest
+from ..distributed import _comparison
+from ..distributed._communicator import Mesh
+from ..distributed._header import comparison_on
+
+_SAMPLED_COLUMNS = 16
+
+
+def _local_attention_error(name: str, shard: int, when: str = "") -> Exception:
+    return NotImplementedError(
+        f"model: {name} attended to one rank's keys alone{when}, as its operands differ between shards 0 and "
+        f"{shard}; expected attention over sharded rows only in the layers that its plan lists"
+    )
+
+
+class Operands:
+    """Two digests for each op. The op is wrong if both differ between ranks."""
+
+    def __init__(self) -> None:
+        self._digests: dict[str, Tensor] = {}
+        self._counts: Counter[str] = Counter()
+
+    def add(self, op: str, first: Tensor, second: Tensor) -> None:
+        self._counts[op] += 1
+        samples = [x.detach()[..., :: x.shape[-1] // _SAMPLED_COLUMNS + 1] for x in (first, second)]
+        self._digests[f"{op} (call {self._counts[op]})"] = digest(samples)
+
+    def names(self) -> list[str]:
+        return list(self._digests)
+
+    def clear(self) -> None:
+        self._digests, self._counts = {}, Counter()
+
+    def compare(self, mesh: Mesh, names_by_shard: list[list[str]], device: torch.device) -> None:
+        """Compares the ops that all ranks ran. On the CPU it raises, and on a GPU a later call does."""
+        digests, common = self._digests, set(self._digests).intersection(*names_by_shard)
+        names = tuple(name for name in names_by_shard[0] if name in common)
+        self.clear()
+        if not names:
+            return
+        is_host = _comparison.is_host(device)
+        pairs = torch.stack([digests[name].to(device, non_blocking=not is_host) for name in names])
+        if not is_host:
+            comparison_on(mesh, device).compare(mesh, names, pairs, _local_attention_error)
+            return
+        differs, case = _comparison.first_difference(mesh, pairs)
+        if differs:
+            shard, index = divmod(int(case), len(names))
+            raise _local_attention_error(names[index], shard)

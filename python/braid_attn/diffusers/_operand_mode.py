@@ -1,0 +1,188 @@
+"""The torch function mode that collects the operands which `_local_attention` compares."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum, auto
+from itertools import combinations
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from .._ops.registration import register
+from .._torch_compat import (
+    at_each_level,
+    constant_in_graphs,
+    keep_in_order,
+    outside_function_modes,
+    outside_function_transforms,
+    remove_function_mode,
+)
+from ._sharding import Sharding
+
+_PRODUCTS = "matmul", "linalg_matmul", "rmatmul", "mm", "bmm", "einsum", "tensordot", "inner"
+_PRODUCTS_WITH_ADDEND = "addmm", "addbmm", "baddbmm"
+# What the wrapper of a Triton or C++ kernel asks of torch, which does not see the kernel itself.
+_RAW_ACCESS = "data_ptr", "stride", "numpy", "array", "dlpack", "empty", "empty_like", "new_empty"
+_MAX_HEAD_DIM = 256  # Three wider tensors of one shape are rather those of a fused element-wise kernel.
+
+
+class _Kind(Enum):
+    ATTENTION = auto()
+    PRODUCT = auto()
+    CUSTOM_OP = auto()
+    RAW_ACCESS = auto()
+
+
+@functools.lru_cache(maxsize=4096)
+def _classify(func: Any) -> tuple[str, _Kind | None]:
+    name = getattr(func, "__name__", "").partition(".")[0].strip("_")
+    namespace = str(getattr(func, "__module__", "")).removeprefix("torch._ops.")
+    if namespace == "braid":
+        return "braid.attention", _Kind.ATTENTION if name == "attention" else None
+    if "attention" in name and (namespace == "aten" or namespace.startswith("torch")):
+        return name, _Kind.ATTENTION
+    if name in _PRODUCTS + _PRODUCTS_WITH_ADDEND:
+        return name, _Kind.PRODUCT
+    if type(func).__module__.startswith(("torch._ops", "torch._higher")) and namespace != "aten":
+        return name, _Kind.CUSTOM_OP
+    return name, _Kind.RAW_ACCESS if name in _RAW_ACCESS else None
+
+
+@constant_in_graphs
+def _classify_in_graph(func: Any) -> tuple[str, _Kind | None]:
+    return _classify(func)
+
+
+def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
+    items = [item for value in values for item in (value if isinstance(value, (list, tuple)) else [value])]
+    return [x for x in items if isinstance(x, Tensor)]
+
+
+def _keys_among(arguments: Sequence[Any]) -> list[Tensor]:
+    """The second tensor, if the first three have the shapes of q, k and v."""
+    tensors = [x for x in arguments if isinstance(x, Tensor)][:3]
+    if len(tensors) < 3:
+        return []
+    q, k, v = tensors
+    fits = q.dim() == k.dim() >= 3 and k.shape[:-1] == v.shape[:-1]
+    return [k] if fits and q.shape[-1] == k.shape[-1] <= _MAX_HEAD_DIM else []
+
+
+def _callers() -> Iterator[FrameType]:
+    """The frames between the mode and the nearest call of a module, innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != torch.nn.Module.__module__:
+        if frame.f_code.co_name != "__torch_function__" and frame.f_globals is not globals():
+            yield frame
+        frame = frame.f_back
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _kernel_call() -> tuple[str, list[Tensor]]:
+    """The name and the keys of a running function that has been given q, k and v."""
+    for frame in _callers():
+        code = frame.f_code
+        if _package_of(frame) == "braid_attn":
+            break
+        if code.co_argcount >= 3:
+            values = frame.f_locals
+            if keys := _keys_among([values.get(name) for name in code.co_varnames[: code.co_argcount]]):
+                return code.co_name, keys
+    return "", []
+
+
+def _keeps_rows_apart(sharding: Sharding, shapes: list[Sequence[int]]) -> bool:
+    """Whether each shape has one axis of rows. A first axis may join the samples and the rows."""
+    own = [rows.stop - rows.start for rows in map(sharding.own_rows, sharding.lengths)]
+    counts = {*own, *map(sum, combinations(own, 2))} - {0, 1}
+    return all(
+        any(size % count == 0 for size in shape[:1] for count in counts)
+        + sum(size in counts for size in shape[1:])
+        == 1
+        for shape in shapes
+    )
+
+
+class _ThreadState(threading.local):
+    sharding: Sharding | None = None
+
+
+_thread = _ThreadState()
+
+
+def _note(name: str, operands: list[Tensor], product: list[int] | None) -> None:
+    """``product`` is the shape of a matrix product. Without it, the ``operands`` are keys."""
+    sharding = _thread.sharding
+    if sharding is None or not sharding.is_sharded:
+        return
+    with outside_function_modes(), outside_function_transforms():
+        plain = [at_each_level(x)[-1] for x in operands if type(x) is Tensor and x.layout == torch.strided]
+        plain = [x for x in plain if x.dim() > 1 and not x.is_meta]
+        if product is not None and _keeps_rows_apart(sharding, [*(x.shape for x in plain), product]):
+            return
+        for pair in zip(plain, plain, strict=True) if product is None else combinations(plain, 2):
+            sharding.operands.add(name, *pair)
+
+
+_note_in_graph = register(
+    "note_operands(str name, Tensor[] operands, SymInt[]? product) -> ()",
+    _note,
+    lambda *_: None,
+    is_captured=False,
+)
+keep_in_order(_note_in_graph)
+
+
+class OperandMode(TorchFunctionMode):
+    """It costs the host a Python call for each op, so it is on only for models that run unknown code."""
+
+    def begin(self, sharding: Sharding) -> None:
+        self.end()  # No hook runs after an interrupt.
+        _thread.sharding = sharding
+        self.__enter__()  # type: ignore[no-untyped-call]
+
+    def end(self) -> None:
+        remove_function_mode(self)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, is_traced = kwargs or {}, is_dynamo_compiling()
+        if func is Tensor.unflatten:  # From here, torch.compile cannot trace the method.
+            func = torch.unflatten
+        result = func(*args, **kwargs)
+        if is_traced and len(_tensors_in([*args, *kwargs.values()])) < 2:
+            return result
+        name, kind = _classify_in_graph(func) if is_traced else _classify(func)
+        if kind is None:
+            return result
+
+        given, product = [*args, *kwargs.values()], None
+        if kind is _Kind.ATTENTION:
+            operands = _tensors_in([kwargs["key"]] if "key" in kwargs else given[1:2])
+        elif kind is _Kind.PRODUCT:
+            operands = [x for x in _tensors_in(given) if x is not kwargs.get("out")]
+            operands, product = operands[name in _PRODUCTS_WITH_ADDEND :], list(result.shape)
+        elif kind is _Kind.CUSTOM_OP or is_traced:
+            operands = _keys_among(given)
+        else:
+            name, operands = _kernel_call()
+        operands = [x for x in operands if not isinstance(x, torch.nn.Parameter)]
+        if len(operands) > (product is not None):
+            if is_traced:
+                _note_in_graph(name, [x.detach() for x in operands], product)
+            else:
+                own = (each for each in _callers() if _package_of(each) not in ("torch", "braid_attn"))
+                _note(next((f"{name} in {each.f_code.co_name}" for each in own), name), operands, product)
+        return result
