@@ -186,6 +186,7 @@ class Packed(torch.nn.Parameter):
     """As bitsandbytes and GGUF keep a weight."""
 
 
+@torch.no_grad()
 def check_kinds_of_weights(route):
     route.install()
     rank, subject = dist.get_rank(), parallel(tiny_models.flux, route.backend)

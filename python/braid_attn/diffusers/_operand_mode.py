@@ -6,10 +6,9 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from enum import Enum, auto
 from itertools import combinations
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -33,12 +32,8 @@ _PRODUCTS_WITH_ADDEND = "addmm", "addbmm", "baddbmm"
 _RAW_ACCESS = "data_ptr", "stride", "numpy", "array", "dlpack", "empty", "empty_like", "new_empty"
 _MAX_HEAD_DIM = 256  # Three wider tensors of one shape are rather those of a fused element-wise kernel.
 
-
-class _Kind(Enum):
-    ATTENTION = auto()
-    PRODUCT = auto()
-    CUSTOM_OP = auto()
-    RAW_ACCESS = auto()
+# Dynamo cannot guard an enum that a constant function returns.
+_Kind = Literal["attention", "product", "custom op", "raw access"]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -46,14 +41,14 @@ def _classify(func: Any) -> tuple[str, _Kind | None]:
     name = getattr(func, "__name__", "").partition(".")[0].strip("_")
     namespace = str(getattr(func, "__module__", "")).removeprefix("torch._ops.")
     if namespace == "braid":
-        return "braid.attention", _Kind.ATTENTION if name == "attention" else None
+        return "braid.attention", "attention" if name == "attention" else None
     if "attention" in name and (namespace == "aten" or namespace.startswith("torch")):
-        return name, _Kind.ATTENTION
+        return name, "attention"
     if name in _PRODUCTS + _PRODUCTS_WITH_ADDEND:
-        return name, _Kind.PRODUCT
+        return name, "product"
     if type(func).__module__.startswith(("torch._ops", "torch._higher")) and namespace != "aten":
-        return name, _Kind.CUSTOM_OP
-    return name, _Kind.RAW_ACCESS if name in _RAW_ACCESS else None
+        return name, "custom op"
+    return name, "raw access" if name in _RAW_ACCESS else None
 
 
 @constant_in_graphs
@@ -169,12 +164,12 @@ class OperandMode(TorchFunctionMode):
             return result
 
         given, product = [*args, *kwargs.values()], None
-        if kind is _Kind.ATTENTION:
+        if kind == "attention":
             operands = _tensors_in([kwargs["key"]] if "key" in kwargs else given[1:2])
-        elif kind is _Kind.PRODUCT:
+        elif kind == "product":
             operands = [x for x in _tensors_in(given) if x is not kwargs.get("out")]
             operands, product = operands[name in _PRODUCTS_WITH_ADDEND :], list(result.shape)
-        elif kind is _Kind.CUSTOM_OP or is_traced:
+        elif kind == "custom op" or is_traced:
             operands = _keys_among(given)
         else:
             name, operands = _kernel_call()
