@@ -20,7 +20,7 @@ from mismatches import on_each_route
 from reference import error
 from tiny_models import WIDTH
 
-LOCAL = "attended to one rank's keys alone"
+LOCAL = "combined one rank's keys or rows alone"
 
 
 def sdpa(q, k, v):
@@ -63,7 +63,17 @@ def within_each_row(q, k, v):
     return by_hand(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
 
 
-KERNELS = sdpa, by_hand, by_einsum, linear_attention, on_braid, custom_op, unseen_kernel
+def pooled(q, k, v):
+    """As AdaIN takes the statistics of a style."""
+    return q - k.mean(-2, keepdim=True)
+
+
+def logged(x):
+    print(x.mean(), x.sum((1, 2)), x.amax(-1).shape)
+    return x
+
+
+KERNELS = sdpa, by_hand, by_einsum, linear_attention, on_braid, custom_op, unseen_kernel, pooled
 
 
 def attended(kernel, x, context=None):
@@ -95,8 +105,10 @@ def cross_attention_processor(model, function):
 def appended(model, module):
     """No code is the user's."""
     model.blocks[1].ffn.net.append(module.to(model.device, model.dtype).eval())
-    yield
-    del model.blocks[1].ffn.net[-1]
+    try:
+        yield
+    finally:
+        del model.blocks[1].ffn.net[-1]
 
 
 def wan_and_its_copy(backend):
@@ -127,13 +139,14 @@ def check_own_attention(route):
         changes.append(partial(install, model, partial(attended, by_hand)))
     for module in (Attention(WIDTH, dim_head=8), nn.TransformerEncoderLayer(WIDTH, 2, 8, batch_first=True)):
         changes.append(partial(appended, model, module))
-    require_loud(route, subject, changes)
+    is_simulated = route.is_deferred and route.backend.device == "cpu"  # Only the verdict takes another way.
+    require_loud(route, subject, changes[1:2] if is_simulated else changes)
 
     def watch_on_one_rank(x):
         return x if dist.get_rank() else (attended(sdpa, x), x)[1]
 
-    right = [partial(attended, kernel, context=context) for kernel in KERNELS]
-    for function in (*right, partial(attended, within_each_row), watch_on_one_rank):
+    right = [partial(attended, kernel, context=context) for kernel in KERNELS[: 1 if is_simulated else None]]
+    for function in (*right, partial(attended, within_each_row), watch_on_one_rank, logged):
         with hook(model, function), hook(alone.model, function):
             assert error(subject(), alone()) <= route.tolerance, function
 
@@ -172,7 +185,7 @@ def check_compiled(route, is_whole):
     context = route.backend.randn(2, 5, WIDTH)
     compiled = subject.model if is_whole else subject.model.blocks[1]
     compiled.compile(fullgraph=not is_whole, backend="aot_eager")
-    for kernel in (by_hand,) if is_whole else (sdpa, custom_op):
+    for kernel in (by_hand,) if is_whole else (sdpa, custom_op, pooled):
         function = partial(attended, kernel, context=context)
         with hook(subject.model, function), hook(alone.model, function):
             assert error(subject(), alone()) <= route.tolerance

@@ -2,8 +2,8 @@
 
 A tensor that comes from sharded rows differs between ranks, and one that comes from weights or whole inputs
 does not. So attention outside Braid's exchange is right only if its keys are the same on all ranks, and a
-matrix product only if one of its operands is, or if it keeps the rows apart. Running the model a second time
-to compare results would not do: it would advance the state of caches and hooks.
+matrix product only if one of its operands is, or if it keeps the rows apart. The same goes for a mean over
+rows. Running the model again to compare results would not do: that advances the state of caches and hooks.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ _SAMPLED_COLUMNS = 16
 
 def _local_attention_error(name: str, shard: int, when: str = "") -> Exception:
     return NotImplementedError(
-        f"model: {name} attended to one rank's keys alone{when}, as its operands differ between shards 0 and "
-        f"{shard}; expected attention over sharded rows only in the layers that its plan lists"
+        f"model: {name} combined one rank's keys or rows alone{when}, as its operands differ between shards "
+        f"0 and {shard}; expected attention across sharded rows only in the layers that its plan lists"
     )
 
 

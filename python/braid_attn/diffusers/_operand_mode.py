@@ -28,12 +28,17 @@ from ._sharding import Sharding
 
 _PRODUCTS = "matmul", "linalg_matmul", "rmatmul", "mm", "bmm", "einsum", "tensordot", "inner"
 _PRODUCTS_WITH_ADDEND = "addmm", "addbmm", "baddbmm"
+_REDUCTIONS = (
+    torch.std_mean,
+    torch.var_mean,
+    *(getattr(owner, name) for owner in (torch, Tensor) for name in ("sum", "mean", "std", "var", "amax")),
+)
 # What the wrapper of a Triton or C++ kernel asks of torch, which does not see the kernel itself.
 _RAW_ACCESS = "data_ptr", "stride", "numpy", "array", "dlpack", "empty", "empty_like", "new_empty"
 _MAX_HEAD_DIM = 256  # Three wider tensors of one shape are rather those of a fused element-wise kernel.
 
 # Dynamo cannot guard an enum that a constant function returns.
-_Kind = Literal["attention", "product", "custom op", "raw access"]
+_Kind = Literal["attention", "product", "reduction", "custom op", "raw access"]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -46,6 +51,8 @@ def _classify(func: Any) -> tuple[str, _Kind | None]:
         return name, "attention"
     if name in _PRODUCTS + _PRODUCTS_WITH_ADDEND:
         return name, "product"
+    if func in _REDUCTIONS:
+        return name, "reduction"
     if type(func).__module__.startswith(("torch._ops", "torch._higher")) and namespace != "aten":
         return name, "custom op"
     return name, "raw access" if name in _RAW_ACCESS else None
@@ -97,16 +104,21 @@ def _kernel_call() -> tuple[str, list[Tensor]]:
     return "", []
 
 
-def _keeps_rows_apart(sharding: Sharding, shapes: list[Sequence[int]]) -> bool:
-    """Whether each shape has one axis of rows. A first axis may join the samples and the rows."""
+def _may_combine_rows(sharding: Sharding, operands: list[Tensor], result: list[int]) -> bool:
+    """Of a product, or of a reduction, which has one operand. Rows are told by their number."""
     own = [rows.stop - rows.start for rows in map(sharding.own_rows, sharding.lengths)]
     counts = {*own, *map(sum, combinations(own, 2))} - {0, 1}
-    return all(
-        any(size % count == 0 for size in shape[:1] for count in counts)
-        + sum(size in counts for size in shape[1:])
-        == 1
-        for shape in shapes
-    )
+
+    def row_axes(shape: Sequence[int]) -> int:
+        """A first axis may join the samples and the rows."""
+        is_first = any(size % count == 0 for size in shape[:1] for count in counts)
+        return is_first + sum(size in counts for size in shape[1:])
+
+    if len(operands) > 1:
+        return any(row_axes(shape) != 1 for shape in [*(x.shape for x in operands), result])
+    # A statistic of all channels is left alone, since caches and logs take those.
+    *outer, channels = operands[0].shape
+    return not counts.isdisjoint(outer[1:]) and result[-1:] == [channels] and not row_axes(result[:-1])
 
 
 class _ThreadState(threading.local):
@@ -116,22 +128,23 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def _note(name: str, operands: list[Tensor], product: list[int] | None) -> None:
-    """``product`` is the shape of a matrix product. Without it, the ``operands`` are keys."""
+def _note(name: str, operands: list[Tensor], result: list[int] | None) -> None:
+    """``result`` is the shape of a product or a reduction. Without it, the ``operands`` are keys."""
     sharding = _thread.sharding
     if sharding is None or not sharding.is_sharded:
         return
     with outside_function_modes(), outside_function_transforms():
         plain = [at_each_level(x)[-1] for x in operands if type(x) is Tensor and x.layout == torch.strided]
         plain = [x for x in plain if x.dim() > 1 and not x.is_meta]
-        if product is not None and _keeps_rows_apart(sharding, [*(x.shape for x in plain), product]):
-            return
-        for pair in zip(plain, plain, strict=True) if product is None else combinations(plain, 2):
-            sharding.operands.add(name, *pair)
+        is_product = result is not None and len(operands) > 1
+        pairs = list(combinations(plain, 2) if is_product else zip(plain, plain, strict=True))
+        if pairs and (result is None or _may_combine_rows(sharding, plain, result)):
+            for pair in pairs:
+                sharding.operands.add(name, *pair)
 
 
 _note_in_graph = register(
-    "note_operands(str name, Tensor[] operands, SymInt[]? product) -> ()",
+    "note_operands(str name, Tensor[] operands, SymInt[]? result) -> ()",
     _note,
     lambda *_: None,
     is_captured=False,
@@ -157,27 +170,26 @@ class OperandMode(TorchFunctionMode):
         if func is Tensor.unflatten:  # From here, torch.compile cannot trace the method.
             func = torch.unflatten
         result = func(*args, **kwargs)
-        if is_traced and len(_tensors_in([*args, *kwargs.values()])) < 2:
+        if is_traced and func not in _REDUCTIONS and len(_tensors_in([*args, *kwargs.values()])) < 2:
             return result
         name, kind = _classify_in_graph(func) if is_traced else _classify(func)
         if kind is None:
             return result
 
-        given, product = [*args, *kwargs.values()], None
+        given, shape = [*args, *(value for key, value in kwargs.items() if key != "out")], None
         if kind == "attention":
             operands = _tensors_in([kwargs["key"]] if "key" in kwargs else given[1:2])
-        elif kind == "product":
-            operands = [x for x in _tensors_in(given) if x is not kwargs.get("out")]
-            operands, product = operands[name in _PRODUCTS_WITH_ADDEND :], list(result.shape)
-        elif kind == "custom op" or is_traced:
-            operands = _keys_among(given)
-        else:
+        elif kind in ("product", "reduction") and (results := _tensors_in([result])):
+            operands, shape = _tensors_in(given)[name in _PRODUCTS_WITH_ADDEND :], list(results[0].shape)
+        elif kind == "raw access" and not is_traced:
             name, operands = _kernel_call()
+        else:
+            operands = _keys_among(given)
         operands = [x for x in operands if not isinstance(x, torch.nn.Parameter)]
-        if len(operands) > (product is not None):
+        if len(operands) > (kind == "product"):
             if is_traced:
-                _note_in_graph(name, [x.detach() for x in operands], product)
+                _note_in_graph(name, [x.detach() for x in operands], shape)
             else:
                 own = (each for each in _callers() if _package_of(each) not in ("torch", "braid_attn"))
-                _note(next((f"{name} in {each.f_code.co_name}" for each in own), name), operands, product)
+                _note(next((f"{name} in {each.f_code.co_name}" for each in own), name), operands, shape)
         return result
