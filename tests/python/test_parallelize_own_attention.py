@@ -18,6 +18,7 @@ from braid_attn._torch_compat import function_modes
 from braid_attn.diffusers import Gather, Plan, Split
 from mismatches import on_each_route
 from reference import error
+from test_parallelize import available, one_process
 from tiny_models import WIDTH
 
 LOCAL = "combined one rank's keys or rows alone"
@@ -159,6 +160,24 @@ def check_own_attention(route):
 @on_each_route
 def test_it_raises_unless_its_keys_are_whole(route):
     assert ranks.run(2, check_own_attention, route, device=route.backend.device) == [True] * 2
+
+
+@torch.no_grad()
+def check_stock_models():
+    for make in available():
+        subject = one_process(make)
+        want = subject()
+        braid.diffusers.parallelize(subject, ulysses=2)
+        if make not in tiny_models.STOCK_EQUIVALENTS:
+            braid.diffusers.disable(subject)
+        subject.model.register_forward_pre_hook(lambda *_: None)
+        assert error(subject(), want) < 1e-5, make.__name__
+    return True
+
+
+@pytest.mark.exhaustive
+def test_no_stock_code_is_taken_for_it():
+    assert ranks.run(2, check_stock_models) == [True] * 2
 
 
 def check_omitted_layers():

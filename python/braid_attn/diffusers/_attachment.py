@@ -171,6 +171,7 @@ class Attachment:
             self._coverage.end()
             if output is not None:
                 self._coverage.verify()
+                self._sharding.operands.verify()
 
     def _attach(self, model: Module, targets: Targets) -> None:
         register_backend()

@@ -34,6 +34,7 @@ class Operands:
     def __init__(self) -> None:
         self._digests: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
+        self._failure: tuple[str, int] | None = None
 
     def add(self, op: str, first: Tensor, second: Tensor) -> None:
         self._counts[op] += 1
@@ -44,13 +45,13 @@ class Operands:
         return list(self._digests)
 
     def clear(self) -> None:
-        self._digests, self._counts = {}, Counter()
+        self._digests, self._counts, self._failure = {}, Counter(), None
 
     def compare(self, mesh: Mesh, names_by_shard: list[list[str]], device: torch.device) -> None:
-        """Compares the ops that all ranks ran. On the CPU it raises, and on a GPU a later call does."""
+        """Compares the ops that all ranks ran. On the CPU `verify` then raises, and on a GPU a later call."""
         digests, common = self._digests, set(self._digests).intersection(*names_by_shard)
         names = tuple(name for name in names_by_shard[0] if name in common)
-        self.clear()
+        self._digests = {}
         if not names:
             return
         is_host = _comparison.is_host(device)
@@ -61,4 +62,8 @@ class Operands:
         differs, case = _comparison.first_difference(mesh, pairs)
         if differs:
             shard, index = divmod(int(case), len(names))
-            raise _local_attention_error(names[index], shard)
+            self._failure = self._failure or (names[index], shard)
+
+    def verify(self) -> None:
+        if self._failure is not None:
+            raise _local_attention_error(*self._failure)

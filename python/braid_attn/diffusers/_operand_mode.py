@@ -75,6 +75,8 @@ def _keys_among(arguments: Sequence[Any]) -> list[Tensor]:
         return []
     q, k, v = tensors
     fits = q.dim() == k.dim() >= 3 and k.shape[:-1] == v.shape[:-1]
+    # x, cos and sin fit too, but tables are broadcast over heads.
+    fits = fits and all(own > 1 or other == 1 for own, other in zip(k.shape, q.shape, strict=True))
     return [k] if fits and q.shape[-1] == k.shape[-1] <= _MAX_HEAD_DIM else []
 
 

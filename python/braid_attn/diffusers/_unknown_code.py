@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
-from itertools import chain
-from operator import itemgetter
 
 from torch.nn import Module, MultiheadAttention
 
@@ -28,26 +26,23 @@ def has_unlisted_attention(blocks: Iterable[Module], listed: Container[Module]) 
     )
 
 
-def _is_known(code: object) -> bool:
-    return str(getattr(code, "__module__", "")).partition(".")[0] in _KNOWN_PACKAGES
-
-
 def runs_unknown_code(tree: ModuleTree) -> bool:
     """Every call asks this, since hooks and patches come and go. So it reads the modules in bulk."""
-    tables = chain.from_iterable(
-        filter(None, map(itemgetter(key), tree.states)) for key in FORWARD_HOOKS_KEYS
-    )
-    hooks = [hook for table in tables for hook in table.values()] + global_hooks()
-    processors = {type(state["processor"]) for state in tree.states if "processor" in state}
+    before, after = FORWARD_HOOKS_KEYS
+    code: list[object] = [*global_hooks()]
+    processors = set()
+    for module, state in zip(tree.modules, tree.states, strict=True):
+        if state[before] or state[after]:
+            code += (*state[before].values(), *state[after].values())
+        if "processor" in state:
+            processors.add(type(state["processor"]))
+        if "forward" in state and has_own_forward(module) and COMPILED_CHILD not in state[MODULES_KEY]:
+            return True
     one_of_each = dict(zip(map(type, tree.modules), tree.modules, strict=True))
     kinds = list(map(stock_class_of, one_of_each.values()))
-    methods = [kind.forward for kind in kinds] + [kind.__call__ for kind in chain(kinds, processors)]
-    return (
-        not all(map(_is_known, chain(hooks, processors, kinds)))
-        or not all(is_defined_in(method, *_KNOWN_PACKAGES) for method in methods)
-        or any(
-            has_own_forward(module) and COMPILED_CHILD not in state[MODULES_KEY]
-            for module, state in zip(tree.modules, tree.states, strict=True)
-            if "forward" in state
-        )
+    methods = {kind.forward for kind in kinds} | {kind.__call__ for kind in (*kinds, *processors)}
+    origins = {getattr(each, "__module__", None) for each in (*code, *kinds, *processors)}
+    return not (
+        all(str(origin).partition(".")[0] in _KNOWN_PACKAGES for origin in origins)
+        and all(is_defined_in(method, *_KNOWN_PACKAGES) for method in methods)
     )

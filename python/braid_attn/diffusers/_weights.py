@@ -1,6 +1,6 @@
 """Compares a model's weights and adapters between ranks.
 
-Reading all the weights on a GPU may take a quarter of a step, and torch records no write through ``.data``.
+Reading all the weights on a GPU may take longer than a step, and torch records no write through ``.data``.
 So a call reads in full the weights that torch has seen change and one more in turn, and a sample of all the
 others. A sample has an element of every row and every column, so it shows a write to a whole weight, to a row
 or a column, and to a share p of n rows' elements at random but for a chance of at most (1 - p)^n.
@@ -12,6 +12,7 @@ import copy
 import math
 from itertools import chain
 from operator import attrgetter
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -71,8 +72,8 @@ class Weights:
     def __init__(self, tree: ModuleTree, device: torch.device) -> None:
         self._tree, self.device = tree, device
         tensors: list[Tensor] = [x for x in tree.parameters if type(x) is Parameter]
-        others = [x for x in tree.parameters if type(x) is not Parameter and x is not None]
-        tensors += chain.from_iterable(map(_stored_in, others))
+        if not {Parameter, NoneType}.issuperset(map(type, tree.parameters)):
+            tensors = list(chain.from_iterable(map(_stored_in, tree.parameters)))
         self.revision = _Revision(
             device,
             [list(map(state.get, _ADAPTER_SETTINGS)) for state in tree.states if _FUSED_ADAPTERS in state],

@@ -63,7 +63,7 @@ def first_difference(mesh: Mesh, digests: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class DeviceComparison:
-    """The latest mismatch stays in a word on the device, which is copied to the host after each comparison.
+    """The first mismatch stays in a word on the device, which is copied to the host after each comparison.
 
     Both words keep their addresses, so a replay of a CUDA graph reports as an eager call does.
     """
@@ -82,7 +82,7 @@ class DeviceComparison:
         first = self._first_case.setdefault((names, error), self._cases)
         self._cases = max(self._cases, first + mesh.size * len(names))
         differs, case = first_difference(mesh, digests)
-        torch.where(differs, case + first, self._word, out=self._word)
+        torch.where(differs & (self._word == _NONE), case + first, self._word, out=self._word)
         self._host_word.copy_(self._word, non_blocking=True)
         return differs
 
