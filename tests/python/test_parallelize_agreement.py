@@ -134,9 +134,16 @@ def check_order(route):
     assert subject().isfinite().all()
 
 
+def check_skipped_blocks(route):
+    subject = parallel(tiny_models.wan, route.backend)
+    subject.model.blocks[dist.get_rank()].forward = lambda x, *_: x
+    with pytest.raises(ValueError, match=r"idle layers is \['blocks.0.attn1'\] on shard 0"):
+        subject()
+
+
 def check_model(route):
     route.install()
-    for check in (check_inputs, check_weights, check_order):
+    for check in (check_inputs, check_weights, check_order, check_skipped_blocks):
         check(route)
     return True
 

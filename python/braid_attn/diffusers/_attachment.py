@@ -190,6 +190,7 @@ class Attachment:
             if module is not model:
                 self._hooks.after(module, OutputHook(self._sharding, rules, f"the output of {path}"))
         layers = {layer: self._shard_layer(layer, *rule) for layer, rule in targets.attention.items()}
+        self._sharding.layers = {hooks.path: hooks.rows for hooks in layers.values()}
         self._coverage = CoverageCheck(
             self._sharding,
             layers,

@@ -82,6 +82,7 @@ class Sharding:
     transport: Literal["exact", "8bit"]
     lengths: dict[str, int] = field(default_factory=dict)  # Each sequence's rows at its last split.
     operands: Operands = field(default_factory=Operands)  # Of other code's attention, since the last gather.
+    layers: dict[str, JointRows] = field(default_factory=dict)  # By path.
     is_running: bool = False  # Whether a call of the model is under way.
     is_sharded: bool = False  # Whether rows have been split or exchanged since the last gather.
 
@@ -146,6 +147,10 @@ class Sharding:
         apply: Callable[..., Tensor] = _Gathered.apply
         metadata = {
             f"{name}: the shape": [*x.movedim(rule.dim, 0).shape[1:], self.length_of(rule.sequence)],
+            # Ranks that skip as many layers, but other ones, exchange rows with the wrong layer.
+            "model: the list of idle layers": [
+                path for path, x in self.layers.items() if not x.has_exchanged
+            ],
             f"{name}: the dtype": str(x.dtype),
             f"{name}: the need for a gradient": x.requires_grad and torch.is_grad_enabled(),
         }

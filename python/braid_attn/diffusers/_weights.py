@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn.parameter import Parameter, is_lazy
 
 from .._digest import bits_of, digest, digest_of_bits
 from .._torch_compat import COMPILED_CHILD, FSDP_MARKS, parameters_of, unowned_alias, versions_of
@@ -54,7 +54,7 @@ class _Revision(NamedTuple):
 
 def _stored_in(x: Any) -> list[Tensor]:
     """The plain tensors that hold a weight, which may be quantised. A shard has none to compare."""
-    if x is None or type(x).__module__.startswith("torch.distributed.") or _is_flattened(x):
+    if x is None or is_lazy(x) or _is_shard(x):
         return []
     if hasattr(x, "__tensor_flatten__"):
         return [each for name in x.__tensor_flatten__()[0] for each in _stored_in(getattr(x, name))]
@@ -62,8 +62,8 @@ def _stored_in(x: Any) -> list[Tensor]:
     return [x if type(x) in (Parameter, Tensor) else x.as_subclass(Tensor)] if is_plain else []
 
 
-def _is_flattened(x: Tensor) -> bool:
-    return not vars(x).keys().isdisjoint(FSDP_MARKS)
+def _is_shard(x: Tensor) -> bool:
+    return type(x).__module__.startswith("torch.distributed.") or not vars(x).keys().isdisjoint(FSDP_MARKS)
 
 
 class Weights:
