@@ -198,3 +198,12 @@ def test_a_layer_with_another_backend_keeps_its_ring(ring_of, bf16):
         ring_of(None).run_attention(*tensors, Metadata(extra={"valid_kv_length": 5}))
     with pytest.raises(NotImplementedError, match="attn_mask: came with"):
         ring_of(None).run_attention(*tensors, Metadata(torch.ones(1, 4)))
+    packed = {"cu_seqlens_k": torch.tensor([0, 3, 4])}
+    with pytest.raises(NotImplementedError, match="cu_seqlens_k: has several documents"):
+        ring_of(None).run_attention(*tensors, Metadata(extra=packed))
+    assert (
+        ring_of(None)
+        .run_attention(*tensors, Metadata(extra=packed | {"valid_kv_length": 3}))
+        .isfinite()
+        .all()
+    )

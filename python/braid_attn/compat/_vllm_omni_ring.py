@@ -73,6 +73,12 @@ def on_braids_ring(run_attention: Callable[..., Tensor], slot: str) -> Callable[
         def request() -> Request:
             if attn_metadata is not None and attn_metadata.attn_mask is not None:
                 raise NotImplementedError("attn_mask: came with vllm-omni's ring, which takes none")
+            edges = None if attn_metadata is None else attn_metadata.extra.get("cu_seqlens_k")
+            # Two segments with a valid_kv_length are one document and its padding.
+            if edges is not None and len(edges) > 2 + (
+                attn_metadata.extra.get("valid_kv_length") is not None
+            ):
+                raise NotImplementedError("cu_seqlens_k: has several documents; vllm-omni's ring takes one")
             # A model may project the joint rows together with a shard, which changes their last bits.
             return Request.of(
                 *_streams(query, key, value, attn_metadata, causal, mesh),

@@ -121,7 +121,7 @@ class Attachment:
         self._hooks = HookSet()
         self._coverage: CoverageCheck | None = None
         self._decisions = SharedDecisions((), sharding.mesh)
-        self._mode = OperandMode()
+        self._mode = OperandMode(sharding)
         self._may_omit_layers = False  # Whether the plan may not list all layers that attend over shards.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -158,7 +158,7 @@ class Attachment:
         self._sharding.is_running = True
         self._sharding.operands.clear()
         if self._sharding.mesh.size > 1 and (self._may_omit_layers or runs_unknown_code(tree)):
-            self._mode.begin(self._sharding)
+            self._mode.begin()
         return arguments
 
     @never_compiled

@@ -24,6 +24,7 @@ from .._torch_compat import (
     outside_function_transforms,
     remove_function_mode,
 )
+from ._local_attention import Operands
 from ._sharding import Sharding
 
 _PRODUCTS = "matmul", "linalg_matmul", "rmatmul", "mm", "bmm", "einsum", "tensordot", "inner"
@@ -106,9 +107,8 @@ def _kernel_call() -> tuple[str, list[Tensor]]:
     return "", []
 
 
-def _may_combine_rows(sharding: Sharding, operands: list[Tensor], result: list[int]) -> bool:
-    """Of a product, or of a reduction, which has one operand. Rows are told by their number."""
-    own = [rows.stop - rows.start for rows in map(sharding.own_rows, sharding.lengths)]
+def _may_combine_rows(operands: list[Tensor], result: list[int], own: list[int]) -> bool:
+    """Of a product, or of a reduction, which has one operand. ``own`` has the shards' lengths."""
     counts = {*own, *map(sum, combinations(own, 2))} - {0, 1}
 
     def row_axes(shape: Sequence[int]) -> int:
@@ -124,29 +124,28 @@ def _may_combine_rows(sharding: Sharding, operands: list[Tensor], result: list[i
 
 
 class _ThreadState(threading.local):
-    sharding: Sharding | None = None
+    operands: Operands | None = None
 
 
 _thread = _ThreadState()
 
 
-def _note(name: str, operands: list[Tensor], result: list[int] | None) -> None:
+def _note(name: str, operands: list[Tensor], result: list[int] | None, own: list[int]) -> None:
     """``result`` is the shape of a product or a reduction. Without it, the ``operands`` are keys."""
-    sharding = _thread.sharding
-    if sharding is None or not sharding.is_sharded:
+    if _thread.operands is None:
         return
     with outside_function_modes(), outside_function_transforms():
         plain = [at_each_level(x)[-1] for x in operands if type(x) is Tensor and x.layout == torch.strided]
         plain = [x for x in plain if x.dim() > 1 and not x.is_meta]
         is_product = result is not None and len(operands) > 1
         pairs = list(combinations(plain, 2) if is_product else zip(plain, plain, strict=True))
-        if pairs and (result is None or _may_combine_rows(sharding, plain, result)):
+        if pairs and (result is None or _may_combine_rows(plain, result, own)):
             for pair in pairs:
-                sharding.operands.add(name, *pair)
+                _thread.operands.add(name, *pair)
 
 
 _note_in_graph = register(
-    "note_operands(str name, Tensor[] operands, SymInt[]? result) -> ()",
+    "note_operands(str name, Tensor[] operands, SymInt[]? result, SymInt[] own) -> ()",
     _note,
     lambda *_: None,
     is_captured=False,
@@ -157,9 +156,12 @@ keep_in_order(_note_in_graph)
 class OperandMode(TorchFunctionMode):
     """It costs the host a Python call for each op, so it is on only for models that run unknown code."""
 
-    def begin(self, sharding: Sharding) -> None:
+    def __init__(self, sharding: Sharding) -> None:
+        self._sharding = sharding
+
+    def begin(self) -> None:
         self.end()  # No hook runs after an interrupt.
-        _thread.sharding = sharding
+        _thread.operands = self._sharding.operands
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def end(self) -> None:
@@ -188,10 +190,14 @@ class OperandMode(TorchFunctionMode):
         else:
             operands = _keys_among(given)
         operands = [x for x in operands if not isinstance(x, torch.nn.Parameter)]
-        if len(operands) > (kind == "product"):
+        sharding = self._sharding  # An op could not read it: a graph changes it only once it has run.
+        if len(operands) > (kind == "product") and sharding.is_sharded:
+            own = [sharding.own_count(sequence, rows) for sequence, rows in sharding.lengths.items()]
             if is_traced:
-                _note_in_graph(name, [x.detach() for x in operands], shape)
+                _note_in_graph(name, [x.detach() for x in operands], shape, own)
             else:
-                own = (each for each in _callers() if _package_of(each) not in ("torch", "braid_attn"))
-                _note(next((f"{name} in {each.f_code.co_name}" for each in own), name), operands, shape)
+                frames = (each for each in _callers() if _package_of(each) not in ("torch", "braid_attn"))
+                _note(
+                    next((f"{name} in {each.f_code.co_name}" for each in frames), name), operands, shape, own
+                )
         return result
