@@ -294,6 +294,12 @@ def constant_in_graphs(function: Function) -> Function:
     return function
 
 
+@constant_in_graphs
+def is_exporting() -> bool:
+    """Dynamo 2.11 takes torch's function to be true in every trace. torch 2.6 lacks it."""
+    return getattr(torch.compiler, "is_exporting", bool)()
+
+
 def holds_for_all_sizes(condition: bool | torch.SymBool) -> bool:
     """For a condition on sizes that may be symbolic. It adds no guard, so no graph is compiled again."""
     if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.nn import Module
 
+from .._torch_compat import is_exporting
 from ..distributed._eager import never_compiled
 from ..distributed._header import shared_errors
 from ._coverage_check import CoverageCheck
@@ -141,7 +141,7 @@ class Attachment:
 
     @never_compiled
     def _before_call(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        if getattr(torch.compiler, "is_exporting", bool)():
+        if is_exporting():
             raise NotImplementedError(
                 "model: is parallelized, and talks to other ranks from the host, which cannot be exported"
             )

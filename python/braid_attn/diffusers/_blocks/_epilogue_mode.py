@@ -10,7 +10,7 @@ from torch.nn import Module, Parameter, functional
 from torch.overrides import TorchFunctionMode
 
 from ..._interception import is_differentiating
-from ..._torch_compat import constant_in_graphs, has_hooks
+from ..._torch_compat import constant_in_graphs, has_hooks, is_exporting
 from . import _operations
 
 _16_BITS = torch.bfloat16, torch.float16
@@ -31,7 +31,7 @@ def gains_from_epilogues(block: Module, arguments: Iterable[object]) -> bool:
     """For a call of a block. The epilogue has no gradient."""
     if not is_dynamo_compiling() or torch.is_grad_enabled() or is_differentiating():
         return False
-    if getattr(torch.compiler, "is_exporting", bool)():  # On a CPU, that op has the other form of GELU.
+    if is_exporting():  # On a CPU, that op has the other form of GELU.
         return False
     rows = [x for x in arguments if isinstance(x, Tensor)]
     if len(rows) == 0 or rows[0].dtype not in _16_BITS or not _has_epilogue(rows[0].device):
