@@ -212,6 +212,10 @@ def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
         return [0 if x.is_inference() else x._version for x in tensors]
 
 
+def is_view_of_parameter(x: torch.Tensor) -> bool:
+    return isinstance(x._base, torch.nn.Parameter)
+
+
 def unowned_alias(x: torch.Tensor) -> torch.Tensor:
     """A view that does not keep the memory alive. The caller must know that it is still there."""
     whole = x.untyped_storage()
@@ -395,6 +399,10 @@ def modules_in(module: Module) -> dict[str, Module | None]:
 
 def parameters_of(module: Module) -> dict[str, torch.nn.Parameter | None]:
     return module._parameters
+
+
+def is_persistent(module: Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
 
 
 def forward_hooks_of(module: Module) -> Any:

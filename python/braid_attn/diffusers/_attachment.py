@@ -156,7 +156,6 @@ class Attachment:
         assert self._coverage is not None
         self._coverage.begin()
         self._sharding.is_running = True
-        self._sharding.operands.clear()
         if self._sharding.mesh.size > 1 and (self._may_omit_layers or runs_unknown_code(tree)):
             self._mode.begin()
         return arguments
@@ -166,6 +165,7 @@ class Attachment:
         """If the model raised, ``output`` is None."""
         self._sharding.is_running = False
         self._mode.end()
+        self._check.end()
         self._decisions.end()
         if self._coverage is not None:
             self._coverage.end()

@@ -1,4 +1,4 @@
-"""Checks that all ranks call a parallelized model with the same inputs and weights."""
+"""Checks that all ranks call a parallelized model with the same inputs, weights and buffers."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from ..distributed import _comparison
 from ..distributed._communicator import Mesh
 from ..distributed._header import agree, agree_on_backward, comparison_on, shared_errors
 from ..distributed._rows import divide, gather, gather_backward
+from ._buffers import BufferCheck
 from ._hooks import Arguments
 from ._inputs import Inputs
 from ._paths import ModuleTree
@@ -55,6 +56,7 @@ class InputCheck:
         self._defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         self._sharding = sharding
         self._weights = WeightCheck()
+        self._buffers = BufferCheck()
         self._reports = 0
 
     def __call__(self, tree: ModuleTree, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -76,16 +78,24 @@ class InputCheck:
                 if comparison.reports != self._reports:  # A mismatch was raised, so compare all again.
                     self._reports = comparison.reports
                     self._weights.forget()
+                    self._buffers.forget()
         metadata = {
             "model: the class": type(tree.modules[0]).__name__,
             "model: the grad mode": torch.is_grad_enabled(),
             "model: the autocast dtype": _autocast_dtype(weights.device),
             **inputs.metadata,
         }
-        agreement = agree(mesh, "a model's call", metadata, inputs.values, self._weights.is_outdated(weights))
-        self._weights.compare(mesh, weights, is_any_outdated=any(agreement.parts))
+        changes = [self._weights.is_outdated(weights), bool(self._buffers.changes(tree.states))]
+        agreement = agree(mesh, "a model's call", metadata, inputs.values, changes)
+        of_weights, of_buffers = map(any, zip(*agreement.parts, strict=True))
+        self._weights.compare(mesh, weights, is_any_outdated=of_weights)
+        self._buffers.begin(mesh, tree, weights.device, is_any_changed=of_buffers)
+        self._sharding.operands.begin({x.shape[1] for x in inputs.values.values() if x.dim() == 3})
 
         if not (inputs.differentiated and torch.is_grad_enabled()):
             return args, kwargs
         apply: Callable[..., tuple[Tensor, ...]] = _Averaged.apply
         return inputs.replaced((args, kwargs), apply(mesh, agreement.number, *inputs.differentiated))
+
+    def end(self) -> None:
+        self._buffers.end()

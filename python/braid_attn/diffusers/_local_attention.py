@@ -3,12 +3,15 @@
 A tensor that comes from sharded rows differs between ranks, and one that comes from weights or whole inputs
 does not. So attention outside Braid's exchange is right only if its keys are the same on all ranks, and a
 matrix product only if one of its operands is, or if it keeps the rows apart. The same goes for a mean over
-rows. Running the model again to compare results would not do: that advances the state of caches and hooks.
+rows, if it comes back to them: a log may keep it.
+
+Running the model again to compare results would not do: that advances the state of caches and hooks.
 """
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -32,20 +35,31 @@ class Operands:
     """Two digests for each op. The op is wrong if both differ between ranks."""
 
     def __init__(self) -> None:
+        self.begin(set())
+
+    def begin(self, whole_lengths: set[int]) -> None:
+        """Starts a call of the model, whose inputs have sequences of these lengths."""
+        self.whole_lengths = whole_lengths
         self._digests: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
+        self._used: set[str] = set()
         self._failure: tuple[str, int] | None = None
 
-    def add(self, op: str, first: Tensor, second: Tensor) -> None:
+    def next_name(self, op: str) -> str:
+        """Every call is counted, since ranks with shards of different lengths may not `add` the same ones."""
         self._counts[op] += 1
+        return f"{op} (call {self._counts[op]})"
+
+    def add(self, name: str, first: Tensor, second: Tensor) -> None:
         samples = [x.detach()[..., :: x.shape[-1] // _SAMPLED_COLUMNS + 1] for x in (first, second)]
-        self._digests[f"{op} (call {self._counts[op]})"] = digest(samples)
+        self._digests[name] = digest(samples)
+
+    def mark_used(self, names: Iterable[str]) -> None:
+        """The results of these ops may reach the model's output."""
+        self._used.update(names)
 
     def names(self) -> list[str]:
-        return list(self._digests)
-
-    def clear(self) -> None:
-        self._digests, self._counts, self._failure = {}, Counter(), None
+        return [name for name in self._digests if name in self._used]
 
     def compare(self, mesh: Mesh, names_by_shard: list[list[str]], device: torch.device) -> None:
         """Compares the ops that all ranks ran. On the CPU `verify` then raises, and on a GPU a later call."""

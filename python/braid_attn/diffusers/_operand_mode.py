@@ -14,17 +14,20 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._ops.registration import register
 from .._torch_compat import (
     at_each_level,
     constant_in_graphs,
+    is_view_of_parameter,
     keep_in_order,
     outside_function_modes,
     outside_function_transforms,
     remove_function_mode,
 )
 from ._local_attention import Operands
+from ._row_axes import RowAxes
 from ._sharding import Sharding
 
 _PRODUCTS = "matmul", "linalg_matmul", "rmatmul", "mm", "bmm", "einsum", "tensordot", "inner"
@@ -107,20 +110,9 @@ def _kernel_call() -> tuple[str, list[Tensor]]:
     return "", []
 
 
-def _may_combine_rows(operands: list[Tensor], result: list[int], own: list[int]) -> bool:
-    """Of a product, or of a reduction, which has one operand. ``own`` has the shards' lengths."""
-    counts = {*own, *map(sum, combinations(own, 2))} - {0, 1}
-
-    def row_axes(shape: Sequence[int]) -> int:
-        """A first axis may join the samples and the rows."""
-        is_first = any(size % count == 0 for size in shape[:1] for count in counts)
-        return is_first + sum(size in counts for size in shape[1:])
-
-    if len(operands) > 1:
-        return any(row_axes(shape) != 1 for shape in [*(x.shape for x in operands), result])
-    # A statistic of all channels is left alone, since caches and logs take those.
-    *outer, channels = operands[0].shape
-    return not counts.isdisjoint(outer[1:]) and result[-1:] == [channels] and not row_axes(result[:-1])
+def _located(op: str) -> str:
+    frames = (each for each in _callers() if _package_of(each) not in ("torch", "braid_attn"))
+    return next((f"{op} in {each.f_code.co_name}, line {each.f_lineno}" for each in frames), op)
 
 
 class _ThreadState(threading.local):
@@ -130,23 +122,37 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def _note(name: str, operands: list[Tensor], result: list[int] | None, own: list[int]) -> None:
-    """``result`` is the shape of a product or a reduction. Without it, the ``operands`` are keys."""
-    if _thread.operands is None:
-        return
+def _note(op: str, operands: list[Tensor], result: list[int] | None, own: list[int]) -> set[str]:
+    """``result`` is the shape of a product or a reduction. Without it, the ``operands`` are keys.
+
+    Returns:
+        The names under which operands were added.
+    """
+    if (noted := _thread.operands) is None:
+        return set()
+    rows, added = RowAxes(own, noted.whole_lengths), set()
     with outside_function_modes(), outside_function_transforms():
         plain = [at_each_level(x)[-1] for x in operands if type(x) is Tensor and x.layout == torch.strided]
         plain = [x for x in plain if x.dim() > 1 and not x.is_meta]
         is_product = result is not None and len(operands) > 1
-        pairs = list(combinations(plain, 2) if is_product else zip(plain, plain, strict=True))
-        if pairs and (result is None or _may_combine_rows(plain, result, own)):
-            for pair in pairs:
-                _thread.operands.add(name, *pair)
+        for pair in combinations(plain, 2) if is_product else zip(plain, plain, strict=True):
+            name = noted.next_name(op)
+            if any(rows.is_whole(x.shape) or is_view_of_parameter(x) for x in pair):
+                continue
+            if result is None or rows.may_be_combined([x.shape for x in plain], result):
+                noted.add(name, *pair)
+                added.add(name)
+    return added
+
+
+def _note_as_used(op: str, operands: list[Tensor], result: list[int] | None, own: list[int]) -> None:
+    if _thread.operands is not None:
+        _thread.operands.mark_used(_note(op, operands, result, own))
 
 
 _note_in_graph = register(
-    "note_operands(str name, Tensor[] operands, SymInt[]? result, SymInt[] own) -> ()",
-    _note,
+    "note_operands(str op, Tensor[] operands, SymInt[]? result, SymInt[] own) -> ()",
+    _note_as_used,
     lambda *_: None,
     is_captured=False,
 )
@@ -158,6 +164,8 @@ class OperandMode(TorchFunctionMode):
 
     def __init__(self, sharding: Sharding) -> None:
         self._sharding = sharding
+        # For each tensor that was computed from statistics of one rank's rows, the names of their ops.
+        self._statistics: Any = WeakTensorKeyDictionary()
 
     def begin(self) -> None:
         self.end()  # No hook runs after an interrupt.
@@ -166,6 +174,27 @@ class OperandMode(TorchFunctionMode):
 
     def end(self) -> None:
         remove_function_mode(self)
+        self._statistics.clear()
+
+    def _own_counts(self) -> list[int]:
+        sharding = self._sharding
+        return [sharding.own_count(sequence, rows) for sequence, rows in sharding.lengths.items()]
+
+    def _follow(self, names: set[str], results: list[Tensor]) -> None:
+        """A statistic is used once something that is computed from it has the shard's rows."""
+        rows = RowAxes(self._own_counts(), set())
+        for x in results:
+            if rows.are_in(x.shape):
+                self._sharding.operands.mark_used(names)
+            else:
+                self._statistics[x] = names | self._statistics.get(x, set())
+
+    def _follow_through(self, func: Callable[..., Any], given: list[Tensor], result: Any) -> None:
+        if str(getattr(func, "__module__", "")).startswith("torch.distributed."):
+            for x in given:  # The caller combines the ranks' statistics.
+                self._statistics.pop(x, None)
+        elif names := set().union(*(self._statistics.get(x, ()) for x in given)):
+            self._follow(names, given[:1] if func is Tensor.__setitem__ else _tensors_in([result]))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -174,6 +203,8 @@ class OperandMode(TorchFunctionMode):
         if func is Tensor.unflatten:  # From here, torch.compile cannot trace the method.
             func = torch.unflatten
         result = func(*args, **kwargs)
+        if not is_traced and self._statistics:
+            self._follow_through(func, _tensors_in([*args, *kwargs.values()]), result)
         if is_traced and func not in _REDUCTIONS and len(_tensors_in([*args, *kwargs.values()])) < 2:
             return result
         name, kind = _classify_in_graph(func) if is_traced else _classify(func)
@@ -190,14 +221,12 @@ class OperandMode(TorchFunctionMode):
         else:
             operands = _keys_among(given)
         operands = [x for x in operands if not isinstance(x, torch.nn.Parameter)]
-        sharding = self._sharding  # An op could not read it: a graph changes it only once it has run.
-        if len(operands) > (kind == "product") and sharding.is_sharded:
-            own = [sharding.own_count(sequence, rows) for sequence, rows in sharding.lengths.items()]
+        if len(operands) > (kind == "product") and self._sharding.is_sharded:
+            own = self._own_counts()  # An op could not read them: a graph changes them only once it has run.
             if is_traced:
                 _note_in_graph(name, [x.detach() for x in operands], shape, own)
-            else:
-                frames = (each for each in _callers() if _package_of(each) not in ("torch", "braid_attn"))
-                _note(
-                    next((f"{name} in {each.f_code.co_name}" for each in frames), name), operands, shape, own
-                )
+            elif shape is None:
+                _note_as_used(_located(name), operands, shape, own)
+            elif names := _note(_located(name), operands, shape, own):
+                self._follow(names, results)
         return result

@@ -1,4 +1,4 @@
-"""Compares a model's weights and adapters between ranks.
+"""Compares a model's weights, adapters and processors' settings between ranks.
 
 Reading all the weights on a GPU may take longer than a step, and torch records no write through ``.data``.
 So a call reads in full the weights that torch has seen change and one more in turn, and a sample of all the
@@ -11,6 +11,7 @@ from __future__ import annotations
 import copy
 import math
 from itertools import chain
+from numbers import Real
 from operator import attrgetter
 from types import NoneType
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 
 from .._digest import bits_of, digest, digest_of_bits
-from .._torch_compat import COMPILED_CHILD, FSDP_MARKS, parameters_of, unowned_alias, versions_of
+from .._torch_compat import COMPILED_CHILD, FSDP_MARKS, MODULES_KEY, parameters_of, unowned_alias, versions_of
 from ..distributed import _comparison
 from ..distributed._communicator import Mesh
 from ..distributed._header import Metadata, agree, comparison_on, values_differ
@@ -40,6 +41,7 @@ class _Revision(NamedTuple):
 
     device: torch.device
     adapters: list[list[Any]]
+    processors: list[dict[str, str]]
     addresses: list[int]
     sizes: list[int]
     versions: list[int]
@@ -66,6 +68,21 @@ def _is_shard(x: Tensor) -> bool:
     return type(x).__module__.startswith("torch.distributed.") or not vars(x).keys().isdisjoint(FSDP_MARKS)
 
 
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, (list, tuple)) else isinstance(value, (Real, str))
+
+
+def _processor_settings(state: dict[str, Any]) -> dict[str, str]:
+    """Of the layer with these ``vars``. A processor from outside diffusers may hold logs too."""
+    processor = state.get("processor", state[MODULES_KEY].get("processor"))
+    is_stock = type(processor).__module__.startswith("diffusers.")
+    return {
+        name: repr(value)
+        for name, value in getattr(processor, "__dict__", {}).items()
+        if (name == "scale" or (is_stock and name[0] != "_" and name != "training")) and _is_plain(value)
+    }
+
+
 class Weights:
     """A model's weights and adapters in one call."""
 
@@ -77,6 +94,11 @@ class Weights:
         self.revision = _Revision(
             device,
             [list(map(state.get, _ADAPTER_SETTINGS)) for state in tree.states if _FUSED_ADAPTERS in state],
+            [
+                _processor_settings(state)
+                for state in tree.states
+                if "processor" in state or "processor" in state[MODULES_KEY]
+            ],
             list(map(Tensor.data_ptr, tensors)),
             list(map(attrgetter("nbytes"), tensors)),
             versions_of(tensors),
@@ -91,6 +113,8 @@ class Weights:
             if _FUSED_ADAPTERS in state:
                 settings = repr(list(map(state.get, _ADAPTER_SETTINGS)))
                 metadata[f"{path}: the adapters' [scales, active, disabled, fused]"] = settings
+            for name, setting in _processor_settings(state).items():
+                metadata[f"{path}.processor.{name}: the value"] = setting
             for name, weight in parameters_of(module).items():
                 for part, x in enumerate(_stored_in(weight)):
                     tensors[f"{path}.{name}" + (f", part {part}" if part else "")] = x
