@@ -1,18 +1,24 @@
 """Blocks and models are recorded once and replayed, until anything that they depend on changes."""
 
+import collections
 import gc
 import random
 import sys
+import types
 import weakref
 
 import pytest
 import torch
-from diffusers.models import embeddings
+from diffusers.models import attention_dispatch, embeddings
+from diffusers.models.lora import LoRACompatibleLinear
+from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from torch.nn import functional
 
 import braid_attn as braid
 import tiny_models
 from block_tools import enabled, peak_bytes
+from braid_attn import _interception
+from braid_attn.diffusers import _processor
 from braid_attn.diffusers._blocks import _block_class, _operations
 from braid_attn.diffusers._replay import _cache
 from reference import error
@@ -114,6 +120,127 @@ def test_a_model_that_changes_in_every_call_is_seldom_recorded(monkeypatch):
         module.step = step
         _cache.replay_or_run(module, lambda: x * module.step, x)
     assert 0 < len(made) < 12
+
+
+def test_a_recording_does_not_keep_alive_what_a_list_or_a_processor_held():
+    subject = enabled(tiny_models.flux)[1]
+    subject.model.history = [torch.ones(1)]
+    subject()
+    subject.model.transformer_blocks[0].attn.processor.model = subject.model
+    tensor, model = weakref.ref(subject.model.history[0]), weakref.ref(subject.model)
+    subject.model.history = None
+    assert tensor() is None
+    del subject
+    gc.collect()
+    assert model() is None
+
+
+def list_that_holds_itself(_):
+    items = []
+    items.append(items)
+    return items
+
+
+def module_as_if_scripted(_):
+    module = torch.nn.Linear(1, 1)
+    vars(module)["_parameters"] = collections.UserDict(module._parameters)
+    return module
+
+
+ODD_ATTRIBUTES = {
+    "a list that holds itself": list_that_holds_itself,
+    "the model": lambda model: model,
+    "a nested tensor": lambda _: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+    "a sparse tensor": lambda _: torch.eye(2).to_sparse_csr(),
+    "a scripted module": module_as_if_scripted,
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ODD_ATTRIBUTES)
+def test_a_block_may_hold_anything(name):
+    stock, subject = warmed(tiny_models.flux)
+    subject.model.transformer_blocks[0].extra = ODD_ATTRIBUTES[name](subject.model)
+    for _ in range(3):
+        assert error(subject(), stock()) < 1e-5
+
+
+def test_each_call_of_a_plain_layer_reaches_record_sdpa():
+    class Processor(FluxAttnProcessor):
+        """It stands for one of diffusers' that has no fused form."""
+
+        __module__ = FluxAttnProcessor.__module__
+
+    _, subject = warmed(tiny_models.flux)
+    subject.model.transformer_blocks[0].attn.set_processor(Processor())
+    with braid.compat.record_sdpa() as calls:
+        for _ in range(3):
+            subject()
+    assert [each.on_braid for each in calls] == [True] * 3
+
+
+def test_each_call_of_a_stock_processor_is_counted_and_asks_for_its_backend(monkeypatch):
+    def attend(query, key, value, **_):
+        return braid.attention(query, key, value)
+
+    backends = attention_dispatch._AttentionBackendRegistry._backends
+    backend = attention_dispatch.AttentionBackendName._NATIVE_MATH
+    monkeypatch.setitem(backends, backend, attend)
+    monkeypatch.setattr(_interception, "_counts", collections.Counter())
+    stock, subject, _ = enabled(tiny_models.flux)
+    monkeypatch.setattr(_processor, "unsupported_inputs", lambda *_: "a test says so")
+    with attention_dispatch.attention_backend(backend):
+        for _ in range(3):
+            subject()
+        assert braid.compat.fallbacks()["a test says so"] == 9
+        monkeypatch.setitem(backends, backend, lambda value, **_: value)
+        assert error(subject(), stock()) < 1e-5
+
+
+def test_zero_and_minus_zero_and_numbers_of_other_types_have_their_own_replays():
+    module, x = torch.nn.Identity(), torch.ones(1, dtype=torch.bool)
+    for factor in (0.0, -0.0, 1, 1.0, True):
+        got = _cache.replay_or_run(module, lambda factor=factor: x * factor, (x, factor))
+        assert (got.dtype, got.signbit()) == ((x * factor).dtype, (x * factor).signbit())
+
+
+def test_a_call_that_replaces_a_tensor_in_its_argument_does_so_each_time():
+    def run():
+        cache["k"] = cache["k"] * 2
+        return cache["k"] + 1
+
+    module, cache = torch.nn.Identity(), {"k": torch.ones(1)}
+    assert [_cache.replay_or_run(module, run, cache).item() for _ in range(3)] == [3, 5, 9]
+
+
+def test_a_weight_with_new_strides_is_recorded_again():
+    def run():
+        return module.weight.contiguous().view(4) + x
+
+    module, x = torch.nn.Linear(2, 2), torch.ones(4)
+    _cache.replay_or_run(module, run, x)
+    module.weight.data = module.weight.data.T
+    assert torch.equal(_cache.replay_or_run(module, run, x), run())
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_patch_of_the_forward_of_a_base_class_ends_a_replay(monkeypatch):
+    module, x = LoRACompatibleLinear(2, 2), torch.ones(2)
+    _cache.replay_or_run(module, lambda: module(x), x)
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda _, x: -x)
+    assert torch.equal(_cache.replay_or_run(module, lambda: module(x), x), -x)
+
+
+def test_code_that_reads_a_global_list_is_not_replayed(monkeypatch):
+    def forward(self, x):
+        return x * FACTORS[0]  # noqa: F821
+
+    monkeypatch.setattr(embeddings, "FACTORS", [2], raising=False)
+    monkeypatch.setattr(torch.nn.Identity, "forward", types.FunctionType(forward.__code__, vars(embeddings)))
+    module, x = torch.nn.Identity(), torch.ones(1)
+    for factor in (2, 3):
+        embeddings.FACTORS[0] = factor
+        assert _cache.replay_or_run(module, lambda: module(x), x).item() == factor
 
 
 def grown(module, x):
@@ -277,6 +404,12 @@ class Changes:
         if hasattr(self._model, "t_embedder"):
             return self._scaled(sys.modules[type(self._model).__module__], "pad_sequence")
         return self._scaled(embeddings, "get_timestep_embedding")
+
+    def code_of_a_function(self):
+        def halved(self, x):
+            return x / 2
+
+        return self._patch(torch.nn.SiLU.forward, "__code__", lambda _: halved.__code__)
 
     def lora(self):
         config = pytest.importorskip("peft").LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 from diffusers.models.normalization import RMSNorm as DiffusersRMSNorm
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._attention import joint_attention
 from .._interception import count_fallback, in_forward_mode, intercepting_tensor
@@ -20,6 +21,7 @@ from ._dispatcher import HasDispatcherSettings, broadcastable, refuse_intercepti
 from ._mode import LayerMode
 from ._patches import interceptor_of, is_defined_in
 from ._precision import head_dim_of, precision_of
+from ._replay._recorder import refuse_recording
 from ._sharding import ROWS_ATTRIBUTE
 from ._slow_streams import attend_on_torch, slow_stream
 from ._sparsity import sparse_rows, sparse_streams, sparsity_now, sparsity_of
@@ -129,6 +131,8 @@ def or_stock(call: Call) -> Call:
         if is_sharded:
             refuse_interception(reason)
         count_fallback(reason)
+        if not is_dynamo_compiling():
+            refuse_recording()
         return self.replaced(attn, *arguments, **options)
 
     return cast(Call, attend)

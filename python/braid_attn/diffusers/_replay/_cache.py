@@ -1,6 +1,7 @@
 """Keeps the recordings of each module, and decides whether a call is replayed, recorded or just run."""
 
 import contextlib
+import operator
 import os
 import weakref
 from collections.abc import Callable, Hashable
@@ -54,6 +55,14 @@ def _signature(arguments: object, tensors: list[Tensor]) -> Hashable:
     if current_raw_stream is not None and (gpus := [x.get_device() for x in tensors if x.is_cuda]):
         stream = current_raw_stream(gpus[0])
     return signature, stream, torch.get_default_dtype(), os.environ.get("BRAID_STAND_INS")
+
+
+def _are_unchanged(arguments: object, signature: Hashable, inputs: list[Tensor]) -> bool:
+    tensors: list[Tensor] = []
+    try:
+        return _signature(arguments, tensors) == signature and all(map(operator.is_, tensors, inputs))
+    except UnrecordableError:
+        return False
 
 
 def _are_distinct(*groups: list[Tensor]) -> bool:
@@ -119,12 +128,11 @@ class Recordings:
         with Recorder(inputs, weights) as recorder:
             result = run()
         # A replay would not repeat a change to the module or to an argument.
-        with contextlib.suppress(UnrecordableError):
-            if snapshot.tensors_if_current(module) is not None and _signature(arguments, []) == signature:
-                program = recorder.program_for(result)
-                replay = None if program is None else program.with_constants_folded().build()
-                newest = list(replays.items())[1 - _MAX_SIGNATURES :]
-                self._recorded = snapshot, dict([*newest, (signature, replay)])
+        if snapshot.tensors_if_current(module) is not None and _are_unchanged(arguments, signature, inputs):
+            program = recorder.program_for(result)
+            replay = None if program is None else program.with_constants_folded().build()
+            newest = list(replays.items())[1 - _MAX_SIGNATURES :]
+            self._recorded = snapshot, dict([*newest, (signature, replay)])
         return result
 
 

@@ -43,7 +43,9 @@ class CodeSnapshot:
             if issubclass(kind, Module) and kind.__call__ is not Module.__call__:
                 raise UnrecordableError(f"{kind.__name__} has its own __call__")
             self._watch(kind, "__call__", kind, follows=not issubclass(kind, Module))
-            self._watch(kind, "forward", kind)
+            for base in kind.__mro__:  # For `super().forward`, and the stock class of a fused block.
+                if base is kind or "forward" in vars(base):
+                    self._watch(base, "forward", kind)
         self._values = self._read()
 
     def is_current(self) -> bool:
@@ -52,14 +54,19 @@ class CodeSnapshot:
     def _read(self) -> list[object]:
         return list(map(getattr, self._owners, self._names, repeat(None)))
 
+    def _note(self, owner: object, name: str) -> Any:
+        self._owners.append(owner)
+        self._names.append(name)
+        return getattr(owner, name, None)
+
     def _watch(self, owner: object, name: str, kind: type, *, follows: bool = True) -> None:
         """``kind`` is the class whose method looks the name up."""
         if (id(owner), name) in self._seen:
             return
         self._seen.add((id(owner), name))
-        self._owners.append(owner)
-        self._names.append(name)
-        value = getattr(owner, name, None)
+        value = self._note(owner, name)
+        if isinstance(value, (list, dict, set)):
+            raise UnrecordableError(f"it reads {name}, whose contents may change")
         while callable(value):
             require_known(value)
             if follows and isinstance(value, FunctionType) and _origin_of(value).startswith(_FOLLOWED):
@@ -67,6 +74,8 @@ class CodeSnapshot:
             value = getattr(value, "__wrapped__", None)
 
     def _follow(self, function: FunctionType, kind: type) -> None:
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):  # IPython's autoreload replaces these.
+            self._note(function, name)
         names = names_in(function)
         scopes = [sys.modules[function.__globals__["__name__"]]]
         bases = [base for base in kind.__mro__ if base is kind or base.__module__ == scopes[0].__name__]

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from ..._ops.registration import DIRECT_CALLS
-from ..._torch_compat import is_any_autocast_enabled
+from ..._torch_compat import function_modes, is_any_autocast_enabled
 from ._calls import CONVERSIONS, QUERIES, may_record, name_of, view_in_place_of
 from ._program import Program, Step
 from ._values import IMMUTABLE, UnrecordableError
@@ -27,7 +27,7 @@ class Recorder(TorchFunctionMode):
         self._scope: dict[str, Any] = {}
         self._steps: list[Step] = []
         self._copies: list[tuple[int, Step, weakref.ref[UntypedStorage]]] = []  # Each with its view.
-        self._has_refused = False
+        self.has_refused = False
         self._inputs = list(map(self._bind, inputs))
         self._weights = [list(map(self._bind, group)) for group in weights]
 
@@ -42,16 +42,16 @@ class Recorder(TorchFunctionMode):
         is_braids = function in DIRECT_CALLS
         function = DIRECT_CALLS[function] if is_braids else function
         result = function(*arguments, **options)
-        if not self._has_refused and (is_braids or name_of(function) not in QUERIES):
+        if not self.has_refused and (is_braids or name_of(function) not in QUERIES):
             try:
                 self._record(function, arguments, options, result, is_braids=is_braids)
             except UnrecordableError:
-                self._has_refused = True
+                self.has_refused = True
         return result
 
     def program_for(self, result: Any) -> Program | None:
         """None if a call, or the result, could not be recorded."""
-        if self._has_refused:
+        if self.has_refused:
             return None
         operands: list[Tensor] = []
         try:
@@ -124,3 +124,10 @@ class Recorder(TorchFunctionMode):
         if not IMMUTABLE.issuperset(map(type, parts)):
             raise UnrecordableError(f"a value is a {kind.__name__}")
         return self._constant(value)
+
+
+def refuse_recording() -> None:
+    """For code whose effects, or whose choice of calls, a recording would miss."""
+    for mode in function_modes():
+        if isinstance(mode, Recorder):
+            mode.has_refused = True

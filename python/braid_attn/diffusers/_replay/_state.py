@@ -1,8 +1,8 @@
 """Notes all that a module and its submodules hold, and whether any of it has changed since."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import attrgetter, itemgetter, methodcaller
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import Module, ModuleList, Parameter
 
 from ..._torch_compat import BUFFERS_KEY, HOOKS_KEYS, MODULES_KEY, PARAMETERS_KEY
-from .._layer import stock_class_of
 from .._patches import interceptor_of_class
+from .._plain import PlainProcessor
 from .._processor import FusedProcessor
 from ._code import CodeSnapshot, require_known
 from ._program import Fetch
@@ -23,7 +23,8 @@ _AROUND_FORWARD = {"forward", "_old_forward", "_diffusers_hook", "_hf_hook"}
 
 _hooks_in = itemgetter(*HOOKS_KEYS)
 _members_in = itemgetter(MODULES_KEY, PARAMETERS_KEY, BUFFERS_KEY)
-_metadata_of = attrgetter("__class__", "shape", "dtype", "device")
+_type_and_shape_of = attrgetter("__class__", "shape", "dtype", "device")
+_keys_of, _values_of = methodcaller("keys"), methodcaller("values")  # A ScriptModule's are not dicts.
 _flatten = chain.from_iterable
 
 
@@ -36,9 +37,11 @@ def _children_of(module: Module) -> list[Module]:
 
 
 def _with_descendants(modules: list[Module]) -> list[Module]:
-    """``Module.modules`` also builds every path, which is slow."""
+    """``Module.modules`` also builds every path, which is slow. A module may hold one of its parents."""
+    parents: set[int] = set()
     for module in modules:
-        if module.__dict__[MODULES_KEY]:
+        if module.__dict__[MODULES_KEY] and id(module) not in parents:
+            parents.add(id(module))
             modules += _children_of(module)
     return modules
 
@@ -51,84 +54,118 @@ def _split(root: Module) -> tuple[list[Module], list[Module]]:
     return lists + others, list(_flatten(map(_children_of, lists)))
 
 
+def _metadata_of(tensors: list[Any]) -> list[object] | None:
+    """None unless each has a shape and strides, as nested and lazy tensors do not."""
+    try:
+        return [*map(_type_and_shape_of, tensors), *map(Tensor.stride, tensors)]
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def _contents_of(container: Any) -> list[Any]:
+    if isinstance(container, (tuple, list, set)):
+        return list(container)
+    entries = container if isinstance(container, dict) else vars(container)
+    return [*entries, *entries.values()]
+
+
+def _is_constant(value: object) -> bool:
+    return type(value) in IMMUTABLE or (type(value) is tuple and all(map(_is_constant, value)))
+
+
+def _attributes_in(module: Module, ignored: Collection[str] = ()) -> list[Any]:
+    return [value for name, value in vars(module).items() if name not in _TORCHS_OWN and name not in ignored]
+
+
+def _read(modules: Sequence[Module], root: Module | None) -> tuple[list[Any], list[Any]]:
+    """The names and lengths that say where each item is, and the items: classes, attributes and members."""
+    states = list(map(vars, modules))
+    hooks = list(filter(None, _flatten(map(_hooks_in, states))))
+    if root is not None:
+        states.append(vars(root))
+    dicts = [*states, *hooks, *filter(None, _flatten(map(_members_in, states)))]
+    kinds = type(root), *map(type, modules)
+    return [*_flatten(map(_keys_of, dicts)), *map(len, dicts)], [*kinds, *_flatten(map(_values_of, dicts))]
+
+
 class _Part:
-    """Compares each attribute of some modules by identity, and a tensor's metadata too."""
+    """Compares each attribute of some modules by identity, and a tensor's metadata too.
+
+    It keeps only constants and code alive, so that nothing else takes their ids. Whatever takes the id of a
+    module, a tensor or a container is compared by its class and its contents.
+    """
 
     def __init__(self, modules: Sequence[Module], root: Module | None = None) -> None:
-        self.kinds: dict[int, type] = {}  # By id, since Braid's classes equal the stock ones.
+        if any(any(_hooks_in(vars(module))) or "forward" in vars(module) for module in modules):
+            raise UnrecordableError("a submodule has hooks")
+        kinds = map(type, modules if root is None else [*modules, root])
+        self.kinds: dict[int, type] = {id(kind): kind for kind in kinds}  # Braid's equal the stock ones.
         self.replaced: set[type] = set()  # The classes of the stock processors.
-        self._containers: list[Collection[Any]] = []  # Live views of the lists, dicts and objects among them.
-        self._kept: list[object] = []  # No other object can take the id of one that is alive.
-        for module in modules:
-            if any(_hooks_in(vars(module))) or "forward" in vars(module):
-                raise UnrecordableError("a submodule has hooks")
-            self._add_module(module)
-        if root is not None:
-            self._add_module(root, _AROUND_FORWARD)
+        self._kept: list[object] = []
+        self._containers: list[tuple[int, type, int]] = []  # The position, class and length of each.
 
-        self._keys, items = self._read(modules, root)
+        self._keys, items = _read(modules, root)
+        attributes = list(_flatten(map(_attributes_in, modules)))
+        self._add(attributes if root is None else attributes + _attributes_in(root, _AROUND_FORWARD), items)
         self._ids = list(map(id, items))
         positions = {id(item): index for index, item in enumerate(items) if isinstance(item, Tensor)}
         self._positions = list(positions.values())
-        self._metadata = [_metadata_of(items[index]) for index in self._positions]
-        if not {kind for kind, *_ in self._metadata} <= {Tensor, Parameter}:
-            raise UnrecordableError("a weight is a tensor subclass")
+        tensors = [items[index] for index in self._positions]
+        self._metadata = _metadata_of(tensors)
+        if self._metadata is None or not set(map(type, tensors)) <= {Tensor, Parameter}:
+            raise UnrecordableError("a weight is no ordinary tensor")
 
     def tensors(self, modules: Sequence[Module], root: Module | None = None) -> list[Tensor]:
         """The weights, buffers and other tensors, in a fixed order."""
-        keys, items = self._read(modules, root)
-        if keys != self._keys or list(map(id, items)) != self._ids:
+        keys, items = _read(modules, root)
+        if keys != self._keys:
+            raise StaleError
+        for position, kind, length in self._containers:
+            if type(items[position]) is not kind or len(contents := _contents_of(items[position])) != length:
+                raise StaleError
+            items += contents
+        if list(map(id, items)) != self._ids:
             raise StaleError
         tensors = list(map(items.__getitem__, self._positions))
-        if list(map(_metadata_of, tensors)) != self._metadata:
+        if _metadata_of(tensors) != self._metadata:
             raise StaleError
         return tensors
 
-    def _read(self, modules: Sequence[Module], root: Module | None) -> tuple[list[Any], list[Any]]:
-        """The names and lengths that say where each item is, and the items."""
-        states = list(map(vars, modules))
-        hooks = list(filter(None, _flatten(map(_hooks_in, states))))
-        if root is not None:
-            states.append(vars(root))
-        dicts = [*states, *hooks, *filter(None, _flatten(map(_members_in, states)))]
-        keys = [*_flatten(dicts), *map(len, dicts), *map(len, self._containers)]
-        kinds = type(root), *map(type, modules)
-        return keys, [*kinds, *_flatten(map(dict.values, dicts)), *_flatten(self._containers)]
-
-    def _add_module(self, module: Module, ignored: Collection[str] = ()) -> None:
-        self.kinds.update({id(kind): kind for kind in (type(module), stock_class_of(module))})
-        state = vars(module)
-        self._add_all(state[name] for name in state.keys() - _TORCHS_OWN if name not in ignored)
-
-    def _add_all(self, values: Iterable[object]) -> None:
+    def _add(self, values: list[Any], items: list[Any]) -> None:
+        """Appends to ``items`` the contents of the containers among ``values``, at any depth."""
+        positions = {id(item): index for index, item in enumerate(items)}
+        seen: set[int] = set()
         for value in values:
-            if not isinstance(value, Tensor):
+            if isinstance(value, Tensor) or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if _is_constant(value):
                 self._kept.append(value)
-                if type(value) not in IMMUTABLE:
-                    self._add(value)
+            elif isinstance(value, (type, FunctionType, BuiltinFunctionType)):
+                require_known(value)
+                if isinstance(value, FunctionType) and value.__closure__:
+                    raise UnrecordableError("it holds a closure")
+                self._kept.append(value)
+            else:
+                if not isinstance(value, (tuple, list, set, dict)):
+                    self._add_class_of(value)
+                contents = _contents_of(value)
+                self._containers.append((positions[id(value)], type(value), len(contents)))
+                positions.update({id(item): index for index, item in enumerate(contents, len(items))})
+                items += contents
+                is_fused = isinstance(value, FusedProcessor)  # A run of its stock processor is not recorded.
+                values += [item for item in contents if not (is_fused and item is value.replaced)]
 
-    def _add(self, value: Any) -> None:
-        if isinstance(value, (type, FunctionType, BuiltinFunctionType)):
-            require_known(value)
-        elif isinstance(value, FusedProcessor):
+    def _add_class_of(self, value: object) -> None:
+        """A plain processor may ask diffusers for the active backend, and `record_sdpa` lists its calls."""
+        kind = type(value)
+        if isinstance(value, FusedProcessor):
             self.replaced.add(type(value.replaced))
-            self.kinds[id(type(value))] = type(value)
-            self._add_container(vars(value).values(), unread=value.replaced)
-        elif isinstance(value, (tuple, list, set)):
-            self._add_container(value)
-        elif isinstance(value, dict):
-            self._add_container(value.keys())
-            self._add_container(value.values())
-        elif type(value).__module__.startswith("diffusers.models.") and not isinstance(value, Module):
-            self.kinds[id(type(value))] = type(value)
-            self._add(vars(value))
-        else:
-            raise UnrecordableError(f"it holds a {type(value).__name__}")
-
-    def _add_container(self, items: Collection[Any], unread: object = None) -> None:
-        self._containers.append(items)
-        self._kept.append(unread)
-        self._add_all(item for item in items if item is not unread)
+        elif isinstance(value, (Module, PlainProcessor)) or not kind.__module__.startswith(
+            "diffusers.models."
+        ):
+            raise UnrecordableError(f"it holds a {kind.__name__}")
+        self.kinds[id(kind)] = kind
 
 
 class StateSnapshot:

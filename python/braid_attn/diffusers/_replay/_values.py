@@ -16,6 +16,8 @@ class UnrecordableError(Exception):
 def signature_of(value: Any, tensors: list[Tensor]) -> Hashable:
     """All of an argument but the elements of its tensors, which are appended to ``tensors``."""
     kind: Any = type(value)
+    if kind is float:  # 0.0 equals -0.0, and NaN equals nothing.
+        return kind, value.hex()
     if kind in IMMUTABLE:
         return kind, value
     if kind is Tensor and value.layout is torch.strided and not value.is_nested:
@@ -24,5 +26,5 @@ def signature_of(value: Any, tensors: list[Tensor]) -> Hashable:
     if kind is tuple or kind is list:
         return kind, *[signature_of(item, tensors) for item in value]
     if kind is dict:
-        return kind, *value, *[signature_of(item, tensors) for item in value.values()]
+        return kind, *[signature_of(item, tensors) for item in (*value, *value.values())]
     raise UnrecordableError(f"an argument is a {kind.__name__}")
