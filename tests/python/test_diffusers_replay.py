@@ -1,6 +1,7 @@
 """Blocks and models are recorded once and replayed, until anything that they depend on changes."""
 
 import collections
+import copy
 import gc
 import random
 import sys
@@ -11,6 +12,7 @@ import pytest
 import torch
 from diffusers.models import attention_dispatch, embeddings
 from diffusers.models.lora import LoRACompatibleLinear
+from diffusers.models.transformers import transformer_flux2
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from torch.nn import functional
 
@@ -187,14 +189,16 @@ def test_each_call_of_a_stock_processor_is_counted_and_asks_for_its_backend(monk
     backend = attention_dispatch.AttentionBackendName._NATIVE_MATH
     monkeypatch.setitem(backends, backend, attend)
     monkeypatch.setattr(_interception, "_counts", collections.Counter())
-    stock, subject, _ = enabled(tiny_models.flux)
+    stock = tiny_models.flux().model.single_transformer_blocks[0]
+    block, inputs = copy.deepcopy(stock), (*torch.randn(2, 1, 5, 48), torch.randn(1, 48))
+    braid.diffusers.enable(block)
     monkeypatch.setattr(_processor, "unsupported_inputs", lambda *_: "a test says so")
     with attention_dispatch.attention_backend(backend):
         for _ in range(3):
-            subject()
-        assert braid.compat.fallbacks()["a test says so"] == 9
+            block(*inputs)
+        assert braid.compat.fallbacks() == {"a test says so": 3}
         monkeypatch.setitem(backends, backend, lambda value, **_: value)
-        assert error(subject(), stock()) < 1e-5
+        assert error(block(*inputs)[1], stock(*inputs)[1]) < 1e-5
 
 
 def test_zero_and_minus_zero_and_numbers_of_other_types_have_their_own_replays():
@@ -229,6 +233,17 @@ def test_a_patch_of_the_forward_of_a_base_class_ends_a_replay(monkeypatch):
     _cache.replay_or_run(module, lambda: module(x), x)
     monkeypatch.setattr(torch.nn.Linear, "forward", lambda _, x: -x)
     assert torch.equal(_cache.replay_or_run(module, lambda: module(x), x), -x)
+
+
+def test_a_patch_of_a_static_method_that_a_block_calls_ends_a_replay(monkeypatch, runs):
+    stock = transformer_flux2.Flux2SingleTransformerBlock(16, 1, 16)
+    block, inputs = copy.deepcopy(stock), (torch.randn(1, 5, 16), None, torch.randn(1, 48))
+    braid.diffusers.enable(block)
+    block(*inputs)
+    assert runs(lambda: block(*inputs)) == []
+    split = transformer_flux2.Flux2Modulation.split
+    monkeypatch.setattr(transformer_flux2.Flux2Modulation, "split", lambda x, count: split(x * 2, count))
+    assert error(block(*inputs), stock(*inputs)) < 1e-5
 
 
 def test_code_that_reads_a_global_list_is_not_replayed(monkeypatch):

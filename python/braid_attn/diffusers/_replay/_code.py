@@ -25,6 +25,13 @@ def _origin_of(code: Any) -> str:
     return f"{getattr(code, '__module__', None) or type(code).__module__}."
 
 
+def _is_scope(value: object) -> bool:
+    """Whether code may call through it, as in ``functional.silu`` or ``Flux2Modulation.split``."""
+    return isinstance(value, ModuleType) or (
+        isinstance(value, type) and _origin_of(value).startswith(_FOLLOWED)
+    )
+
+
 def require_known(code: Any) -> None:
     origin = _origin_of(code)
     if origin.partition(".")[0] not in _KNOWN or origin.startswith(_WRAPPERS):
@@ -77,7 +84,7 @@ class CodeSnapshot:
         for name in ("__code__", "__defaults__", "__kwdefaults__"):  # IPython's autoreload replaces these.
             self._note(function, name)
         names = names_in(function)
-        scopes = [sys.modules[function.__globals__["__name__"]]]
+        scopes: list[Any] = [sys.modules[function.__globals__["__name__"]]]
         bases = [base for base in kind.__mro__ if base is kind or base.__module__ == scopes[0].__name__]
         for name in names:
             if any(name in vars(base) for base in bases):
@@ -86,6 +93,6 @@ class CodeSnapshot:
                 self._watch(Tensor, name, kind)
         for scope in scopes:
             for name in names & vars(scope).keys():
-                self._watch(scope, name, kind, follows=scope is scopes[0])
-                if isinstance(value := vars(scope)[name], ModuleType) and value not in scopes:
+                self._watch(scope, name, kind, follows=scope is scopes[0] or isinstance(scope, type))
+                if _is_scope(value := vars(scope)[name]) and value not in scopes:
                     scopes.append(value)

@@ -11,7 +11,6 @@ from torch.nn import Module, ModuleList, Parameter
 
 from ..._torch_compat import BUFFERS_KEY, HOOKS_KEYS, MODULES_KEY, PARAMETERS_KEY
 from .._patches import interceptor_of_class
-from .._plain import PlainProcessor
 from .._processor import FusedProcessor
 from ._code import CodeSnapshot, require_known
 from ._program import Fetch
@@ -157,13 +156,11 @@ class _Part:
                 values += [item for item in contents if not (is_fused and item is value.replaced)]
 
     def _add_class_of(self, value: object) -> None:
-        """A plain processor may ask diffusers for the active backend, and `record_sdpa` lists its calls."""
+        """This refuses a plain processor too, whose class is Braid's: `record_sdpa` lists its calls."""
         kind = type(value)
         if isinstance(value, FusedProcessor):
             self.replaced.add(type(value.replaced))
-        elif isinstance(value, (Module, PlainProcessor)) or not kind.__module__.startswith(
-            "diffusers.models."
-        ):
+        elif isinstance(value, Module) or not kind.__module__.startswith("diffusers.models."):
             raise UnrecordableError(f"it holds a {kind.__name__}")
         self.kinds[id(kind)] = kind
 
