@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.nn import Module
 
+from .._torch_compat import is_exporting
 from ..distributed._eager import never_compiled
 from ..distributed._header import shared_errors
 from ._coverage_check import CoverageCheck
@@ -121,7 +121,7 @@ class Attachment:
         self._hooks = HookSet()
         self._coverage: CoverageCheck | None = None
         self._decisions = SharedDecisions((), sharding.mesh)
-        self._mode = OperandMode()
+        self._mode = OperandMode(sharding)
         self._may_omit_layers = False  # Whether the plan may not list all layers that attend over shards.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -141,7 +141,7 @@ class Attachment:
 
     @never_compiled
     def _before_call(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        if getattr(torch.compiler, "is_exporting", bool)():
+        if is_exporting():
             raise NotImplementedError(
                 "model: is parallelized, and talks to other ranks from the host, which cannot be exported"
             )
@@ -158,7 +158,7 @@ class Attachment:
         self._sharding.is_running = True
         self._sharding.operands.clear()
         if self._sharding.mesh.size > 1 and (self._may_omit_layers or runs_unknown_code(tree)):
-            self._mode.begin(self._sharding)
+            self._mode.begin()
         return arguments
 
     @never_compiled
