@@ -16,7 +16,7 @@ import ranks
 import tiny_models
 from braid_attn._torch_compat import function_modes
 from braid_attn.diffusers import Gather, Plan, Split
-from mismatches import on_each_route
+from mismatches import CPU, Route, on_each_route
 from reference import error
 from test_parallelize import available, one_process
 from tiny_models import WIDTH
@@ -52,6 +52,11 @@ def custom_op(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor
 custom_op.register_fake(lambda a, b, c: a.new_empty(a.shape))
 
 
+def on_custom_op(q, k, v):
+    """The op itself cannot be pickled."""
+    return custom_op(q, k, v)
+
+
 def unseen_kernel(a, b, c):
     """As with Triton or C++, torch sees the allocation and not the arithmetic."""
     out = torch.empty_like(a)
@@ -84,6 +89,15 @@ def attended(kernel, x, context=None):
 
 def hook(model, function):
     return model.blocks[1].ffn.register_forward_hook(lambda module, args, out: function(out))
+
+
+def modulated_by_the_mean(model):
+    """The statistic meets the rows only in the block."""
+
+    def change(block, args):
+        return *args[:2], args[2] + args[0].mean(1)[:, None], *args[3:]
+
+    return model.blocks[1].register_forward_pre_hook(change)
 
 
 def patch_instance(model, function):
@@ -136,6 +150,7 @@ def check_own_attention(route):
     braid.diffusers.enable(subject)
     model, context = subject.model, route.backend.randn(2, 10, WIDTH)  # As many rows as a shard.
     changes = [partial(hook, model, partial(attended, kernel)) for kernel in KERNELS]
+    changes.append(partial(modulated_by_the_mean, model))
     for install in (patch_instance, patch_class, cross_attention_processor):
         changes.append(partial(install, model, partial(attended, by_hand)))
     for module in (Attention(WIDTH, dim_head=8), nn.TransformerEncoderLayer(WIDTH, 2, 8, batch_first=True)):
@@ -198,13 +213,12 @@ def test_a_plan_that_omits_layers_raises():
 
 
 @torch.no_grad()
-def check_compiled(route, is_whole):
+def check_compiled(route, path, kernels):
     route.install()
     subject, alone = wan_and_its_copy(route.backend)
     context = route.backend.randn(2, 5, WIDTH)
-    compiled = subject.model if is_whole else subject.model.blocks[1]
-    compiled.compile(fullgraph=not is_whole, backend="aot_eager")
-    for kernel in (by_hand,) if is_whole else (sdpa, custom_op, pooled):
+    subject.model.get_submodule(path).compile(fullgraph=bool(path), backend="aot_eager")
+    for kernel in kernels:
         function = partial(attended, kernel, context=context)
         with hook(subject.model, function), hook(alone.model, function):
             assert error(subject(), alone()) <= route.tolerance
@@ -218,7 +232,15 @@ def check_compiled(route, is_whole):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("is_whole", [False, True], ids=["block", "model"])
 @on_each_route
-def test_it_is_seen_in_compiled_code(route, is_whole):
-    assert ranks.run(2, check_compiled, route, is_whole, device=route.backend.device) == [True] * 2
+def test_it_is_seen_in_compiled_code(route):
+    given = route, "blocks.1.ffn", [sdpa]
+    assert ranks.run(2, check_compiled, *given, device=route.backend.device) == [True] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("path", ["blocks.1", ""], ids=["block", "model"])
+def test_it_is_seen_in_a_compiled_block_or_model(path):
+    kernels = [sdpa, on_custom_op, pooled] if path else [by_hand]
+    assert ranks.run(2, check_compiled, Route(CPU, is_deferred=False), path, kernels) == [True] * 2

@@ -230,6 +230,22 @@ def test_a_quantised_layer_under_inductor():
 
 
 @torch.no_grad()
+def check_a_log_outside_the_graph():
+    subject, alone = changed_pair(tiny_models.wan)
+    layer = subject.model.blocks[1].ffn
+    layer.net[0].register_forward_hook(torch.compiler.disable(watch))
+    layer.register_forward_hook(lambda module, args, out: setattr(module, "log", out.abs().amax()))
+    layer.compile(backend="aot_eager")
+    return error(subject(), alone())
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_logs_in_compiled_code():
+    assert max(ranks.run(2, check_a_log_outside_the_graph)) < 1e-5
+
+
+@torch.no_grad()
 def check_buffers_and_settings(route):
     route.install()
     rank, backend = dist.get_rank(), route.backend

@@ -64,6 +64,7 @@ class InputCheck:
         mesh = self._sharding.mesh
         if mesh.size == 1:
             return args, kwargs
+        self.end()  # No hook runs after an interrupt.
         with shared_errors(mesh):
             positional = {
                 **dict(zip(self._positional, args, strict=False)),

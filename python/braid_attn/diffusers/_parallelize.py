@@ -57,8 +57,8 @@ def parallelize(
 
     Args:
         model: A diffusers model, or a pipeline. Its models that have no plan run whole on every rank.
-        ring, ulysses: Their product must divide the size of the default process group. Each run of that many
-            ranks works on inputs of its own. A Ulysses group is a run of neighbouring ranks.
+        ring, ulysses: Their product must divide the size of the default process group. Each group of that
+            many consecutive ranks works on inputs of its own. A Ulysses group has consecutive ranks too.
         transport: As for `braid.distributed.joint_attention`.
 
     Raises:
