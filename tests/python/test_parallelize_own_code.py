@@ -260,6 +260,7 @@ def check_buffers_and_settings(route):
 
     route.require_loud(partial(call, 0), [(partial(call, 1), r"^model.proj_out.codes: has other values")])
 
+    torch.utils.swap_tensors(layer.codes, codes)  # As load_state_dict may.
     processor = subject.model.transformer_blocks[1].attn.processor
     processor.scale[0] = 0.5 + rank
     for _ in range(2):

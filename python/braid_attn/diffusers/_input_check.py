@@ -86,7 +86,7 @@ class InputCheck:
             "model: the autocast dtype": _autocast_dtype(weights.device),
             **inputs.metadata,
         }
-        changes = [self._weights.is_outdated(weights), bool(self._buffers.changes(tree.states))]
+        changes = [self._weights.is_outdated(weights), bool(self._buffers.changes(tree))]
         agreement = agree(mesh, "a model's call", metadata, inputs.values, changes)
         of_weights, of_buffers = map(any, zip(*agreement.parts, strict=True))
         self._weights.compare(mesh, weights, is_any_outdated=of_weights)
