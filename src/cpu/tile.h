@@ -169,10 +169,10 @@ class TileWorker {
     return sees;
   }
 
-  alignas(64) std::uint32_t words_[plan::Bits::kWords * kMaxWidth]{};
+  Buffer bias_;
   plan::Bits visible_[kTileRows]{};
   plan::RowCursor cursors_[kTileRows]{};
-  Buffer bias_;
+  alignas(64) std::uint32_t words_[plan::Bits::kWords * kMaxWidth]{};
 };
 
 }  // namespace braid::cpu
