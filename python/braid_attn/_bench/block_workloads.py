@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -19,6 +18,15 @@ from .training_workloads import backward_comparison, backward_of, error_of_first
 
 _DENSE = "Braid, dense"
 _QUANTISATION = "Braid, quantisation alone"
+
+
+def _quantize(query: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """One query that sees one key still has all keys quantised. ``patch.dict`` would outlast that."""
+    before, os.environ["BRAID_8BIT"] = os.environ.get("BRAID_8BIT", "auto"), "always"
+    try:
+        return attention(query, k, v, window=0, precision="8bit")
+    finally:
+        os.environ["BRAID_8BIT"] = before
 
 
 @dataclass(frozen=True)
@@ -72,9 +80,8 @@ class RandomBlocks(Workload):
             _DENSE: [partial(attention, *inputs, precision=precision)],
         }
         own_metrics = {_DENSE: Metrics(error_against_float64(q, k, v), flops)}
-        if precision == "8bit":  # One query that sees one key still has all keys quantised.
-            quantize = partial(attention, q[:, :1], k, v, window=0, precision=precision)
-            calls[_QUANTISATION] = [patch.dict(os.environ, BRAID_8BIT="always")(quantize)]
+        if precision == "8bit":
+            calls[_QUANTISATION] = [partial(_quantize, q[:, :1], k, v)]
             own_metrics[_QUANTISATION] = Metrics(partial(relative_error, want=v[:, -1:]))
         metrics = Metrics(error_against_float64(q, k, v, mask_of), density * flops)
         return Comparison(calls, metrics, TOLERANCE_8BIT if precision == "8bit" else 4e-3, own_metrics)
