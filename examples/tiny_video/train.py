@@ -5,7 +5,7 @@
 It needs scikit-image, torch 2.9 or later, and about 360 seconds of an H200.
 """
 
-import sys
+import argparse
 import time
 from pathlib import Path
 
@@ -89,4 +89,8 @@ def main(seconds: float, path: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]), Path(sys.argv[2]))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("seconds", type=float)
+    parser.add_argument("weights", type=Path)
+    options = parser.parse_args()
+    main(options.seconds, options.weights)

@@ -25,6 +25,7 @@ from ._checks import (
     require_sparse,
     require_strided,
     require_window,
+    wrong_type,
 )
 from ._encoding import Encoded, Tables, encode, encode_shifts, untransformed
 from ._ops import joint
@@ -102,7 +103,8 @@ def require_past(past: Iterable[KV]) -> list[KV]:
 def _require_pieces(past: Iterable[KV]) -> list[KV]:
     pieces = []
     for piece in past:  # torch 2.6 cannot compile list(cache).
-        require("past", piece, KV, "an iterable of KV")
+        if not isinstance(piece, KV):
+            raise wrong_type(f"past[{len(pieces)}]", piece, "a KV")
         pieces.append(piece)
     return pieces
 
@@ -131,7 +133,7 @@ def _attend(
 ) -> list[Tensor]:
     """``pieces`` and ``keep`` must already include the pieces of ``past``."""
     q, k, v, (tables, kinds, eps), query_masks, key_masks = pieces
-    require_scale(scale)
+    scale = require_scale(scale)
     if is_autocasting(q[0]):
         q, k, v = autocast(q), autocast(k), autocast(v)
     # Only what differs from its default, as the host's time grows with every argument.

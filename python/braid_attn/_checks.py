@@ -19,7 +19,7 @@ MAX_SPARSE_HEAD_DIM = 128
 MIN_SPARSE_KEYS = 8192
 PRECISIONS = "exact", "8bit"
 
-_SCALES = float, type(None), int, torch.SymFloat
+_NUMBERS: Any = float, int, torch.SymFloat
 _FARTHEST = 2**62  # This is beyond any key, and still fits an op's integers.
 _COUNTS: Any = int, torch.SymInt
 _FLAGS = bool, int, type(None)
@@ -27,7 +27,9 @@ ITERABLES = list, tuple, Iterable  # isinstance is slow for the abstract class, 
 
 
 def wrong_type(name: str, value: object, expected: str) -> TypeError:
-    return TypeError(f"{name}: got {type(value).__name__}; expected {expected}")
+    kind = type(value)
+    got = f"torch.nn.{kind.__name__}" if kind.__module__.startswith("torch.nn.modules") else kind.__name__
+    return TypeError(f"{name}: got {got}; expected {expected}")
 
 
 def require(name: str, value: object, kinds: type | tuple[type, ...], expected: str) -> None:
@@ -67,9 +69,17 @@ def require_activations(name: str, value: Tensor) -> None:
         raise ValueError(f"{name}: has shape {list(value.shape)}; expected [B, S, H, D]")
 
 
-def require_scale(scale: object) -> None:
-    if not isinstance(scale, _SCALES):
-        raise wrong_type("scale", scale, "a number or None")
+def require_number(name: str, value: Any, expected: str = "a number") -> float:
+    """Python's own number, also for one of NumPy's. It stays symbolic in a compiled graph."""
+    if isinstance(value, _NUMBERS):
+        number: float = value
+        return number
+    require(name, value, Real, expected)
+    return float(value)
+
+
+def require_scale(scale: object) -> float | None:
+    return None if scale is None else require_number("scale", scale, "a number or None")
 
 
 def require_precision(precision: object) -> None:
@@ -77,8 +87,12 @@ def require_precision(precision: object) -> None:
         raise ValueError(f"precision: got {precision!r}; expected 'exact' or '8bit'")
 
 
+def _is_numpy_scalar(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and value.ndim == 0
+
+
 def require_causal(causal: object) -> bool:
-    if not isinstance(causal, _FLAGS):
+    if not isinstance(causal, _FLAGS) and not _is_numpy_scalar(causal):
         raise wrong_type("causal", causal, "True or False")
     return bool(causal)
 
@@ -108,8 +122,7 @@ def require_window(window: Any) -> tuple[int | None, int | None]:
 
 
 def require_softcap(softcap: Any) -> float:
-    require("softcap", softcap, (float, int, torch.SymFloat, Real), "a number or None")
-    return float(softcap)
+    return float(require_number("softcap", softcap, "a number or None"))
 
 
 def require_sparse(sparse: Any) -> float | None:
@@ -140,7 +153,7 @@ def require_some(name: str, values: Iterable[T], kind: type[T]) -> list[T]:
     items = list(values)
     if not items:
         raise ValueError(f"{name}: is empty; expected at least one {kind.__name__}")
-    for item in items:
+    for index, item in enumerate(items):
         if not isinstance(item, kind):
-            raise wrong_type(name, item, f"a list of {kind.__name__}")
+            raise wrong_type(f"{name}[{index}]", item, f"a {kind.__name__}")
     return items

@@ -130,11 +130,11 @@ def intercepting_tensor(values: Iterable[object]) -> str | None:
 
 
 @constant_in_graphs
-def count_fallback(reason: str, action: str = _PASSES_ON) -> None:
+def count_fallback(reason: str, action: str = _PASSES_ON, *, topic: str = "") -> None:
     """Counts a fallback, and logs each reason once. Compiled code counts once for each trace."""
-    if reason not in _counts:
+    if topic + reason not in _counts:
         _logger.warning(f"Braid {action}, since %s", reason)
-    _counts[reason] += 1
+    _counts[topic + reason] += 1
 
 
 def fallbacks() -> dict[str, int]:

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from ._checks import require_tensor, wrong_type
+from ._checks import require_number, require_tensor, wrong_type
 
 
 def _require_affine(name: str, value: object) -> None:
@@ -15,9 +15,9 @@ def _require_affine(name: str, value: object) -> None:
         raise wrong_type(name, value, "a tensor or None")
 
 
-def _require_eps(eps: object) -> None:
-    if not isinstance(eps, (float, int)):
-        raise wrong_type("eps", eps, "a number")
+def _require_eps(norm: RMSNorm | LayerNorm) -> None:
+    if not isinstance(norm.eps, (float, int)):
+        object.__setattr__(norm, "eps", require_number("eps", norm.eps))
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class RMSNorm:
 
     def __post_init__(self) -> None:
         _require_affine("weight", self.weight)
-        _require_eps(self.eps)
+        _require_eps(self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class LayerNorm:
     def __post_init__(self) -> None:
         _require_affine("weight", self.weight)
         _require_affine("bias", self.bias)
-        _require_eps(self.eps)
+        _require_eps(self)
 
 
 @dataclass(frozen=True, eq=False)

@@ -65,7 +65,7 @@ def varlen_attention(
             raise ValueError(f"{name}: has shape {list(tensor.shape)}; expected [total, H, D]")
     require_strided("cu_seqlens_q", cu_seqlens_q)
     require_strided("cu_seqlens_k", cu_seqlens_k)
-    require_scale(scale)
+    scale = require_scale(scale)
     q, k, v = autocast([q, k, v])
     segments = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     problem = single_problem(q, k, v, scale, bool(return_lse), causal=require_causal(causal), **segments)

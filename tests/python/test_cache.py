@@ -176,7 +176,7 @@ REFUSALS = {
         b, c, extra=[piece(b, 4, shift=b.rope(4, 32))]
     ),
     "shift: table has 33 pairs": lambda b, c: attend(b, c, extra=[piece(b, 4, shift=b.rope(1, 33))]),
-    "past: got tuple; expected an iterable of KV": lambda b, c: attend(b, c, extra=[(1, 2)]),
+    "]: got tuple; expected a KV": lambda b, c: attend(b, c, extra=[(1, 2)]),
     "q of stream 1: has shape": lambda b, c: attend(b, c, b.stream(5, heads=6)),
     "rope: table has 9 positions": lambda b, c: attend(
         b, c, dataclasses.replace(b.stream(5), rope=b.rope(9, 32))

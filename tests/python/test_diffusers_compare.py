@@ -92,7 +92,7 @@ def test_it_lists_the_calls_that_stayed_exact():
     found = compare(subject, subject)
     assert (found.psnr, found.errors) == (math.inf, {})
     assert found.fallbacks == {"sparse: a call has a mask other than a bool for each key": 2}
-    assert "Fell back 2 times, since sparse: a call has a mask" in str(found)
+    assert "Fell back 2 times (sparse: a call has a mask" in str(found)
 
 
 def test_it_measures_8_bits(eight_bit):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .._checks import require, require_causal, require_count, require_scale
+from .._checks import require, require_causal, require_count, require_number, require_scale
 
 Window = Sequence[int]
 
@@ -58,18 +58,16 @@ class Options:
         deterministic: bool = False,
         chunk: int = 0,
     ) -> Options:
-        require_scale(scale)
-        require("softcap", softcap, (int, float), "a number")
         require("window_size", window, (tuple, list, Tensor), "a pair (left, right)")
         if len(window) != 2:
             raise ValueError(f"window_size: got {len(window)} items; expected a pair (left, right)")
         left, right = require_count("window_size", window[0]), require_count("window_size", window[1])
         return Options(
-            scale,
+            require_scale(scale),
             require_causal(causal),
             None if left < 0 else left,
             None if right < 0 else right,
-            max(float(softcap), 0.0),
+            max(float(require_number("softcap", softcap)), 0.0),
             bool(deterministic),
             max(require_count("attention_chunk", chunk), 0),
         )

@@ -6,6 +6,7 @@ Each function returns the reason to pass a call on, or None. Reasons are counted
 
 import functools
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +14,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._autocast import is_autocasting
-from .._checks import MAX_8BIT_HEAD_DIM, MAX_HEAD_DIM, MAX_SPARSE_HEAD_DIM
+from .._checks import MAX_8BIT_HEAD_DIM, MAX_HEAD_DIM, MAX_SPARSE_HEAD_DIM, require_number
 from .._info import kernel
 from .._interception import intercepting_mode, intercepting_tensor, is_differentiating
 from .._torch_compat import at_each_level, constant_in_graphs, is_jit_tracing
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
-_NUMBERS: Any = float, int, torch.SymFloat
+_NUMBERS: Any = float, int, torch.SymFloat, Real
 _MIN_SCALE, _MAX_SCALE = 1e-33, 1e38
 WIDE_HEAD = f"a head dim is above {MAX_HEAD_DIM}"
 _SHAPES = "the shapes do not fit together"
@@ -89,7 +90,8 @@ def _unsupported_options(call: Arguments) -> str | None:
         return "attn_mask and is_causal are both set"
     scale = call.scale
     if scale is None or (
-        isinstance(scale, _NUMBERS) and (scale == 0 or _MIN_SCALE < abs(scale) < _MAX_SCALE)
+        isinstance(scale, _NUMBERS)
+        and (scale == 0 or _MIN_SCALE < abs(require_number("scale", scale)) < _MAX_SCALE)
     ):
         return None
     return "scale is not a number in Braid's range"

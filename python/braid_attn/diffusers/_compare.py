@@ -56,7 +56,7 @@ class Comparison:
             f"{self.exact_seconds / self.seconds:.2f} times as fast",
             f"Largest errors, of {len(self.errors)} layers:" if worst else "No layer's error was measured",
             *(f"  {path or 'the model'}: {self.errors[path]:.3f}" for path in worst),
-            *(f"Fell back {count} times, since {reason}" for reason, count in self.fallbacks.items()),
+            *(f"Fell back {count} times ({reason})" for reason, count in self.fallbacks.items()),
         ]
         return "\n".join(lines)
 

@@ -21,9 +21,10 @@ def matching(argument: str, pattern: str, paths: Collection[str]) -> list[str]:
     require(argument, pattern, str, "the paths of layers as its keys")
     matches = [path for path in paths if fnmatchcase(path, pattern)]
     if not matches:
+        example = next((path for path in paths if "blocks." in path), next(iter(paths)))
         raise ValueError(
             f"{argument}: {pattern!r} matches no layer that Braid runs; "
-            f"expected a path such as {next(iter(paths))!r}, perhaps with *"
+            f"expected a path such as {example!r}, perhaps with *"
         )
     return matches
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
-from .._checks import require
+from .._checks import require, require_integer
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class _Rule:
 
     def __post_init__(self) -> None:
         require("sequence", self.sequence, str, "a name")
-        require("dim", self.dim, int, "an integer")
+        object.__setattr__(self, "dim", require_integer("dim", self.dim))
 
 
 @dataclass(frozen=True)

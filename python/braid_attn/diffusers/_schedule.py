@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ def _reference_to(pipeline: Any) -> Callable[[], Any]:
 
 def _index_of(timestep: Any, timesteps: Any) -> int | None:
     """Of the nearest, since the timestep may have been cast to the model's dtype. This waits for the GPU."""
-    if not isinstance(timestep, (Tensor, int, float)):
+    if not isinstance(timestep, (Tensor, Real)):
         return None
     value = float(torch.as_tensor(timestep).max())
     table = torch.as_tensor(timesteps).cpu().double()

@@ -64,7 +64,7 @@ def sparsity_note(layer: Any) -> str:
 
 
 def stay_exact(reason: str) -> None:
-    count_fallback(f"sparse: {reason}", "runs a sparse layer exactly")
+    count_fallback(reason, "runs a sparse layer exactly", topic="sparse: ")
 
 
 def sparsity_now(layer: Any) -> Sparsity | None:

@@ -62,7 +62,7 @@ class Request:
         """Checks the types of a caller's arguments, and applies autocast."""
         streams = require_some("streams", streams, Stream)
         flags = read_replicated(replicated, streams)
-        require_scale(scale)
+        scale = require_scale(scale)
         require_precision(precision)
         require("store", store, (list, KVCache, type(None)), "a list, a KVCache or None")
         if isinstance(mask, Tensor):
