@@ -53,13 +53,15 @@ if(90 IN_LIST architectures)
     src/cuda/sm90/eight_bit/kernel.cu
     src/cuda/sm90/reserve_sms.cu)
   braid_kernels(sm90_tangent ${hopper_code} src/cuda/sm90/tangent/kernel.cu)
+  braid_kernels(sm90_two_pass ${hopper_code} src/cuda/sm90/two_pass/kernel.cu)
   set(hopper_launchers
     src/cuda/sm90/attention.cpp
     src/cuda/sm90/backward/launch.cpp
     src/cuda/sm90/eight_bit/launch.cpp
     src/cuda/sm90/forward/launch.cpp
     src/cuda/sm90/forward/schedule.cpp
-    src/cuda/sm90/tangent/launch.cpp)
+    src/cuda/sm90/tangent/launch.cpp
+    src/cuda/sm90/two_pass/launch.cpp)
 endif()
 
 braid_kernels(sm80 "${mma_code}"

@@ -15,6 +15,7 @@
 #include "cuda/sm90/attention.h"
 #include "cuda/sparse/sparse.h"
 #include "cuda/tile/tiling.h"
+#include "plan/planner.h"
 
 namespace braid::cuda {
 namespace {
@@ -122,6 +123,8 @@ class CudaBackend final : public Backend {
 
     const KernelSpec& kernel = choose(Pass::kBackward, signature, features);
     if constexpr (kBuiltForHopper) {
+      if (const KernelSpec* const pair = choose_two_passes(problem))
+        return sm90::two_pass::run(*pair, problem, queue_);
       if (kernel.isa == Isa::kWgmma) return sm90::backward::run(kernel, problem, queue_);
     }
     sm80::backward::run(kernel, problem, queue_);
@@ -165,6 +168,14 @@ class CudaBackend final : public Backend {
   [[nodiscard]] const KernelSpec& choose(Pass pass, const Signature& signature,
                                          int features = kNoFeatures) const {
     return *choose_kernel(target_, pass, signature, features);
+  }
+
+  /// Null if one pass is to run. In a fixed order and under an uneven mask, its tiles would wait so long
+  /// for their turns to add to dQ that it is faster to compute the scores twice.
+  [[nodiscard]] const KernelSpec* choose_two_passes(const Backward& problem) const {
+    const Forward& forward = problem.forward;
+    if (!problem.deterministic || !plan::is_uneven(forward)) return nullptr;
+    return choose_kernel(target_, Pass::kBackward, forward.signature, features_of(forward) | kTwoPasses);
   }
 
   Queue queue_;

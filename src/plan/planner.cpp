@@ -15,12 +15,6 @@ bool any_has_mask(const std::vector<Operand>& pieces) {
   return std::ranges::any_of(pieces, [](const Operand& piece) { return piece.mask.present(); });
 }
 
-/// Whether some tiles of a head may see many more keys than others.
-bool is_uneven(const Forward& problem) {
-  return problem.reach.is_limited() || !problem.ranges.empty() || problem.segments || problem.blocks ||
-         problem.dense_mask.row_stride != 0;
-}
-
 bool is_masked(const Forward& problem) {
   return is_uneven(problem) || problem.dense_mask.present() || any_has_mask(problem.queries) ||
          any_has_mask(problem.keys);
@@ -199,6 +193,12 @@ class Planner {
 };
 
 }  // namespace
+
+bool is_uneven(const Forward& problem) {
+  const Input& dense = problem.dense_mask;
+  return problem.reach.is_limited() || !problem.ranges.empty() || problem.segments || problem.blocks ||
+         (dense.row_stride != 0 && dense.channel_stride != 0);
+}
 
 PlanPrepass make_plan(const Forward& problem, const Tiling& tiling, int threads, Memory& memory) {
   PlanPrepass prepass = Planner(problem, tiling, memory).run();

@@ -18,4 +18,7 @@ struct Tiling {
 /// It is complete once the back end has run the plan pre-pass.
 PlanPrepass make_plan(const Forward& problem, const Tiling& tiling, int threads, Memory& memory);
 
+/// Whether two tiles of a head may have different steps. If not, a tile has either all those steps or none.
+bool is_uneven(const Forward& problem);
+
 }  // namespace braid::plan

@@ -118,6 +118,12 @@ def gpu(request):
 
 
 @pytest.fixture(params=[_choice("cuda", dtype) for dtype in DTYPES[1:]])
+def gpu16(request):
+    """The GPU in both dtypes of 16 bits."""
+    return request.param
+
+
+@pytest.fixture(params=[_choice("cuda", dtype) for dtype in DTYPES[1:]])
 def eight_bit(request):
     """Wherever precision="8bit" runs."""
     return request.param

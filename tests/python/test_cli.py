@@ -140,6 +140,7 @@ def test_sweep_fails_on_a_wrong_result(capsys, monkeypatch):
         workloads.ModelStep(models.wan, models.Size(1, 1, 5, 2, 3, 2)),
         training_workloads.DenseBackward(50, 70, 2),
         *(training_workloads.BiasBackward(130, 2, 64, kind) for kind in ("random biases", "padding")),
+        training_workloads.CausalBackward(130, 2),
         training_workloads.GroupedBackward(masked_workloads.h3_training(9, 3, 4, 11, 2)),
         training_workloads.LayerTraining(workloads.Layer(9, 30, 2)),
         training_workloads.ModulationBackward(video_workloads.Modulation(30, 64, "modulate with a norm")),

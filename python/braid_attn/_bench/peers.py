@@ -42,10 +42,10 @@ def _on_heads_first(attend: Attend) -> Attend:
 any_sdpa = _on_heads_first(torch.nn.functional.scaled_dot_product_attention)
 
 
-def _sdpa(name: str, backend: SDPBackend, mask: Tensor | None = None) -> Peer:
+def _sdpa(name: str, backend: SDPBackend, mask: Tensor | None = None, *, causal: bool = False) -> Peer:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
-            return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
 
     return Peer(name, _on_heads_first(attend), likes_heads_first=True)
 
@@ -75,6 +75,12 @@ def masked_sdpa(mask: Tensor) -> Peer:
     if mask.is_cpu:
         return _sdpa("torch flash with a mask", SDPBackend.FLASH_ATTENTION, mask)
     return _sdpa("cuDNN with a mask", SDPBackend.CUDNN_ATTENTION, mask)
+
+
+def causal_sdpa(device: torch.device) -> Peer:
+    if device.type == "cpu":
+        return _sdpa("torch flash", SDPBackend.FLASH_ATTENTION, causal=True)
+    return _sdpa("cuDNN", SDPBackend.CUDNN_ATTENTION, causal=True)
 
 
 def flex(sees: Callable[[Tensor, Tensor], Tensor], rows: int, device: torch.device) -> Peer:

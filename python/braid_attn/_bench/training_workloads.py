@@ -13,7 +13,7 @@ from .._torch_compat import keeping_saved_tensors, set_deterministic_algorithms
 from .comparison import BRAID, Calls, Comparison, Metrics, Workload, error_against_float64
 from .layer_workloads import Layer
 from .masked_workloads import Grouped
-from .peers import Attend, Peer, after_steps, any_sdpa, heads_first_copy, masked_sdpa, peers
+from .peers import Attend, Peer, after_steps, any_sdpa, causal_sdpa, heads_first_copy, masked_sdpa, peers
 from .timing import captured, relative_error
 from .video_workloads import Modulation
 
@@ -105,6 +105,23 @@ class DenseBackward(Workload):
         shapes = [(1, rows, self.heads, self.head_dim) for rows in (self.queries, self.keys, self.keys)]
         inputs = [torch.randn(shape, device=device, dtype=self.dtype) for shape in shapes]
         return backward_comparison(inputs, attention, peers(device))
+
+
+@dataclass(frozen=True)
+class CausalBackward(Workload):
+    rows: int
+    heads: int
+
+    def describe(self) -> str:
+        return f"backward, {self.rows} causal rows, {self.heads} x 128"
+
+    def prepare(self, device: torch.device) -> Comparison:
+        inputs = torch.randn(3, 1, self.rows, self.heads, 128, device=device).bfloat16().unbind()
+        keys = torch.arange(self.rows, device=device)
+        attend, density = partial(attention, causal=True), (self.rows + 1) / (2 * self.rows)
+        return backward_comparison(
+            inputs, attend, [causal_sdpa(device)], density, lambda rows: keys <= rows[:, None]
+        )
 
 
 @dataclass(frozen=True)

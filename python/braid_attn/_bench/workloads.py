@@ -15,6 +15,7 @@ from .sparse_workloads import Sparse
 from .step_workloads import LoraStep, ModelStep, SparseStep, UncompiledStep
 from .training_workloads import (
     BiasBackward,
+    CausalBackward,
     DenseBackward,
     DenseJvp,
     GroupedBackward,
@@ -101,6 +102,7 @@ WORKLOADS: dict[str, Workload] = {
     "flux-fp32-backward": DenseBackward(4608, 4608, 24, dtype=torch.float32),
     "bias-backward": BiasBackward(4608, 24, 128, "random biases"),
     "padding-backward": BiasBackward(4608, 24, 128, "padding"),
+    "causal-backward": CausalBackward(4608, 24),
     "h3-train-backward": GroupedBackward(_H3_TRAIN),
     "16k-jvp": DenseJvp(16_384, 16),
     "flux-layer-training": LayerTraining(_FLUX_LAYER),

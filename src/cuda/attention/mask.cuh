@@ -13,9 +13,10 @@ namespace braid::cuda {
 
 using StepScores = Accumulator<plan::Bits::kSize>;
 
-/// Overwrites masked scores with -inf, so a NaN among them does no harm. `rows` has the warp's 16 masks.
+/// Overwrites masked scores, so a NaN among them does no harm. `rows` has the warp's 16 masks.
 template <int kColumns>
-__device__ __forceinline__ void hide_scores(Accumulator<kColumns>& scores, const plan::Bits* rows) {
+__device__ __forceinline__ void hide_scores(Accumulator<kColumns>& scores, const plan::Bits* rows,
+                                            float hidden = -kInfinity) {
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
     plan::Bits bits = rows[warp_row(row)];
@@ -23,7 +24,7 @@ __device__ __forceinline__ void hide_scores(Accumulator<kColumns>& scores, const
     for (std::uint32_t& word : bits.words) word >>= StepScores::first_column();
 #pragma unroll
     for (int index = 0; index < Accumulator<kColumns>::kPerRow; ++index) {
-      if (!bits.has(StepScores::column_offset(index))) scores.at(row, index) = -kInfinity;
+      if (!bits.has(StepScores::column_offset(index))) scores.at(row, index) = hidden;
     }
   }
 }

@@ -53,4 +53,17 @@ __device__ __forceinline__ void add_to_global(float4& sum, float4 more) {
   }
 }
 
+/// A predicated reduction of two adjacent floats, which needs Hopper. See `store_if`.
+// NOLINTNEXTLINE(readability-non-const-parameter): the instruction writes to the sums.
+__device__ __forceinline__ void add_to_global_if(bool wanted, float* sums, float2 more) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.b32 wanted, %0, 0;\n"
+      "@wanted red.global.add.v2.f32 [%1], {%2, %3};\n"
+      "}" ::"r"(static_cast<int>(wanted)),
+      "l"(sums), "f"(more.x), "f"(more.y)
+      : "memory");
+}
+
 }  // namespace braid::ptx

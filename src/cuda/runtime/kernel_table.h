@@ -30,10 +30,11 @@ enum Feature : std::uint8_t {
 
   kTangents = 32,      ///< Forward-mode differentiation. `channels` counts the tangents too.
   kMaskGradient = 64,  ///< The gradient of an additive mask, and no other.
+  kTwoPasses = 128,    ///< One kernel computes dQ from tiles of queries, and another dK and dV.
 };
 
 /// These features change what a kernel computes, so one that has them runs no other problem.
-inline constexpr int kExclusive = kTangents | kMaskGradient;
+inline constexpr int kExclusive = kTangents | kMaskGradient | kTwoPasses;
 
 struct KernelSpec {
   Pass pass;
@@ -128,6 +129,10 @@ inline constexpr KernelSpec kKernels[] = {
     {Pass::kBackward, Isa::kMma,   4,      64,      128,   32,  kGeneral | kSoftcap | kSlices},
     {Pass::kBackward, Isa::kMma,   4,     128,      128,   32,  kGeneral | kSoftcap | kSlices, 0, 228},
 
+    {Pass::kBackward, Isa::kWgmma, 2,      64,      128,   64,  kTwoPasses | kCarry | kSmallBlocks},
+    {Pass::kBackward, Isa::kWgmma, 2,      96,      128,   64,  kTwoPasses | kCarry | kSmallBlocks},
+    {Pass::kBackward, Isa::kWgmma, 2,     128,      128,   64,  kTwoPasses | kCarry | kSmallBlocks},
+
     {Pass::kBackward, Isa::kMma,   2,     128,      128,   64,  kMaskGradient | kAnyProblem},
     {Pass::kBackward, Isa::kMma,   4,      64,      128,   32,  kMaskGradient | kAnyProblem},
 };
@@ -139,7 +144,7 @@ struct Target {
   int shared_kb;
 };
 
-/// Null if no row fits, which happens only in 8 bits.
+/// Null if no row fits, which happens only in 8 bits and for kTwoPasses.
 constexpr const KernelSpec* choose_kernel(Target target, Pass pass, const Signature& signature,
                                           int features) {
   const KernelSpec* sliced = nullptr;

@@ -23,6 +23,10 @@ namespace backward {
 void run(const cuda::KernelSpec& kernel, const Backward& problem, cuda::Queue& queue);
 }  // namespace backward
 
+namespace two_pass {
+void run(const cuda::KernelSpec& kernel, const Backward& problem, cuda::Queue& queue);
+}  // namespace two_pass
+
 /// Whether the forward kernel reads a copy of keys or values that are not 32-byte aligned, and its width.
 constexpr bool may_realign(int channels, int queries) {
   return channels > 64 && channels < 96 && queries >= 2048;

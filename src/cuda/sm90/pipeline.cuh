@@ -25,6 +25,11 @@ struct PipelineState {
   int stage = 0;
   std::uint32_t phase = 0;  ///< Modulo 2.
 
+  /// The state after that many advances.
+  __device__ static PipelineState after(std::uint32_t count) {
+    return {static_cast<int>(count % kStages), count / kStages % 2};
+  }
+
   __device__ void advance() {
     if (++stage == kStages) {
       stage = 0;

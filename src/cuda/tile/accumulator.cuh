@@ -46,7 +46,7 @@ struct Operand {
   }
 
   /// The rounded value of an accumulator's `at(row, index)`.
-  [[nodiscard]] __device__ float widened(int row, int index) const {
+  [[nodiscard]] __device__ float at(int row, int index) const {
     if constexpr (std::is_same_v<Element, float>) {
       return __uint_as_float(fragments[index / 2].registers[index % 2 * 2 + row]);
     } else {

@@ -57,6 +57,14 @@ class alignas(1024) SwizzledTile {
     }
   }
 
+  /// A warp loads its 16 rows, as the A operand of an MMA.
+  __device__ __forceinline__ void load_rows(Operand<Element, kChannels>& rows, int first_row) {
+    const int lane = ptx::fresh_lane_index();
+#pragma unroll
+    for (int channel = 0; channel < kChannels; channel += kFragmentDepth<Element>)
+      rows.fragments[channel / kFragmentDepth<Element>] = load(lane, first_row, channel);
+  }
+
   /// A warp zeroes these rows. The proxy fence orders all its writes to the tile before later wgmma and TMA.
   __device__ void clear_rows(const plan::Bits& rows) {
     const int lane = ptx::fresh_lane_index();

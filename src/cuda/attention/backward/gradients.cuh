@@ -37,30 +37,12 @@ struct TileGradients {
     for_each_four([&](float4& four, int index) { chunks[index * kWarpSize] = std::exchange(four, {}); });
   }
 
+  /// Call after the tile's last step. Returns false if another thread block will store the sums.
   template <int kStepQueries>
-  __device__ __forceinline__ void add_earlier_chunks(const BackwardParams& params, unsigned steps, int warp) {
-    if (any_lane(steps > unsigned{kChunkQueries / kStepQueries})) add(chunks_of(params, warp));
-  }
-
-  /// The split-Q reduction. Each warp stores its partial result. The last to arrive sums them all in a fixed
-  /// order and returns true.
-  __device__ __forceinline__ bool reduce_splits(const SplitQ& split_q, const KeyWorkTile& work, int warp) {
-    const auto sums_of = [&](int part) {
-      const int rows = (work.split_tile * split_q.parts + part) * kKeyWarps + warp;
-      return split_q.sums + (rows * 2 * kFours * kWarpSize + ptx::fresh_lane_index());
-    };
-    float4* const own = sums_of(work.part);
-    for_each_four([&](const float4& four, int index) { own[index * kWarpSize] = four; });
-    __threadfence();
-    __syncwarp();
-    int* const arrivals = split_q.arrivals + work.split_tile * kKeyWarps + warp;
-    if (uniform(lane_index() == 0 ? atomicAdd(arrivals, 1) : 0) + 1 < split_q.parts) return false;
-
-    __threadfence();
-    clear();
-#pragma unroll 1
-    for (int part = 0; part < split_q.parts; ++part) add(sums_of(part));
-    return true;
+  __device__ __forceinline__ bool end_tile(const BackwardParams& params, const KeyWorkTile& work,
+                                           unsigned steps, int warp) {
+    add_earlier_chunks<kStepQueries>(params, steps, warp);
+    return !any_lane(work.split_tile >= 0) || reduce_splits(params.split_q, work, warp);
   }
 
   /// A gradient that overflows fp16 becomes infinite, which is what a loss scaler looks for.
@@ -86,6 +68,32 @@ struct TileGradients {
   static constexpr int kFours = kLaneRows * Rows::kPerRow / 4;
 
   static constexpr int kChunkQueries = chunk_rows(kDTypeOf<Element>);
+
+  template <int kStepQueries>
+  __device__ __forceinline__ void add_earlier_chunks(const BackwardParams& params, unsigned steps, int warp) {
+    if (any_lane(steps > unsigned{kChunkQueries / kStepQueries})) add(chunks_of(params, warp));
+  }
+
+  /// The split-Q reduction. Each warp stores its partial result. The last to arrive sums them all in a fixed
+  /// order and returns true.
+  __device__ __forceinline__ bool reduce_splits(const SplitQ& split_q, const KeyWorkTile& work, int warp) {
+    const auto sums_of = [&](int part) {
+      const int rows = (work.split_tile * split_q.parts + part) * kKeyWarps + warp;
+      return split_q.sums + (rows * 2 * kFours * kWarpSize + ptx::fresh_lane_index());
+    };
+    float4* const own = sums_of(work.part);
+    for_each_four([&](const float4& four, int index) { own[index * kWarpSize] = four; });
+    __threadfence();
+    __syncwarp();
+    int* const arrivals = split_q.arrivals + work.split_tile * kKeyWarps + warp;
+    if (uniform(lane_index() == 0 ? atomicAdd(arrivals, 1) : 0) + 1 < split_q.parts) return false;
+
+    __threadfence();
+    clear();
+#pragma unroll 1
+    for (int part = 0; part < split_q.parts; ++part) add(sums_of(part));
+    return true;
+  }
 
   [[nodiscard]] __device__ static float4* chunks_of(const BackwardParams& params, int warp) {
     return params.chunks +

@@ -36,24 +36,30 @@ int choose_interleaved_heads(int heads, std::int64_t queries, int sms) {
 
 }  // namespace
 
-BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& problem, Queue& queue) {
+BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& problem, plan::SumOrder order,
+                                Queue& queue) {
   const Forward& forward = problem.forward;
   const Signature& signature = forward.signature;
   if (total_rows(forward.keys) == 0) return {{.terms = prepare_queries(problem, queue)}};
   const int most_blocks = queue.usable_sms(forward.round.spare_sms);
   const int queries = total_rows(forward.queries);
   const int group = signature.heads / signature.key_heads;
-  const auto order = problem.deterministic ? plan::SumOrder::kFixed : plan::SumOrder::kAny;
-  const plan::KeyPlan plan = plan::make_key_plan(forward, kTileKeys, most_blocks, order, queue);
+  const bool is_ordered = order == plan::SumOrder::kFixed;
+  plan::KeyPlan plan = plan::make_key_plan(forward, kTileKeys, most_blocks, order, queue);
   const int tiles = plan.prepass.tiles;
+
+  // Maps would make each biased step a run of its own, for which the wgmma kernel's loader is too slow.
+  const bool has_key_biases =
+      kernel.isa == Isa::kWgmma && forward.is_additive() && forward.dense_mask.row_stride == 0;
+  if (has_key_biases) plan.prepass.plan.maps.unbiased = nullptr;
 
   // Uneven tiles are ordered with light ones last, so they are split only if they do not fill one wave.
   const bool is_even = plan.prepass.plan.interleaved_tiles == 0;
   const bool ends_light = !is_even && tiles >= most_blocks;
 
   // Only the wgmma kernel can order the parts of split tiles, and only if all tiles have the same steps.
-  const bool orders_parts = kernel.isa == Isa::kWgmma && plan.prepass.plan.is_unmasked;
-  const bool splits = !forward.segments && !ends_light && (orders_parts || !problem.deterministic);
+  const bool orders_parts = kernel.isa == Isa::kWgmma && is_even;
+  const bool splits = !forward.segments && !ends_light && (orders_parts || !is_ordered);
   const int last_wave = splits ? tiles % most_blocks : 0;
   const int steps = ceil_div(queries, kernel.step_rows) * group;
   const int parts = choose_splits(last_wave, steps, most_blocks, order);
@@ -65,13 +71,13 @@ BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& proble
                      : nullptr;
   };
 
-  const int interleaved_heads = problem.deterministic && is_even && tiles > most_blocks
+  const int interleaved_heads = is_ordered && is_even && tiles > most_blocks
                                     ? choose_interleaved_heads(signature.samples * signature.key_heads,
                                                                std::int64_t{queries} * group, most_blocks)
                                     : 1;
 
   const std::size_t arrivals = std::size_t{kKeyWarps} * split_tiles;
-  const std::size_t counter_count = 1 + arrivals + (problem.deterministic ? tiles * parts : 0);
+  const std::size_t counter_count = 1 + arrivals + (is_ordered ? tiles * parts : 0);
   int* const counters = queue.allocate_array<int>(counter_count);
   queue.clear(counters, counter_count * sizeof(int));
   complete(plan, queue);
@@ -80,7 +86,7 @@ BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& proble
                      .seen_keys = plan.dead_keys.seen.as_input(),
                      .terms = prepare_queries(problem, queue),
                      .tile_counter = counters,
-                     .semaphores = problem.deterministic ? counters + 1 + arrivals : nullptr,
+                     .semaphores = is_ordered ? counters + 1 + arrivals : nullptr,
                      .split_q = {tiles - split_tiles, parts,
                                  allocate_sums(std::size_t{1} * split_tiles * parts), counters + 1},
                      .interleaved_heads = interleaved_heads,
@@ -90,6 +96,7 @@ BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& proble
                      .value_dim = signature.value_dim,
                      .scale = forward.scale,
                      .scale_log2 = static_cast<float>(forward.scale * std::numbers::log2e),
+                     .has_key_biases = has_key_biases,
                      .softcap = Softcap::of(forward),
                      .chunks = allocate_sums(has_chunks ? blocks : 0)},
           .blocks = blocks,

@@ -7,7 +7,7 @@
 #include "cuda/tile/tiling.h"
 #include "ir/backward.h"
 #include "ir/query_terms.h"
-#include "plan/plan.h"
+#include "plan/transpose.h"
 
 namespace braid::cuda {
 
@@ -44,6 +44,7 @@ struct BackwardParams {
   int value_dim = 0;
   float scale = 1;
   float scale_log2 = 1;
+  bool has_key_biases = false;  ///< If so, the dense mask applies to all steps, though no run is `dense`.
   Softcap softcap{};
   float4* chunks = nullptr;  ///< [block][warp][register / 4][lane]: the sums of a tile's earlier chunks.
 
@@ -79,7 +80,12 @@ void find_large_lses(const LargeLseScan& job, const Queue& queue);
 /// Returns each query's LSE and delta as [B,H,Sq] in scratch memory. The first round also zeroes dQ's sums.
 const QueryTerms* prepare_queries(const Backward& problem, Queue& queue);
 
+inline plan::SumOrder sum_order(const Backward& problem) {
+  return problem.deterministic ? plan::SumOrder::kFixed : plan::SumOrder::kAny;
+}
+
 /// Plans the work, and queues everything that must run before the main kernel.
-BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& problem, Queue& queue);
+BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& problem, plan::SumOrder order,
+                                Queue& queue);
 
 }  // namespace braid::cuda

@@ -71,22 +71,29 @@ class SoftmaxBackward {
     });
   }
 
-  [[nodiscard]] __device__ __forceinline__ Rounded exponentiate(Scores& exponents) const {
+  /// Turns log2(P) into P.
+  __device__ __forceinline__ void exponentiate(Scores& exponents) const {
     exponents.for_each([&](float& exponent, int row, int /*index*/) {
       exponent = ptx::exp2(ptx::min_or_nan(exponent, ceilings_[row]));
     });
-    return rounded<Element>(exponents);
   }
 
-  /// dS = P * (dP - delta)
+  /// dS = P * (dP - delta). `Weights` is Scores or Rounded.
+  template <typename Weights>
+  __device__ __forceinline__ static Rounded differentiate(Scores& gradients, const Weights& weights,
+                                                          const Numbers& deltas) {
+    gradients.for_each([&](float& gradient, int row, int index) {
+      gradient = (gradient * kWeightUnit<Element> - deltas[index]) * weights.at(row, index);
+    });
+    return rounded<Element>(gradients);
+  }
+
+  /// The same, where there are no registers to read the deltas earlier.
   __device__ __forceinline__ static Rounded differentiate(Scores& gradients, const Rounded& weights,
                                                           const Terms& terms) {
     Numbers deltas;
     terms.deltas.read(deltas);
-    gradients.for_each([&](float& gradient, int row, int index) {
-      gradient = (gradient * kWeightUnit<Element> - deltas[index]) * weights.widened(row, index);
-    });
-    return rounded<Element>(gradients);
+    return differentiate(gradients, weights, deltas);
   }
 
  private:
@@ -103,6 +110,12 @@ class SoftmaxBackward {
         const int queries = work.live.has(key) ? run.count - first : 0;
         const Entry* next = mask.at<Entry>({tile.sample, tile.first_query + key, run.head}) +
                             (run.first + first) * mask.channel_stride;
+        if (mask.channel_stride == 0) {  // One bias for all queries, as with padding.
+          const float bias = bias_of(Entry{queries > 0 ? __ldg(&next->bits) : Entry::kNeutral});
+#pragma unroll
+          for (int index = 0; index < Scores::kPerRow; ++index) scores.at(row, index) += bias;
+          continue;
+        }
 #pragma unroll
         for (int index = 0; index < Scores::kPerRow; ++index) {
           const int offset = Scores::column_offset(index);

@@ -75,7 +75,7 @@ class TangentSoftmax {
         weights.tangent.set_pair(row, index, low * scores.tangent.at(row, index),
                                  high * scores.tangent.at(row, index + 1));
         sums[row].primal += low + high;
-        sums[row].tangent += weights.tangent.widened(row, index) + weights.tangent.widened(row, index + 1);
+        sums[row].tangent += weights.tangent.at(row, index) + weights.tangent.at(row, index + 1);
       }
       // If ptxas interleaves the fragments, it runs out of registers and serialises wgmma.
       if (ptx::kHasHopperInstructions && index % 4 == 2) ptx::keep_order();

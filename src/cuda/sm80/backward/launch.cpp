@@ -32,7 +32,8 @@ void add_row_bias_gradient(const Backward& problem, const cuda::Queue& queue) {
 }  // namespace
 
 void run(const cuda::KernelSpec& kernel, const Backward& problem, cuda::Queue& queue) {
-  const cuda::BackwardLaunch launch = cuda::prepare_backward(kernel, problem, queue);
+  const cuda::BackwardLaunch launch =
+      cuda::prepare_backward(kernel, problem, cuda::sum_order(problem), queue);
   if (launch.blocks == 0) return;
   const Signature& signature = problem.forward.signature;
   Params params = make_params(problem, launch.params, queue);
@@ -46,9 +47,8 @@ void add_mask_gradient(const cuda::KernelSpec& kernel, const Backward& problem, 
   if (problem.mask_gradient.channel_stride == 0) return add_row_bias_gradient(problem, queue);
 
   // Split-Q would let several thread blocks add to an entry that all queries share.
-  Backward ordered = problem;
-  ordered.deterministic = problem.mask_gradient.row_stride == 0;
-  const cuda::BackwardLaunch launch = cuda::prepare_backward(kernel, ordered, queue);
+  const auto order = problem.mask_gradient.row_stride == 0 ? plan::SumOrder::kFixed : plan::SumOrder::kAny;
+  const cuda::BackwardLaunch launch = cuda::prepare_backward(kernel, problem, order, queue);
   if (launch.blocks == 0) return;
   const MaskGradientParams params{make_params(problem, launch.params, queue), problem.mask_gradient};
   launch_kernel(kernel, params, problem.forward.signature.dtype, launch.blocks, queue);

@@ -167,8 +167,7 @@ class Mainloop : TileLoader<Config> {
   __device__ void sync_pair() const { ptx::sync_threads<2 * cuda::kWarpSize>(1 + warp() / 2); }
 
   __device__ __forceinline__ void store_tile() {
-    gradients_.template add_earlier_chunks<kStepQueries>(params_, shared_.steps_begun[warp()], warp());
-    if (cuda::any_lane(work().split_tile >= 0) && !gradients_.reduce_splits(params_.split_q, work(), warp()))
+    if (!gradients_.template end_tile<kStepQueries>(params_, work(), shared_.steps_begun[warp()], warp()))
       return;
     const auto tensor = sums_keys() ? GradientOf::kKeys : GradientOf::kValues;
     gradients_.store(params_, work(), {{tensor, first_row()}, {tensor, partner_row()}}, params_.first_channel,

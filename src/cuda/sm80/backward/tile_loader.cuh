@@ -87,7 +87,8 @@ class TileLoader {
     if (step.is_masked()) cuda::hide_scores(scores, shared_.shared_iterator.mask_of(step, first_row()));
     SoftmaxBackward softmax;
     softmax.begin_tile(work(), first_row());  // No warp has the registers to keep this between steps.
-    return softmax.exponentiate(scores);
+    softmax.exponentiate(scores);
+    return cuda::rounded<Element>(scores);
   }
 
   __device__ void fetch_step(int slot, int channel) const {

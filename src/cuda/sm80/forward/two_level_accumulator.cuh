@@ -30,7 +30,7 @@ class TwoLevelAccumulator {
 
   /// Adds the leading bits back.
   __device__ __forceinline__ void restore(Sums& sums) {
-    sums.for_each([&](float& sum, int row, int index) { sum += leads_.widened(row, index); });
+    sums.for_each([&](float& sum, int row, int index) { sum += leads_.at(row, index); });
     leads_ = {};
   }
 

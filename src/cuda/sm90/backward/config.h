@@ -5,8 +5,7 @@
 
 namespace braid::sm90::backward {
 
-// The pipeline stages for Q and dO, and for dS.
-inline constexpr int kStepStages = 2;
+/// The pipeline stages for dS.
 inline constexpr int kExchanges = 2;
 
 // The producer warpgroup comes first, then the dQ warpgroup, then the two consumer warpgroups.
@@ -17,12 +16,14 @@ struct Config {
   using Element = ElementType;
   static constexpr int kChannels = kKernel.channels;
   static constexpr int kStepQueries = kKernel.step_rows;
+  static constexpr bool kComputesQueries = true;  ///< Whether it computes dQ.
 
   /// A launch computes this many channels of each gradient, from the scores of all channels.
   static constexpr int kSliceChannels = kKernel.gradient_channels();
   static constexpr bool kHasSlices = kSliceChannels < kChannels;
 
-  /// The pipeline stages for 64 channels of dQ.
+  // The pipeline stages for Q and dO, and for 64 channels of dQ.
+  static constexpr int kStepStages = 2;
   static constexpr int kSumStages = kHasSlices ? 1 : 3;
 
   // The kernel is launched with 128 registers per thread, which setmaxnreg then redistributes.

@@ -1,14 +1,14 @@
 // The producer warp that loads each tile's K and V.
 #pragma once
 
+#include "cuda/sm90/backward/operands.cuh"
 #include "cuda/sm90/backward/pair_loader.cuh"
-#include "cuda/sm90/backward/shared.cuh"
 
 namespace braid::sm90::backward {
 
 /// K and V have a single stage, so while the previous tile runs they can only be prefetched to L2.
 template <typename Config>
-__device__ void load_keys(const Params& params, Shared<Config>& shared) {
+__device__ void load_keys(const Params& params, Operands<Config>& shared) {
   PipelineState<1> state;
   PairLoader loader(shared.keys_landed);
   shared.for_each_work_tile([&](const WorkTile& work) {

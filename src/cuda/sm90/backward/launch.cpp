@@ -41,17 +41,24 @@ bool streams_queries(const Forward& problem, const cuda::Gpu& gpu) {
 
 }  // namespace
 
+Params make_params(const cuda::KernelSpec& kernel, const Backward& problem,
+                   const cuda::BackwardParams& common, cuda::Queue& queue) {
+  const Signature& signature = problem.forward.signature;
+  const Extent all_queries{signature.samples, common.query_count, signature.heads, signature.head_dim};
+  return {{make_map(problem.query_sums.as_input(), all_queries, kernel.step_rows),
+           query_table(problem, kernel.step_rows, queue), key_table(problem, queue)},
+          common};
+}
+
 void run(const cuda::KernelSpec& kernel, const Backward& problem, cuda::Queue& queue) {
   const Forward& forward = problem.forward;
   const Signature& signature = forward.signature;
-  const cuda::BackwardLaunch launch = cuda::prepare_backward(kernel, problem, queue);
+  const cuda::BackwardLaunch launch =
+      cuda::prepare_backward(kernel, problem, cuda::sum_order(problem), queue);
   if (launch.blocks == 0) return;
 
-  const Extent all_queries{signature.samples, launch.params.query_count, signature.heads, signature.head_dim};
-  Params params{{make_map(problem.query_sums.as_input(), all_queries, kernel.step_rows),
-                 query_table(problem, kernel.step_rows, queue), key_table(problem, queue)},
-                launch.params,
-                streams_queries(forward, queue.gpu())};
+  Params params = make_params(kernel, problem, launch.params, queue);
+  params.streams_queries = streams_queries(forward, queue.gpu());
   for (; params.first_channel < signature.widest_dim(); params.first_channel += kernel.gradient_channels()) {
     if (params.first_channel > 0) queue.clear(params.tile_counter, launch.counter_bytes);
     reserve_sms(forward.round.spare_sms, queue);

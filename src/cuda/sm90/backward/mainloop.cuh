@@ -22,9 +22,9 @@ class Mainloop {
       begin_tile(work);
       const bool is_wanted = work.is_wanted();
       unsigned steps = 0;
-      for (StepFlags flags = await_step(); !flags.has(StepFlags::kEndsTile); flags = await_step()) {
+      for (await_step(step_state_); !flags_.has(StepFlags::kEndsTile);) {
         tile_.template begin_step<kStepQueries>(params_, steps++, warp_);
-        const Operand weights = recompute_weights(work, flags);
+        const Operand weights = recompute_weights(work);
         if (is_wanted) {
           differentiate<Wanted::kAll>(weights);
         } else {
@@ -50,7 +50,7 @@ class Mainloop {
   enum class Wanted : std::uint8_t { kAll, kQueries };
 
   /// Shared memory reads take hundreds of cycles while a wgmma runs, so the LSE offsets are read first.
-  __device__ __forceinline__ Operand recompute_weights(const WorkTile& work, StepFlags flags) const {
+  __device__ __forceinline__ Operand recompute_weights(const WorkTile& work) const {
     typename SoftmaxBackward::Numbers offsets;
     terms().offsets.read(offsets);
     Scores scores;
@@ -58,17 +58,18 @@ class Mainloop {
     shared_.queries[step_state_.stage].multiply_by_transpose(scores, shared_.keys, group_row());
     await<0>(scores);
     ping_pong_.signal();
-    if (flags.has(StepFlags::kDense)) {
+    if (flags_.has(StepFlags::kDense)) {
       SoftmaxBackward::make_biased_exponents(scores, params_, terms(), work, first_row(),
                                              shared_.step_infos[step_state_.stage].queries);
     } else {
       SoftmaxBackward::make_exponents(scores, params_, offsets);
     }
-    if (flags.has(StepFlags::kMasked)) cuda::hide_scores(scores, &shared_.masks[flags.mask()][first_row()]);
-    return softmax_.exponentiate(scores);
+    if (flags_.has(StepFlags::kMasked)) cuda::hide_scores(scores, &shared_.masks[flags_.mask()][first_row()]);
+    softmax_.exponentiate(scores);
+    return cuda::rounded<Element>(scores);
   }
 
-  /// The computation of dS overlaps dV += P^T dO.
+  /// The computation of dS overlaps dV += P^T dO. Each wait for a barrier overlaps a product too.
   template <Wanted kWanted>
   __device__ __forceinline__ void differentiate(const Operand& weights) {
     constexpr bool kAll = kWanted == Wanted::kAll;
@@ -76,19 +77,20 @@ class Mainloop {
     Scores gradients;  // dP, and then dS.
     out_gradients.multiply_by_transpose(gradients, shared_.values, group_row());
     if constexpr (kAll) out_gradients.multiply(value_gradients(), weights, true, slice_start());
+    ptx::Barrier& exchange_full = shared_.exchange_pipeline.acquire(exchange_state_);
 
     await<kAll ? 1 : 0>(gradients);
     const Operand logit_gradients = SoftmaxBackward::differentiate(gradients, weights, terms());
-    send_logit_gradients(logit_gradients);
+    send_logit_gradients(logit_gradients, exchange_full);
 
     if constexpr (kAll)
       shared_.queries[step_state_.stage].multiply(key_gradients(), logit_gradients, true, slice_start());
+    await_step(step_state_.next());
     await<0>(key_gradients());
     ptx::pin(value_gradients().values);
   }
 
-  __device__ void send_logit_gradients(const Operand& logit_gradients) {
-    ptx::Barrier& full = shared_.exchange_pipeline.acquire(exchange_state_);
+  __device__ void send_logit_gradients(const Operand& logit_gradients, ptx::Barrier& full) {
     const int lane = ptx::fresh_lane_index();
 #pragma unroll
     for (int query = 0; query < kStepQueries; query += 16)
@@ -99,9 +101,9 @@ class Mainloop {
     exchange_state_.advance();
   }
 
-  [[nodiscard]] __device__ StepFlags await_step() const {
-    shared_.step_pipeline.wait(step_state_);
-    return {cuda::uniform(shared_.step_infos[step_state_.stage].flags.bits)};
+  __device__ void await_step(PipelineState<Config::kStepStages> at) {
+    shared_.step_pipeline.wait(at);
+    flags_ = {cuda::uniform(shared_.step_infos[at.stage].flags.bits)};
   }
 
   __device__ void begin_tile(const WorkTile& work) {
@@ -111,8 +113,7 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void store_tile(const WorkTile& work, unsigned steps) {
-    tile_.template add_earlier_chunks<kStepQueries>(params_, steps, warp_);
-    if (cuda::any_lane(work.split_tile >= 0) && !tile_.reduce_splits(params_.split_q, work, warp_)) return;
+    if (!tile_.template end_tile<kStepQueries>(params_, work, steps, warp_)) return;
     shared_.exchange_pipeline.acquire(exchange_state_);
     if constexpr (kStepQueries < kBoxChannels) shared_.exchange_pipeline.acquire(exchange_state_.next());
     tile_.store(params_, work,
@@ -134,8 +135,9 @@ class Mainloop {
   int warp_;
   PingPong ping_pong_;
   PipelineState<1> key_state_;
-  PipelineState<kStepStages> step_state_;
+  PipelineState<Config::kStepStages> step_state_;
   PipelineState<kExchanges> exchange_state_;
+  StepFlags flags_;  ///< Of the latest step that was awaited.
   SoftmaxBackward softmax_;
   cuda::TileGradients<Element, Config::kSliceChannels> tile_;
 };

@@ -38,6 +38,9 @@ struct Params : Tensors, cuda::BackwardParams {
 
 static_assert(sizeof(Params) <= 4096, "larger arguments launch slowly");
 
+Params make_params(const cuda::KernelSpec& kernel, const Backward& problem,
+                   const cuda::BackwardParams& common, cuda::Queue& queue);
+
 void launch_kernel(const cuda::KernelSpec& kernel, const Params& params, DType dtype, int blocks,
                    const cuda::Queue& queue);
 

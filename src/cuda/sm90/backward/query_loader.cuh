@@ -1,8 +1,8 @@
 // The producer warp that claims tiles, iterates over their steps, and loads each step's Q and dO.
 #pragma once
 
+#include "cuda/sm90/backward/operands.cuh"
 #include "cuda/sm90/backward/pair_loader.cuh"
-#include "cuda/sm90/backward/shared.cuh"
 
 namespace braid::sm90::backward {
 
@@ -10,19 +10,19 @@ namespace braid::sm90::backward {
 template <typename Config, bool kHasLists>
 class QueryLoader {
  public:
-  __device__ QueryLoader(const Params& params, Shared<Config>& shared)
+  __device__ QueryLoader(const Params& params, Operands<Config>& shared)
       : params_(params), shared_(shared), loader_(shared.queries_landed) {}
 
   /// A tile is claimed only after all steps of the previous one are sent, which keeps the load balanced.
   __device__ void run() {
     if (params_.queries.is_uploaded()) acquire_maps();
-    for (PipelineState<Shared<Config>::kWorkTiles> state;; state.advance()) {
+    for (PipelineState<Operands<Config>::kWorkTiles> state;; state.advance()) {
       ptx::Barrier& posted = shared_.work_pipeline.acquire(state);
       WorkTile& work = shared_.work_tiles[state.stage];
       work.claim<typename Config::Element>(params_, params_.keys);
       arrive_as_warp(posted);
       if (work.ends_work()) return;
-      if (cuda::any_lane(work.live.any())) send_tile(work);
+      if (cuda::any_lane(work.live.any()) && (Config::kComputesQueries || work.is_wanted())) send_tile(work);
       send_end();
     }
   }
@@ -71,7 +71,8 @@ class QueryLoader {
                                                << StepFlags::kMaskShift};
         mask_state_.advance();
       }
-      if (cuda::any_lane(run.dense && work.may_be_biased)) info.flags.bits |= StepFlags::kDense;
+      if (cuda::any_lane((run.dense || params_.has_key_biases) && work.may_be_biased))
+        info.flags.bits |= StepFlags::kDense;
       const QuerySource& source = params_.queries[cuda::uniform(run.keys.piece)];
       const int splits = cuda::uniform(work.split_tile < 0 ? 1 : params_.split_q.parts);
 #pragma unroll 1
@@ -121,15 +122,15 @@ class QueryLoader {
   }
 
   const Params& params_;
-  Shared<Config>& shared_;
+  Operands<Config>& shared_;
   PairLoader loader_;
-  PipelineState<kStepStages> state_;
-  PipelineState<Shared<Config>::kMasks> mask_state_;
+  PipelineState<Config::kStepStages> state_;
+  PipelineState<Operands<Config>::kMasks> mask_state_;
   int steps_to_skip_ = 0;  ///< Under split-Q, these steps belong to other thread blocks.
 };
 
 template <typename Config>
-__device__ void load_queries(const Params& params, Shared<Config>& shared) {
+__device__ void load_queries(const Params& params, Operands<Config>& shared) {
   if (params.plan.blocks.present()) return QueryLoader<Config, true>(params, shared).run();
   QueryLoader<Config, false>(params, shared).run();
 }

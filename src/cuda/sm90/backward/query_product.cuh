@@ -64,7 +64,7 @@ class QueryProduct {
   const Params& params_;
   Shared<Config>& shared_;
   int warp_;
-  PipelineState<kStepStages> step_state_;
+  PipelineState<Config::kStepStages> step_state_;
   PipelineState<kExchanges> exchange_state_;
   PipelineState<Config::kSumStages> sum_state_;
 };

@@ -66,7 +66,7 @@ class SumWriter {
 
   const Params& params_;
   Shared<Config>& shared_;
-  PipelineState<kStepStages> step_state_;
+  PipelineState<Config::kStepStages> step_state_;
   PipelineState<Config::kSumStages> sum_state_;
 };
 

@@ -15,8 +15,6 @@ inline constexpr int kThreads = 32 * (kGroupWarps + kMathWarps);
 inline constexpr int kProducerRegisters = 56;
 inline constexpr int kMathRegisters = (3 * 168 - kProducerRegisters) / 2;
 
-inline constexpr int kKeyStages = 2;
-
 template <typename ElementType, cuda::KernelSpec kKernel>
 struct Config {
   using Element = ElementType;
@@ -34,7 +32,8 @@ struct Config {
   /// The columns of P that are computed while the previous step's P V still reads the other columns.
   static constexpr int kEarlyKeys = kStepKeys == 128 ? 48 : 32;
 
-  /// V is used one step later than K, so it gets one more stage if there is room.
+  // The pipeline stages. V is used one step later than K, so it gets one more if there is room.
+  static constexpr int kKeyStages = 2;
   static constexpr int kValueStages = kHoldsQueries ? 3 : 2;
 
   static_assert(kKernel.tile_rows == kTileRows);

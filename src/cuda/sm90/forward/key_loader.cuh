@@ -6,7 +6,8 @@
 
 namespace braid::sm90::forward {
 
-template <typename Config>
+/// `Params` is QueryParams with a table of `keys`.
+template <typename Config, typename Params = Params>
 class KeyLoader {
  public:
   __device__ KeyLoader(const Params& params, Shared<Config>& shared) : params_(params), shared_(shared) {}
@@ -151,7 +152,8 @@ class KeyLoader {
     if (ptx::elect_one()) {
       shared_.step_infos[key_state_.stage] = info;
       if (has_key_biases()) {
-        const float* const biases = params_.plan.dense_mask.at<float>({site.sample, 0, work.tile.head});
+        const Input& mask = params_.plan.dense_mask;
+        const float* const biases = mask.at<float>({site.sample, 0, work.tile.head});
         const int bytes = info.keys * int{sizeof(float)};
         full.expect(bytes);
         ptx::tma_load(shared_.key_biases[key_state_.stage], biases + site.row, bytes, full);
@@ -196,7 +198,7 @@ class KeyLoader {
 
   const Params& params_;
   Shared<Config>& shared_;
-  PipelineState<kKeyStages> key_state_;
+  PipelineState<Config::kKeyStages> key_state_;
   PipelineState<Config::kValueStages> value_state_;
   PipelineState<Shared<Config>::kMasks> mask_state_;
   std::uint32_t landed_phase_ = 0;

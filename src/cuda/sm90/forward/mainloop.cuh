@@ -136,12 +136,7 @@ class Mainloop {
     shared_.query_pipeline.wait(state);
     if (shared_.work(work_number).ends_work()) return false;
     if constexpr (Config::kHoldsQueries) {
-      const int lane = ptx::fresh_lane_index();
-#pragma unroll
-      for (int channel = 0; channel < Config::kChannels; channel += 16) {
-        queries_.fragments[channel / 16] =
-            ptx::load_fragment(ptx::shared_address(shared_.queries.fragment_at(lane, first_row(), channel)));
-      }
+      shared_.queries.load_rows(queries_, first_row());
       shared_.query_pipeline.release(state);
     }
     return true;
@@ -278,7 +273,7 @@ class Mainloop {
   const Params& params_;
   Shared<Config>& shared_;
   int warp_;
-  PipelineState<kKeyStages> key_state_;
+  PipelineState<Config::kKeyStages> key_state_;
   PipelineState<Config::kValueStages> value_state_;
   StepFlags flags_;  ///< Of the latest step.
   std::uint32_t work_count_ = 0;

@@ -11,6 +11,8 @@ template <typename Config>
 struct Shared : QuerySide<Config> {
   using Element = typename Config::Element;
 
+  static constexpr int kKeyStages = Config::kKeyStages;
+
   /// One more than the stages, since a step's mask is written before its stage is acquired.
   static constexpr int kMasks = kKeyStages + 1;
 

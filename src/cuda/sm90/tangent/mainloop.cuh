@@ -167,7 +167,7 @@ class Mainloop {
   Shared<Config>& shared_;
   int warp_;
   std::uint32_t work_number_ = 0;
-  PipelineState<forward::kKeyStages> key_state_;
+  PipelineState<Config::kKeyStages> key_state_;
   PipelineState<Config::kValueStages> value_state_;
   StepFlags flags_;  ///< Of the latest step.
 
