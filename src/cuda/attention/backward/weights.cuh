@@ -110,7 +110,9 @@ class SoftmaxBackward {
         const int queries = work.live.has(key) ? run.count - first : 0;
         const Entry* next = mask.at<Entry>({tile.sample, tile.first_query + key, run.head}) +
                             (run.first + first) * mask.channel_stride;
-        if (mask.channel_stride == 0) {  // One bias for all queries, as with padding.
+
+        // One bias for all queries, as with padding. The mma.sync kernels would spill with this branch.
+        if (ptx::kHasHopperInstructions && mask.channel_stride == 0) {
           const float bias = bias_of(Entry{queries > 0 ? __ldg(&next->bits) : Entry::kNeutral});
 #pragma unroll
           for (int index = 0; index < Scores::kPerRow; ++index) scores.at(row, index) += bias;
