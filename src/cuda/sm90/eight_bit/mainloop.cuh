@@ -242,7 +242,7 @@ class Mainloop {
 
   /// Waits for the next work tile and quantises its Q. Returns false if none is left.
   __device__ __forceinline__ bool take_queries() {
-    PipelineState<1> state = forward::query_state(work_number_);
+    auto state = PipelineState<1>::after(work_number_);
     shared_.query_pipeline.wait(state);
     if (work().ends_work()) return false;
     const quant::QueryCodes residuals =

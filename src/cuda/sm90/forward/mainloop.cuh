@@ -130,8 +130,8 @@ class Mainloop {
   /// Waits for the next work tile, and loads its Q into registers if it fits. Returns false if none is left.
   __device__ bool take_queries() {
     const std::uint32_t work_number = work_count_++;
-    PipelineState<1> state = query_state(work_number);
-    if (PipelineState<1> last = query_state(work_number - 1); !Config::kHoldsQueries && work_number > 0)
+    auto state = PipelineState<1>::after(work_number);
+    if (auto last = PipelineState<1>::after(work_number - 1); !Config::kHoldsQueries && work_number > 0)
       shared_.query_pipeline.release(last);
     shared_.query_pipeline.wait(state);
     if (shared_.work(work_number).ends_work()) return false;

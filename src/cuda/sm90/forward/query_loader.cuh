@@ -19,7 +19,7 @@ __device__ ptx::Barrier& schedule_next(const QueryParams& params, QuerySide<Conf
   scheduler.choose();
 
   scheduler.begin_iteration();
-  ptx::Barrier& ready = shared.query_pipeline.acquire(query_state(work_number));
+  ptx::Barrier& ready = shared.query_pipeline.acquire(PipelineState<1>::after(work_number));
   arrive_as_warp(shared.work_posted);
   scheduler.fetch_queries();
   return ready;
@@ -30,7 +30,7 @@ template <typename Config>
 __device__ void load_queries(const QueryParams& params, QuerySide<Config>& shared, int warp) {
   for (std::uint32_t work_number = 0;; ++work_number) {
     ptx::Barrier& ready = warp == 0 ? schedule_next(params, shared, work_number)
-                                    : shared.query_pipeline.acquire(query_state(work_number));
+                                    : shared.query_pipeline.acquire(PipelineState<1>::after(work_number));
     if (warp > 0) shared.queries_landed.wait(work_number % 2);
     const WorkTile& work = shared.work(work_number);
     if (work.ends_work()) return arrive_as_warp(ready);

@@ -94,11 +94,6 @@ __device__ __forceinline__ void load_tile(Tile& tile, const CUtensorMap& map, Si
   }
 }
 
-/// The state of `query_pipeline` for a work tile's Q.
-__device__ __forceinline__ PipelineState<1> query_state(std::uint32_t work_number) {
-  return {.phase = work_number % 2};
-}
-
 /// For the key loader: calls `visit(work tile, its iterator)` for each of the thread block's work tiles.
 template <typename Config, typename Visit>
 __device__ __forceinline__ void for_each_work_tile(const QueryParams& params, QuerySide<Config>& shared,
@@ -107,7 +102,7 @@ __device__ __forceinline__ void for_each_work_tile(const QueryParams& params, Qu
     shared.work_posted.wait(work_number % 2);
     WorkTile& work = shared.work(work_number);
     if (work.ends_work()) return;
-    PipelineState<1> state = query_state(work_number);
+    auto state = PipelineState<1>::after(work_number);
     shared.query_pipeline.release(state);
 
     const plan::SavedIterator& saved = work.iterators[ListGroup<Config>::list()];

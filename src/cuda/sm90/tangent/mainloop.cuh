@@ -28,7 +28,7 @@ class Mainloop {
     forward::prepare_first_queries(params_, shared_, warp_);
     ping_pong().begin();
     for (;; ++work_number_) {
-      shared_.query_pipeline.wait(forward::query_state(work_number_));
+      shared_.query_pipeline.wait(PipelineState<1>::after(work_number_));
       if (work().ends_work()) break;
       run_tile();
     }
@@ -137,7 +137,7 @@ class Mainloop {
       cuda::hide_tangents(scores);
     }
     shared_.key_pipeline.release(key_state_);
-    if (PipelineState<1> state = forward::query_state(work_number_); flags_.has(StepFlags::kEndsTile))
+    if (auto state = PipelineState<1>::after(work_number_); flags_.has(StepFlags::kEndsTile))
       shared_.query_pipeline.release(state);
 
     scores.tangent.scale_rows({params_.logit_scale, params_.logit_scale});

@@ -40,7 +40,7 @@ __device__ void load_query_operands(const QueryKernelParams& params, QueryShared
   static_assert(forward::kQueryWarps == 3);
   for (std::uint32_t work_number = 0;; ++work_number) {
     ptx::Barrier& ready = warp == 0 ? forward::schedule_next(params, shared, work_number)
-                                    : shared.query_pipeline.acquire(forward::query_state(work_number));
+                                    : shared.query_pipeline.acquire(PipelineState<1>::after(work_number));
     if (warp > 0) shared.work_posted.wait(work_number % 2);
     const forward::WorkTile& work = shared.work(work_number);
     if (work.ends_work()) return arrive_as_warp(ready);

@@ -75,7 +75,7 @@ class QueryMainloop {
 
   /// Waits for the next work tile, and loads its operands into registers. Returns false if none is left.
   __device__ __forceinline__ bool take_queries() {
-    PipelineState<1> state = forward::query_state(work_count_);
+    auto state = PipelineState<1>::after(work_count_);
     shared_.query_pipeline.wait(state);
     if (shared_.work(work_count_++).ends_work()) return false;
     shared_.queries.load_rows(queries_, first_row());
