@@ -99,14 +99,15 @@ class KeyWorker : TileWorker {
     load_keys(piece);
     std::fill_n(key_gradients_.data(), padded_rows() * layout_.channels, 0.0F);
     std::fill_n(value_gradients_.data(), padded_rows() * value_layout_.channels, 0.0F);
-    plan::DqSemaphore<HostAtomics> semaphore(job_.semaphores.data(), plan_, tile);
+    plan::DqSemaphore<HostAtomics> semaphore(plan::SemaphorePair::of(job_.semaphores.data(), plan_, tile));
     for (int member = 0; any_live && member < group_heads(); ++member) {
       const auto add_step = [&](const plan::StepRun& step, const plan::Bits& seen) {
         if (!take_step(step, seen)) return;
         const int position = member * job_.query_count + step.first_key;
-        semaphore.enter(position, position + step.keys.size());
+        const int end = position + step.keys.size();
+        semaphore.advance(position, end);
         add_query_gradients(step, seen);
-        semaphore.leave(position + step.keys.size());
+        semaphore.advance(end, end);
       };
       for_each_step(tile.head * group_heads() + member, plan_.shift_groups[0], add_step);
     }

@@ -11,43 +11,52 @@
 
 namespace braid::plan {
 
+/// A tile's own semaphore, which starts at 0, and that of the preceding tile.
+struct SemaphorePair {
+  int* own = nullptr;
+  int* preceding = nullptr;  ///< Null for the tile that goes first, which is the last of its head.
+
+  /// `semaphores` has `stride` entries for each work tile, of which these are the first.
+  BRAID_HOST_DEVICE static SemaphorePair of(int* semaphores, const Plan& plan, const Tile& tile,
+                                            int stride = 1) {
+    int* const own = semaphores + plan.index_of(tile) * stride;
+    return {own, tile.number + 1 < plan.tile_count() ? own + stride : nullptr};
+  }
+};
+
 /// `Atomics::read(address, old)` spins until the value is not `old` (acquire). `Atomics::write` is a release.
 template <typename Atomics>
 class DqSemaphore {
  public:
   static constexpr int kEnd = INT_MAX;
 
-  /// The last tile of a head goes first.
-  BRAID_HOST_DEVICE static bool is_first(const Plan& plan, const Tile& tile) {
-    return tile.number + 1 == plan.tile_count();
+  /// Progress of less than `granularity` positions is not published, which saves fences but delays the next
+  /// tile.
+  BRAID_HOST_DEVICE explicit DqSemaphore(SemaphorePair pair, int granularity = 1)
+      : pair_(pair), granularity_(granularity), cleared_(pair.preceding == nullptr ? kEnd : 0) {}
+
+  /// The tile's additions below `begin` have reached memory, and it will make no more there. This waits until
+  /// it may add below `end`.
+  BRAID_HOST_DEVICE void advance(int begin, int end) {
+    for (publish(begin); cleared_ < end; publish(begin)) cleared_ = Atomics::read(pair_.preceding, cleared_);
   }
 
-  /// `semaphores` has a zeroed entry for each work tile.
-  BRAID_HOST_DEVICE DqSemaphore(int* semaphores, const Plan& plan, const Tile& tile)
-      : own_(semaphores + plan.index_of(tile)), cleared_(is_first(plan, tile) ? kEnd : 0) {}
-
-  /// On copies of the tile's own semaphore and of the preceding tile's.
-  BRAID_HOST_DEVICE explicit DqSemaphore(int (&copies)[2]) : own_(copies), cleared_(0) {}
-
-  /// Waits until the tile may add to [begin, end).
-  BRAID_HOST_DEVICE void enter(int begin, int end) {
-    while (cleared_ < end) {
-      Atomics::write(own_, min_of(cleared_, begin));
-      cleared_ = Atomics::read(own_ + 1, cleared_);
-    }
-  }
-
-  /// The tile will add nothing more below `next`. Its additions to dQ must have reached memory.
-  BRAID_HOST_DEVICE void leave(int next) { Atomics::write(own_, min_of(cleared_, next)); }
-
+  /// All the tile's additions have reached memory.
   BRAID_HOST_DEVICE void finish() {
-    enter(kEnd, kEnd);
-    leave(kEnd);
+    advance(kEnd, kEnd);
+    if (published_ < kEnd) Atomics::write(pair_.own, kEnd);
   }
 
  private:
-  int* own_;
+  BRAID_HOST_DEVICE void publish(int position) {
+    position = min_of(position, cleared_);
+    if (position - published_ >= granularity_) Atomics::write(pair_.own, published_ = position);
+  }
+
+  SemaphorePair pair_;
+  int granularity_;
   int cleared_;  ///< The value last read from the preceding tile's semaphore.
+  int published_ = 0;
 };
 
 }  // namespace braid::plan

@@ -6,8 +6,8 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(braid_tests attention_test.cpp core_test.cpp element_test.cpp plan_test.cpp sparse_test.cpp
-  split_kv_test.cpp)
+add_executable(braid_tests attention_test.cpp core_test.cpp dq_semaphore_test.cpp element_test.cpp plan_test.cpp
+  sparse_test.cpp split_kv_test.cpp)
 target_link_libraries(braid_tests PRIVATE braid::braid braid_internal GTest::gtest_main)
 if(TARGET braid_small)
   target_sources(braid_tests PRIVATE gpu_test.cpp)

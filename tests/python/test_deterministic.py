@@ -25,6 +25,13 @@ def causal(*qkv):
     return braid.attention(*qkv, causal=True)
 
 
+def assert_repeats(inputs, **masks):
+    want, seeds = gradients_of(lambda *x: braid.attention(*x, **masks), inputs)
+    for _ in range(10):
+        got, _ = gradients_of(lambda *x: braid.attention(*x, **masks), inputs, seeds=seeds)
+        assert all(map(torch.equal, got, want))
+
+
 @pytest.mark.parametrize(("dim", "value_dim"), [(8, 8), (64, 40), (36, 128), (72, 72), (128, 64), (160, 160)])
 def test_any_head_dims(gpu16, dim, value_dim):
     inputs = gpu16.qkv(2, 300, 333, 4, dim, key_heads=2, value_dim=value_dim)
@@ -121,7 +128,15 @@ def test_split_tiles_under_masks_of_whole_rows(gpu16, form, queries, keys, heads
     }[form]
     inputs = gpu16.qkv(2, queries, keys, 2 * heads, 64, key_heads=heads)
     assert_attention_gradients(*inputs, **masks)
-    want, seeds = gradients_of(lambda *x: braid.attention(*x, **masks), inputs)
-    for _ in range(10):
-        got, _ = gradients_of(lambda *x: braid.attention(*x, **masks), inputs, seeds=seeds)
-        assert all(map(torch.equal, got, want))
+    assert_repeats(inputs, **masks)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 160])
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads"), [(8000, 500, 3), (4000, 2500, 7), (3000, 200, 71), (600, 9000, 23)]
+)
+def test_chains_of_heads_that_take_turns(gpu, dim, queries, keys, heads):
+    """A part of a split tile follows a part or a whole tile, and the last group may have fewer heads."""
+    inputs = gpu.qkv(1, queries, keys, heads, dim)
+    assert_attention_gradients(*inputs)
+    assert_repeats(inputs)

@@ -103,16 +103,6 @@ __device__ __forceinline__ void store_release(void* target, int value) {
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(target), "r"(value) : "memory");
 }
 
-/// The same for `count` adjacent targets, behind one fence.
-__device__ __forceinline__ void store_release(void* targets, int count, int value) {
-  asm volatile("fence.acq_rel.gpu;" ::: "memory");
-#pragma unroll 1
-  for (int index = 0; index < count; ++index) {
-    asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(static_cast<int*>(targets) + index), "r"(value)
-                 : "memory");
-  }
-}
-
 __device__ __forceinline__ void store_release(void* target, std::uint64_t value) {
   asm volatile("st.release.gpu.global.b64 [%0], %1;" ::"l"(target), "l"(value) : "memory");
 }

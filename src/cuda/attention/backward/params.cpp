@@ -25,19 +25,29 @@ int choose_splits(int tiles, int steps, int sms, plan::SumOrder order) {
   return best;
 }
 
-/// In a fixed order, a tile must stay some hundreds of `queries` behind the one before it, but `sms` tiles
-/// start in the time that one takes. So heads take turns, and neighbours start far enough apart that neither
-/// waits. Any further, and their rows of Q, dO and dQ would leave L2 before the next tile came to them.
-int choose_interleaved_heads(int heads, std::int64_t queries, int sms) {
-  constexpr std::int64_t kLagQueries = 512;
-  const auto wanted = static_cast<int>(1 + kLagQueries * sms / std::max(queries, kLagQueries));
+/// In a fixed order, how many queries a tile should start behind the one before it. A long lag takes more
+/// heads at once, so chains are short and the first wave waits less. But rows of Q, dO and dQ then leave L2
+/// between two tiles, which costs more over many `waves`.
+int choose_lag(const KernelSpec& kernel, int waves) {
+  constexpr int kLongLag = 512;
+  constexpr int kFewWaves = 9;
+  constexpr int kShortLag = 240;  // As long as the semaphore takes to pass, with wgmma at 128 channels.
+  if (kernel.isa != Isa::kWgmma) return kLongLag;
+  return std::clamp(kLongLag * kFewWaves / waves, kShortLag * 128 / kernel.gradient_channels(), kLongLag);
+}
+
+/// `sms` tiles start in the time that one takes for its `queries`. So heads take turns, until neighbours
+/// start about `lag` queries apart.
+int choose_interleaved_heads(int heads, std::int64_t queries, std::int64_t lag, int sms) {
+  const auto wanted = static_cast<int>(1 + lag * sms / std::max(queries, lag));
   return ceil_div(heads, std::max((heads + wanted / 2) / wanted, 1));
 }
 
 }  // namespace
 
-BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& problem, plan::SumOrder order,
-                                Queue& queue) {
+BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& problem,
+                                BackwardScheduling scheduling, Queue& queue) {
+  const auto [order, may_split_tiles] = scheduling;
   const Forward& forward = problem.forward;
   const Signature& signature = forward.signature;
   if (total_rows(forward.keys) == 0) return {{.terms = prepare_queries(problem, queue)}};
@@ -57,9 +67,8 @@ BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& proble
   const bool is_even = plan.prepass.plan.interleaved_tiles == 0;
   const bool ends_light = !is_even && tiles >= most_blocks;
 
-  // Only the wgmma kernel can order the parts of split tiles, and only if all tiles have the same steps.
-  const bool orders_parts = kernel.isa == Isa::kWgmma && is_even;
-  const bool splits = !forward.segments && !ends_light && (orders_parts || !is_ordered);
+  // The parts of split tiles can be ordered only if all tiles have the same steps.
+  const bool splits = may_split_tiles && !forward.segments && !ends_light && (is_even || !is_ordered);
   const int last_wave = splits ? tiles % most_blocks : 0;
   const int steps = ceil_div(queries, kernel.step_rows) * group;
   const int parts = choose_splits(last_wave, steps, most_blocks, order);
@@ -71,10 +80,12 @@ BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& proble
                      : nullptr;
   };
 
-  const int interleaved_heads = is_ordered && is_even && tiles > most_blocks
-                                    ? choose_interleaved_heads(signature.samples * signature.key_heads,
-                                                               std::int64_t{queries} * group, most_blocks)
-                                    : 1;
+  const std::int64_t positions = std::int64_t{queries} * group;
+  const bool has_lag = is_ordered && is_even && tiles > most_blocks;
+  const int interleaved_heads =
+      has_lag ? choose_interleaved_heads(signature.samples * signature.key_heads, positions,
+                                         choose_lag(kernel, tiles / most_blocks), most_blocks)
+              : 1;
 
   const std::size_t arrivals = std::size_t{kKeyWarps} * split_tiles;
   const std::size_t counter_count = 1 + arrivals + (is_ordered ? tiles * parts : 0);
@@ -100,7 +111,8 @@ BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& proble
                      .softcap = Softcap::of(forward),
                      .chunks = allocate_sums(has_chunks ? blocks : 0)},
           .blocks = blocks,
-          .counter_bytes = counter_count * sizeof(int)};
+          .counter_bytes = counter_count * sizeof(int),
+          .lag = has_lag ? positions * interleaved_heads / most_blocks : 0};
 }
 
 }  // namespace braid::cuda

@@ -48,12 +48,22 @@ struct BackwardParams {
   Softcap softcap{};
   float4* chunks = nullptr;  ///< [block][warp][register / 4][lane]: the sums of a tile's earlier chunks.
 
+  /// How many heads take turns from `first_head` on, counted through samples. The last group may have fewer.
+  [[nodiscard]] BRAID_HOST_DEVICE int heads_in_group(int first_head) const {
+    return min_of(interleaved_heads, plan.samples * plan.heads - first_head);
+  }
+
+  /// The first head of the group whose tile is claimed as this `number`.
+  [[nodiscard]] BRAID_HOST_DEVICE int group_of(int number) const {
+    return number / (interleaved_heads * plan.tile_count()) * interleaved_heads;
+  }
+
   /// The index in `plan.work` of the tile that is claimed as this `number`.
   [[nodiscard]] BRAID_HOST_DEVICE int work_index(int number) const {
     if (interleaved_heads == 1) return number;
     const int tiles = plan.tile_count();
-    const int first_head = number / (interleaved_heads * tiles) * interleaved_heads;
-    const int heads = min_of(interleaved_heads, plan.samples * plan.heads - first_head);
+    const int first_head = group_of(number);
+    const int heads = heads_in_group(first_head);
     const int place = number - first_head * tiles;
     return (first_head + place % heads) * tiles + place / heads;
   }
@@ -73,6 +83,7 @@ struct BackwardLaunch {
   BackwardParams params{};
   int blocks = 0;                 ///< 0 if there are no keys.
   std::size_t counter_bytes = 0;  ///< From `params.tile_counter` on. They must be zeroed for each launch.
+  std::int64_t lag = 0;  ///< The queries between neighbours in a chain, if all tiles have the same steps.
 };
 
 void find_large_lses(const LargeLseScan& job, const Queue& queue);
@@ -84,8 +95,13 @@ inline plan::SumOrder sum_order(const Backward& problem) {
   return problem.deterministic ? plan::SumOrder::kFixed : plan::SumOrder::kAny;
 }
 
+struct BackwardScheduling {
+  plan::SumOrder order = plan::SumOrder::kAny;
+  bool may_split_tiles = true;
+};
+
 /// Plans the work, and queues everything that must run before the main kernel.
-BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& problem, plan::SumOrder order,
-                                Queue& queue);
+BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& problem,
+                                BackwardScheduling scheduling, Queue& queue);
 
 }  // namespace braid::cuda

@@ -8,6 +8,7 @@
 #include "cuda/attention/backward/params.h"
 #include "cuda/tile/swizzled_tile.cuh"
 #include "cuda/tile/thread_group.cuh"
+#include "plan/dq_semaphore.h"
 
 namespace braid::cuda {
 
@@ -23,6 +24,16 @@ struct KeyWorkTile {
 
   [[nodiscard]] __device__ bool ends_work() const { return any_lane(tile.rows.size() == 0); }
   [[nodiscard]] __device__ bool is_wanted() const { return any_lane(key_gradient.first != nullptr); }
+
+  /// Each part of a split tile has a semaphore. It follows the same part of the preceding tile, which has the
+  /// same steps, or else all of that tile.
+  [[nodiscard]] __device__ plan::SemaphorePair semaphores(const BackwardParams& params) const {
+    const SplitQ& split_q = params.split_q;
+    auto [own, preceding] = plan::SemaphorePair::of(params.semaphores, params.plan, tile, split_q.parts);
+    const int turn = params.heads_in_group(params.group_of(split_q.first_tile + split_tile));
+    if (preceding != nullptr && split_tile >= turn) preceding += part;
+    return {own + part, preceding};
+  }
 
   /// One warp calls this to take the next tile. `pieces[i].info` is a KeyInfo.
   template <typename Element, typename Pieces>

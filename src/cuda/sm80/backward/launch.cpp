@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <vector>
 
 #include "cuda/sm80/backward/params.h"
@@ -18,6 +19,13 @@ Params make_params(const Backward& problem, const cuda::BackwardParams& common, 
   return {common, {queries, queue}, {keys, queue}, problem.query_sums};
 }
 
+/// Each release of the dQ semaphore stalls a warp that computes. So there are few, where the next tile is far
+/// enough behind not to wait for them.
+int choose_granularity(std::int64_t lag) {
+  constexpr std::int64_t kMostQueries = 256;
+  return static_cast<int>(std::clamp<std::int64_t>(lag / 2, 1, kMostQueries));
+}
+
 void add_row_bias_gradient(const Backward& problem, const cuda::Queue& queue) {
   Output target = problem.mask_gradient;
   for (std::size_t index = 0; index < problem.results.size(); ++index) {
@@ -33,10 +41,11 @@ void add_row_bias_gradient(const Backward& problem, const cuda::Queue& queue) {
 
 void run(const cuda::KernelSpec& kernel, const Backward& problem, cuda::Queue& queue) {
   const cuda::BackwardLaunch launch =
-      cuda::prepare_backward(kernel, problem, cuda::sum_order(problem), queue);
+      cuda::prepare_backward(kernel, problem, {cuda::sum_order(problem)}, queue);
   if (launch.blocks == 0) return;
   const Signature& signature = problem.forward.signature;
   Params params = make_params(problem, launch.params, queue);
+  params.semaphore_granularity = choose_granularity(launch.lag);
   for (; params.first_channel < signature.widest_dim(); params.first_channel += kernel.channels) {
     if (params.first_channel > 0) queue.clear(params.tile_counter, launch.counter_bytes);
     launch_kernel(kernel, params, signature.dtype, launch.blocks, queue);
@@ -47,8 +56,8 @@ void add_mask_gradient(const cuda::KernelSpec& kernel, const Backward& problem, 
   if (problem.mask_gradient.channel_stride == 0) return add_row_bias_gradient(problem, queue);
 
   // Split-Q would let several thread blocks add to an entry that all queries share.
-  const auto order = problem.mask_gradient.row_stride == 0 ? plan::SumOrder::kFixed : plan::SumOrder::kAny;
-  const cuda::BackwardLaunch launch = cuda::prepare_backward(kernel, problem, order, queue);
+  const cuda::BackwardLaunch launch = cuda::prepare_backward(
+      kernel, problem, {.may_split_tiles = problem.mask_gradient.row_stride != 0}, queue);
   if (launch.blocks == 0) return;
   const MaskGradientParams params{make_params(problem, launch.params, queue), problem.mask_gradient};
   launch_kernel(kernel, params, problem.forward.signature.dtype, launch.blocks, queue);

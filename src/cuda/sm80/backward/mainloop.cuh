@@ -47,17 +47,12 @@ class Mainloop : TileLoader<Config> {
     await_fetches();
     if (warp() == 0) shared_.shared_iterator.post(slot ^ 1);
     add_key_gradients(slot, head);
-    if (runs_semaphore()) enter_semaphore(slot, head);
+    if (runs_semaphore()) advance_semaphore(slot, slot, head);
     __syncthreads();
     Loader::fetch_step(slot ^ 1, Loader::first_slice());
     const QueryTerms terms = Loader::read_terms(slot ^ 1, head);
     add_query_gradients(params_, shared_, slot, head, warp());
     Loader::post_terms(terms, slot ^ 1);
-    if (params_.semaphores != nullptr) {
-      const int end = end_position(slot, head);
-      __syncthreads();
-      if (runs_semaphore()) shared_.semaphore.leave(end);
-    }
   }
 
   /// With two stages, a step's dQ is made during the next step, which then needs only one barrier. Each warp
@@ -72,14 +67,13 @@ class Mainloop : TileLoader<Config> {
         add_earlier_query_gradients(slot, head);
         Loader::post_terms(terms, after(slot, 1));
       }
-      if (step(slot).exists()) add_key_gradients(slot, head);
+      if (step(slot).exists()) {
+        add_key_gradients(slot, head);
+        if (runs_semaphore())
+          advance_semaphore(step(after(slot, -1)).remaining > 0 ? after(slot, -1) : slot, slot, head);
+      }
       if (!starts_with_queries()) add_earlier_query_gradients(slot, head);
-
-      if (params_.semaphores != nullptr) __syncthreads();
-      if (runs_semaphore() && step(after(slot, -1)).remaining > 0)
-        shared_.semaphore.leave(end_position(after(slot, -1), head));
       if (!step(slot).exists()) return;
-      if (runs_semaphore()) enter_semaphore(slot, head);
     }
   }
 
@@ -174,16 +168,18 @@ class Mainloop : TileLoader<Config> {
                      shared_.stagings[warp()]);
   }
 
+  /// Warp 0 is busy with the iterator.
   [[nodiscard]] __device__ bool runs_semaphore() const {
-    return params_.semaphores != nullptr && ptx::fresh_thread_index() == 0;
+    return params_.semaphores != nullptr && ptx::fresh_thread_index() == cuda::kWarpSize;
   }
 
-  __device__ void enter_semaphore(int slot, int head) const {
-    shared_.semaphore.enter(params_.position_of(head, step(slot).first), end_position(slot, head));
-  }
-
-  [[nodiscard]] __device__ int end_position(int slot, int head) const {
-    return params_.position_of(head, step(slot).first + min(step(slot).remaining, kStepQueries));
+  /// All steps before that in `first_slot` added to dQ before the latest barrier. Those up to `last_slot` may
+  /// add after the next. So the semaphore needs no barrier of its own, and its fence finds no atomic of this
+  /// warp in flight.
+  __device__ void advance_semaphore(int first_slot, int last_slot, int head) const {
+    const Step& last = step(last_slot);
+    shared_.semaphore.advance(params_.position_of(head, step(first_slot).first),
+                              params_.position_of(head, last.first + min(last.remaining, kStepQueries)));
   }
 
   [[nodiscard]] __device__ const Step& step(int slot) const { return shared_.shared_iterator.step(slot); }

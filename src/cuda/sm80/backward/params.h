@@ -18,6 +18,7 @@ struct Params : cuda::BackwardParams {
   Table<KeySource, 4> keys;
   Output query_sums{};
   int first_channel = 0;  ///< Of the slice of the gradients that this launch makes.
+  int semaphore_granularity = 1;
 };
 
 struct MaskGradientParams : Params {

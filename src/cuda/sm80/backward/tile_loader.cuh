@@ -147,7 +147,8 @@ class TileLoader {
     shared_.key_rows = cuda::RowSource::of<Element>(rows.first, taken.tile.first_site());
     shared_.value_rows = cuda::RowSource::of<Element>(rows.second, taken.tile.first_site());
     for (unsigned& steps : shared_.steps_begun) steps = 0;
-    shared_.semaphore = DqSemaphore(params_.semaphores, params_.plan, taken.tile);
+    if (params_.semaphores != nullptr)
+      shared_.semaphore = DqSemaphore(taken.semaphores(params_), params_.semaphore_granularity);
   }
 
   __device__ void begin_iteration(int head) const {

@@ -54,7 +54,7 @@ void run(const cuda::KernelSpec& kernel, const Backward& problem, cuda::Queue& q
   const Forward& forward = problem.forward;
   const Signature& signature = forward.signature;
   const cuda::BackwardLaunch launch =
-      cuda::prepare_backward(kernel, problem, cuda::sum_order(problem), queue);
+      cuda::prepare_backward(kernel, problem, {cuda::sum_order(problem)}, queue);
   if (launch.blocks == 0) return;
 
   Params params = make_params(kernel, problem, launch.params, queue);

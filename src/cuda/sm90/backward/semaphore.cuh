@@ -26,24 +26,20 @@ struct BlockAtomics {
 
 using DqSemaphore = plan::DqSemaphore<BlockAtomics>;
 
-/// Under split-Q, all tiles have the same steps, and each part follows the same part of the preceding tile.
-/// So a tile has a semaphore for each part, and one that is not split publishes to them all.
 template <typename Config>
 __device__ void mirror_semaphores(const Params& params, Shared<Config>& shared) {
   constexpr int kEnd = DqSemaphore::kEnd;
   shared.for_each_work_tile([&](const WorkTile& work) {
     if (params.semaphores == nullptr) return;
     auto& [own, preceding] = shared.semaphores_of(work);
-    const int parts = params.split_q.parts;
-    const int copies = work.split_tile < 0 ? parts : 1;
-    int* const originals = params.semaphores + (params.plan.index_of(work.tile) * parts + work.part);
-    int cleared = DqSemaphore::is_first(params.plan, work.tile) ? kEnd : 0;
+    const plan::SemaphorePair originals = work.semaphores(params);
+    int cleared = originals.preceding == nullptr ? kEnd : 0;
     if (ptx::elect_one()) {
       BlockAtomics::write(&preceding, cleared);
       for (int published = 0; published < kEnd;) {
-        if (cleared < kEnd) BlockAtomics::write(&preceding, cleared = ptx::load_acquire(originals + parts));
+        if (cleared < kEnd) BlockAtomics::write(&preceding, cleared = ptx::load_acquire(originals.preceding));
         if (const int reached = ptx::load_acquire_shared(&own); reached > published) {
-          ptx::store_release(originals, copies, published = reached);
+          ptx::store_release(originals.own, published = reached);
         } else {
           __nanosleep(kPollNanoseconds);
         }

@@ -13,7 +13,8 @@ class SumWriter {
 
   __device__ void run() {
     shared_.for_each_work_tile([&](const WorkTile& work) {
-      DqSemaphore semaphore(shared_.semaphores_of(work));
+      auto& [own, preceding] = shared_.semaphores_of(work);
+      DqSemaphore semaphore({&own, &preceding});
       for (;;) {
         const StepInfo info = shared_.take_info(step_state_);
         if (cuda::any_lane(info.flags.has(StepFlags::kEndsTile))) break;
@@ -38,8 +39,7 @@ class SumWriter {
     if (is_ordered() && is_issuer()) {
       const int position = params_.position_of(info.queries.head, info.queries.first);
       ptx::tma_wait_for_writes();
-      semaphore.leave(position);
-      semaphore.enter(position, position + info.queries.count);
+      semaphore.advance(position, position + info.queries.count);
     }
     __syncwarp();
 #pragma unroll 1

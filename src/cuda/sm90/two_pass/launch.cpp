@@ -54,7 +54,7 @@ void run_query_kernel(const cuda::KernelSpec& kernel, const Backward& problem,
 }  // namespace
 
 void run(const cuda::KernelSpec& kernel, const Backward& problem, cuda::Queue& queue) {
-  const cuda::BackwardLaunch launch = cuda::prepare_backward(kernel, problem, plan::SumOrder::kAny, queue);
+  const cuda::BackwardLaunch launch = cuda::prepare_backward(kernel, problem, {}, queue);
   if (launch.blocks == 0) return;
 
   // This goes first, since dK may overwrite K.
