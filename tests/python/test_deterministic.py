@@ -111,7 +111,8 @@ def test_the_rounds_of_a_ring_add_up(gpu16):
 
 @pytest.mark.parametrize("form", ["key mask", "query mask", "bools", "biases", "biases of queries"])
 @pytest.mark.parametrize(("queries", "keys", "heads"), [(3000, 1100, 8), (6000, 400, 2)])
-def test_split_tiles_under_masks_of_whole_rows(gpu16, form, queries, keys, heads):
+@pytest.mark.parametrize("dim", [64, 128])
+def test_split_tiles_under_masks_of_whole_rows(gpu16, form, queries, keys, heads, dim):
     """Some tiles have no steps. The first shape splits its last wave, and the second has less than one."""
 
     def live(*shape):
@@ -126,7 +127,7 @@ def test_split_tiles_under_masks_of_whole_rows(gpu16, form, queries, keys, heads
         "biases": {"mask": live(2, 2 * heads, 1, keys).log() + torch.randn(keys, device="cuda")},
         "biases of queries": {"mask": live(2, 2 * heads, 1, queries).log().mT},
     }[form]
-    inputs = gpu16.qkv(2, queries, keys, 2 * heads, 64, key_heads=heads)
+    inputs = gpu16.qkv(2, queries, keys, 2 * heads, dim, key_heads=heads)
     assert_attention_gradients(*inputs, **masks)
     assert_repeats(inputs, **masks)
 

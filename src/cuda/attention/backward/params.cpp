@@ -8,15 +8,17 @@
 namespace braid::cuda {
 namespace {
 
-/// Split-Q: how many thread blocks share each of the last wave's `tiles`, which have `steps` steps each.
-int choose_splits(int tiles, int steps, int sms, plan::SumOrder order) {
+/// Split-Q: how many thread blocks share each of the last wave's `tiles`. Each tile has `runs` of `steps`
+/// steps, and each run is dealt out by itself.
+int choose_splits(int tiles, int runs, int steps, int sms, plan::SumOrder order) {
   constexpr int kMostWaves = 3;  // Bounds the memory for partial results.
 
   // A wave's prologue and epilogue, in steps. In a fixed order, its tiles also wait for those before them.
   const int overhead = order == plan::SumOrder::kFixed ? 16 : 3;
   const auto cost = [&](int parts) {
     const int adding_up = parts > 1 ? parts : 0;
-    return ceil_div(tiles * parts, sms) * (std::int64_t{ceil_div(steps, parts)} + overhead) + adding_up;
+    return ceil_div(tiles * parts, sms) * (std::int64_t{runs} * ceil_div(steps, parts) + overhead) +
+           adding_up;
   };
   int best = 1;
   for (int parts = 2; tiles > 0 && tiles * parts <= kMostWaves * sms; ++parts) {
@@ -33,7 +35,8 @@ int choose_lag(const KernelSpec& kernel, int waves) {
   constexpr int kFewWaves = 9;
   constexpr int kShortLag = 240;  // As long as the semaphore takes to pass, with wgmma at 128 channels.
   if (kernel.isa != Isa::kWgmma) return kLongLag;
-  return std::clamp(kLongLag * kFewWaves / waves, kShortLag * 128 / kernel.gradient_channels(), kLongLag);
+  return std::min(std::max(kLongLag * kFewWaves / waves, kShortLag * 128 / kernel.gradient_channels()),
+                  kLongLag);
 }
 
 /// `sms` tiles start in the time that one takes for its `queries`. So heads take turns, until neighbours
@@ -70,8 +73,11 @@ BackwardLaunch prepare_backward(const KernelSpec& kernel, const Backward& proble
   // The parts of split tiles can be ordered only if all tiles have the same steps.
   const bool splits = may_split_tiles && !forward.segments && !ends_light && (is_even || !is_ordered);
   const int last_wave = splits ? tiles % most_blocks : 0;
-  const int steps = ceil_div(queries, kernel.step_rows) * group;
-  const int parts = choose_splits(last_wave, steps, most_blocks, order);
+
+  // The wgmma kernel deals out the steps of all a tile's query heads together.
+  const int steps = ceil_div(queries, kernel.step_rows);
+  const int parts = kernel.isa == Isa::kWgmma ? choose_splits(last_wave, 1, steps * group, most_blocks, order)
+                                              : choose_splits(last_wave, group, steps, most_blocks, order);
   const int split_tiles = parts > 1 ? last_wave : 0;
   const int blocks = std::min(tiles + split_tiles * (parts - 1), most_blocks);
   const bool has_chunks = exceeds_chunk(forward.queries, kernel.step_rows, signature.dtype, group);

@@ -83,7 +83,9 @@ struct BackwardLaunch {
   BackwardParams params{};
   int blocks = 0;                 ///< 0 if there are no keys.
   std::size_t counter_bytes = 0;  ///< From `params.tile_counter` on. They must be zeroed for each launch.
-  std::int64_t lag = 0;  ///< The queries between neighbours in a chain, if all tiles have the same steps.
+
+  /// How many queries apart the neighbours in a chain start. 0 for uneven tiles, and for a single wave.
+  std::int64_t lag = 0;
 };
 
 void find_large_lses(const LargeLseScan& job, const Queue& queue);
