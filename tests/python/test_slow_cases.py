@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from diffusers.models.attention_processor import Attention
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import braid_attn as braid
 import other_models
@@ -58,13 +60,59 @@ def test_the_setting(monkeypatch):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("dim", "grad", "case"), [(8, False, None), (8, True, TRAINED), (16, False, WIDE)])
-def test_a_fused_layer(dim, grad, case, compiled):
+def test_a_fused_layer(dim, grad, case, compiled, monkeypatch):
+    monkeypatch.setattr(_slow_cases, "_MIN_CPU_QUERIES", 0)
+    monkeypatch.setattr(_slow_cases, "_MIN_CPU_KEYS", 0)
     stock, x = flux_layer(dim), torch.randn(2, 5, 16)
     layer = torch.compile(enabled_copy(stock), backend="eager", fullgraph=True, disable=not compiled)
     with torch.set_grad_enabled(grad):
         got, counts = with_fallbacks(lambda: layer(x))
         torch.testing.assert_close(got, stock(x))
     assert set(counts) == ({case.reason} if case else set())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", ["fused", "plain"])
+@pytest.mark.parametrize(("rows", "reasons"), [(1023, {SHORT_CALL}), (1024, set())])
+@torch.no_grad()
+def test_a_layer_passes_on_short_calls_on_the_cpu(kind, rows, reasons, compiled):
+    torch.compiler.reset()
+    stock = flux_layer(8) if kind == "fused" else Attention(16, heads=2, dim_head=8)
+    layer = torch.compile(enabled_copy(stock), backend="eager", fullgraph=True, disable=not compiled)
+    x = torch.randn(1, rows, 16)
+    got, counts = with_fallbacks(lambda: layer(x))
+    torch.testing.assert_close(got, stock(x))
+    assert set(counts) == reasons
+
+
+@pytest.mark.parametrize(("queries", "reasons"), [(63, {SHORT_CALL}), (64, set())])
+@torch.no_grad()
+def test_so_does_multihead_attention_with_few_queries(queries, reasons):
+    stock = torch.nn.MultiheadAttention(16, 2, batch_first=True)
+    layer, x, context = enabled_copy(stock), torch.randn(1, queries, 16), torch.randn(1, 1024, 16)
+    (got, _), counts = with_fallbacks(lambda: layer(x, context, context, need_weights=False))
+    torch.testing.assert_close(got, stock(x, context, context)[0])
+    assert set(counts) == reasons
+
+
+class CheckpointedAttention(torch.nn.Module):
+    def forward(self, x):
+        def attend(x):
+            long = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+            short = torch.nn.functional.scaled_dot_product_attention(long, x[:, :, :77], x[:, :, :77])
+            return short.sin()  # Or the recomputation would stop within that call.
+
+        return checkpoint(attend, x, use_reentrant=False)
+
+
+def test_a_checkpoint_in_a_layer_passes_on_the_same_calls_again(monkeypatch):
+    monkeypatch.setattr(_slow_cases, "SLOW_CASES", ())
+    stock, x = CheckpointedAttention(), torch.randn(1, 2, 1024, 8, requires_grad=True)
+    layer = enabled_copy(stock)
+    with record_sdpa() as calls:
+        got = torch.autograd.grad(layer(x).square().sum(), x)
+    assert [call.reason for call in calls] == [None, SHORT_CALL] * 2
+    torch.testing.assert_close(got, torch.autograd.grad(stock(x).square().sum(), x))
 
 
 def test_the_report_says_which_layers_are_left_to_torch():

@@ -44,10 +44,11 @@ _multi_head_body = _without_dispatch(_MULTI_HEAD)
 class SdpaMode(TorchFunctionMode):
     """With ``requires_precision``, a call that cannot run in 8 bits raises, and is not passed on."""
 
-    def __init__(self, precision: str, *, requires_precision: bool = False) -> None:
+    def __init__(self, precision: str, *, requires_precision: bool = False, in_layer: bool = False) -> None:
         super().__init__()
         self.precision = precision
         self.requires_precision = requires_precision
+        self.in_layer = in_layer
         self.follows_checkpoints = False
         if is_dynamo_compiling():
             allow_modes_in_subgraphs()
@@ -71,7 +72,7 @@ class SdpaMode(TorchFunctionMode):
         """A patch and the modes that began after this one have had their turn, and the others have not."""
         reason = unsupported(call, "exact" if self.requires_precision else self.precision)
         if reason is None and not self.approximates():
-            reason = slow_call(call)
+            reason = slow_call(call, in_layer=self.in_layer)
         if reason:
             out: Tensor = pass_on(reason, call.query, call.key, on_torch)
             return out
@@ -100,7 +101,7 @@ class SdpaMode(TorchFunctionMode):
         """torch turns a mode off while the mode handles a function, so it would miss the calls inside."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            with SdpaMode(self.precision, requires_precision=self.requires_precision):
+            with SdpaMode(self.precision, requires_precision=self.requires_precision, in_layer=self.in_layer):
                 return function(*args, **kwargs)
 
         return run
@@ -133,12 +134,12 @@ def _wrap_recomputation(modes: list[SdpaMode], result: bool) -> bool:
     """It has the signature of a guard."""
     [mode] = modes
     for checkpoint, attribute in mode.new_checkpoints():
-        setattr(checkpoint, attribute, partial(_recompute, mode.precision, getattr(checkpoint, attribute)))
+        setattr(checkpoint, attribute, partial(_recompute, mode, getattr(checkpoint, attribute)))
     return result
 
 
-def _recompute(precision: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    mode = SdpaMode(precision)
+def _recompute(original: SdpaMode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    mode = SdpaMode(original.precision, in_layer=original.in_layer)
     mode.follow_checkpoints()
     with mode:
         return function(*args, **kwargs)

@@ -45,7 +45,7 @@ SLOW_CASES = (
     SlowCase("CPU with AMX", (torch.bfloat16,)),
 )
 
-SHORT_CALL = "torch is faster on a GPU in a call this short"
+SHORT_CALL = "torch is faster in a call this short"
 ADDITIVE_MASK = "torch is faster on a GPU with this additive mask"
 
 # With few steps in a tile, the kernel waits for its tile scheduler.
@@ -54,6 +54,9 @@ _MANY_KEYS = 2048  # Enough under a causal mask, a bias for each pair, or with u
 
 # Queries x keys x heads x samples x head dim. An H100 takes 0.1 ms for them, and the host nearly as long.
 _MIN_PRODUCTS = 2**34
+
+# On a CPU, fewer queries do not fill a panel, and fewer keys do not repay a tile's transposes.
+_MIN_CPU_QUERIES, _MIN_CPU_KEYS = 64, 1024
 
 
 def _is_a(device: torch.device, hardware: Hardware) -> bool:
@@ -98,7 +101,11 @@ def _torch_fuses(call: Arguments) -> bool:
     )
 
 
-def _is_short(q: Tensor, keys: int, is_causal: bool) -> bool:
+def _is_short_on_cpu(q: Tensor, keys: int) -> bool:
+    return holds_for_all_sizes(q.shape[-2] < _MIN_CPU_QUERIES) or holds_for_all_sizes(keys < _MIN_CPU_KEYS)
+
+
+def _is_short_on_gpu(q: Tensor, keys: int, is_causal: bool) -> bool:
     return (
         holds_for_all_sizes(q.shape[-2] < _MIN_QUERIES)
         or holds_for_all_sizes(keys < (_MANY_KEYS if is_causal or q.shape[-1] <= 64 else _MIN_KEYS))
@@ -113,8 +120,11 @@ def _is_slow_bias(bias: Tensor, keys: int, head_dim: int) -> bool:
     return is_for_each_pair and (head_dim < 128 or holds_for_all_sizes(keys < _MANY_KEYS))
 
 
-def slow_call(call: Arguments) -> str | None:
-    """The same for a call that `unsupported` has let through, by its sizes and its mask too."""
+def slow_call(call: Arguments, *, in_layer: bool = False) -> str | None:
+    """The same for a call that `unsupported` has let through, by its sizes and its mask too.
+
+    Only an enabled layer passes on short calls on a CPU. The drop-ins give `attention`'s own bits there.
+    """
     q, k, v = call.query, call.key, call.value
     mask = None if is_causal_bias(call.attn_mask) else call.attn_mask
     keys, head_dim = k.shape[-2], max(q.shape[-1], v.shape[-1])
@@ -123,9 +133,12 @@ def slow_call(call: Arguments) -> str | None:
         return needs_gradient((q, k, v) if mask is None else (q, k, v, mask))
 
     reason = slow_case(q, head_dim, has_gradients)
-    if reason is None and _applies_on(q.device, "GPU") and not in_forward_mode():
-        if _is_short(q, keys, call.is_causal):
+    if reason is None and not in_forward_mode():
+        if _applies_on(q.device, "GPU"):
+            if _is_short_on_gpu(q, keys, call.is_causal):
+                reason = SHORT_CALL
+            elif mask is not None and mask.is_floating_point() and _is_slow_bias(mask, keys, head_dim):
+                reason = ADDITIVE_MASK
+        elif in_layer and _applies_on(q.device, "CPU") and _is_short_on_cpu(q, keys):
             reason = SHORT_CALL
-        elif mask is not None and mask.is_floating_point() and _is_slow_bias(mask, keys, head_dim):
-            reason = ADDITIVE_MASK
     return reason if reason is not None and _torch_fuses(call) else None

@@ -29,7 +29,9 @@ class LayerMode(SdpaMode):
     def __init__(self, layer: Any, sparsity: Sparsity | None, rows: int | None) -> None:
         # A layer that does not state its head dim was given 8 bits unchecked, and may pass its calls on.
         precision = precision_of(layer)
-        super().__init__(precision, requires_precision=precision != "exact" and head_dim_of(layer) > 0)
+        super().__init__(
+            precision, requires_precision=precision != "exact" and head_dim_of(layer) > 0, in_layer=True
+        )
         self.sparsity, self.rows = sparsity, rows
         self.joins: list[tuple[int, TextRows]] = []  # Each has the number of rows in all.
 

@@ -23,7 +23,7 @@ def slow_stream(streams: Sequence[Stream], mask: Tensor | None) -> str | None:
     if stream.key_mask is not None or stream.query_mask is not None:
         return None
     q, k, v = (x.transpose(1, 2) for x in (stream.q, stream.k, stream.v))
-    return slow_call(Arguments(q, k, v, mask))
+    return slow_call(Arguments(q, k, v, mask), in_layer=True)
 
 
 def counted_sdpa(reason: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
